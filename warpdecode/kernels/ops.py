@@ -27,6 +27,7 @@ class Batch:
     page_size: int
     num_live: Tensor  # [1] int32. Later rows pad a CUDA graph, and wake no expert of their own.
     num_decode: int  # The leading rows that decode. The rest are prefill.
+    has_drafts: bool = False  # Whether a sequence may have several of the decoding rows.
 
 
 @dataclass(frozen=True, slots=True)
