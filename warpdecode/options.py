@@ -35,6 +35,7 @@ class EngineOptions:
     quantization: Quantization | None = None
     kv_cache_dtype: KvCacheDType = "auto"
     tensor_parallel_size: int = 1
+    max_draft_tokens: int = 63  # For one sequence in one step. 0 turns speculation off.
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 MAX_TOP_LOGPROBS = 20
+# A smaller temperature or top_p leaves only the likeliest token, and may round to 0 in float32.
+GREEDY_BELOW = 1e-5
 
 FinishReason = Literal["stop", "length"]
 

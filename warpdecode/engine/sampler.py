@@ -13,9 +13,8 @@ from torch import Tensor
 
 from warpdecode.engine.plan import Admission, Chunk
 from warpdecode.engine.transfer import upload, upload_bytes
-from warpdecode.protocol import Sampling
+from warpdecode.protocol import GREEDY_BELOW, Sampling
 
-_GREEDY_BELOW = 1e-5  # A smaller temperature draws the likeliest token anyway, or overflows.
 _TINY = 1e-20  # Keeps a divisor or a bound from becoming zero in FP32.
 
 
@@ -26,7 +25,7 @@ def _is_penalized(sampling: Sampling) -> bool:
 
 
 def _is_random(sampling: Sampling) -> bool:
-    return sampling.temperature >= _GREEDY_BELOW
+    return sampling.temperature >= GREEDY_BELOW
 
 
 class Sampler:

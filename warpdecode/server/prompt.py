@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Collection
 from dataclasses import replace
 
-from warpdecode.protocol import EngineInfo, Request, Sampling
+from warpdecode.protocol import GREEDY_BELOW, EngineInfo, Request, Sampling
 from warpdecode.server.checkpoint import ServedModel
 from warpdecode.server.conversation import (
     Chat,
@@ -20,8 +20,6 @@ from warpdecode.server.grammar import reply_grammar
 from warpdecode.server.render import render, reply_format
 
 MAX_COUNTED_TOKENS = 2**19
-# A smaller temperature or top_p leaves only the likeliest token, and may round to 0 in float32.
-_GREEDY_BELOW = 1e-5
 _SLICE_LENGTH = 2**16
 _ROOMY_CHARACTERS_PER_TOKEN = 6  # Code and prose have three to five.
 
@@ -141,7 +139,7 @@ def _overflow(num_tokens: int, maximum: int, max_model_len: int) -> ApiError:
 
 def _engine_sampling(sampling: Sampling, vocab_size: int) -> Sampling:
     check_ids("logit_bias", sampling.logit_bias, vocab_size)
-    if min(sampling.temperature, sampling.top_p) < _GREEDY_BELOW:
+    if min(sampling.temperature, sampling.top_p) < GREEDY_BELOW:
         sampling = replace(sampling, temperature=0.0, top_p=1.0)
     return replace(sampling, top_k=sampling.top_k if 0 < sampling.top_k < vocab_size else 0)
 
