@@ -4,9 +4,11 @@ import random
 import uuid
 from collections import defaultdict
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
+from warpdecode.engine import graphs
 from warpdecode.engine.startup import start_engine
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request, Sampling
@@ -54,16 +56,16 @@ def forced_logits(engine, rows, prompt_length):
     num_steps = len(rows[0]) - prompt_length + 1
     recorded = torch.full((len(rows), num_steps, engine.info.vocab_size), torch.nan, device=device)
 
-    def draw(logits, chunks, slots):
-        tokens = []
-        for row, chunk in zip(logits, chunks, strict=True):
-            index = int(chunk.seq.request.id)
-            recorded[index, chunk.draw] = row
-            tokens.append([*rows[index], 0][prompt_length + chunk.draw])
-        return torch.tensor(tokens, device=device), torch.zeros(len(tokens), device=device)
+    def draw(kernels, logits, chunks, draws):
+        forced = torch.full_like(logits, -torch.inf)
+        places = [(int(chunk.seq.request.id), i) for chunk in chunks for i in chunk.draws]
+        for row, (index, step) in enumerate(places):
+            recorded[index, step] = logits[row]
+            forced[row, [*rows[index], 0][prompt_length + step]] = 0
+        return kernels.draw(forced, draws, sampler.state)
 
     sampler.draw = draw
-    request = Request("", [], num_steps, cache_salt=uuid.uuid4().hex)  # Every call starts cold.
+    request = Request("", [], num_steps, GREEDY, cache_salt=uuid.uuid4().hex)  # Always cold.
     try:
         run(
             engine,
@@ -78,3 +80,18 @@ def median_error(logits, expected):
     """The median, over tokens, of the relative error of a token's logits."""
     pairs = zip(logits, expected, strict=True)
     return float(torch.cat([(a - b).norm(dim=-1) / b.norm(dim=-1) for a, b in pairs]).median())
+
+
+def replay_on_cpu(engine):
+    """Stand in for CUDA graphs, so that padding and the fixed input buffer are exercised."""
+
+    def capture(decode, shapes):
+        def graph(shape):
+            x = torch.empty(shape[0], engine.runner.model.config.hidden_size)
+            return mock.Mock(replay=mock.Mock(side_effect=lambda: x.copy_(decode(*shape)))), x
+
+        return {shape: graph(shape) for shape in shapes}
+
+    with mock.patch.object(graphs, "capture", capture):
+        engine.runner.allocate(engine.scheduler.pool.num_pages, with_graphs=True)
+    return engine

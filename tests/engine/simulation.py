@@ -57,7 +57,7 @@ class Device:
         if chunk.draw is None:
             return ChunkResult(scores=scores, failed=failed and bool(chunk.scored))
         self.last[chunk.slot] = 0 if failed else context[-1] % 50
-        return ChunkResult(self.last[chunk.slot], scores=scores, failed=failed)
+        return ChunkResult([self.last[chunk.slot]], scores=scores, failed=failed)
 
     def check_context(self, chunk, context):
         if chunk.ids:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.checkpoints import oracle
-from tests.driving import GREEDY, cpu_engine, drain, random_tokens, run, tokens_of
+from tests.driving import GREEDY, cpu_engine, drain, random_tokens, replay_on_cpu, run, tokens_of
 from warpdecode.protocol import Request, Sampling, StartupError
 
 SAMPLINGS = [
@@ -60,6 +60,13 @@ def test_a_shared_run_gives_the_tokens_of_a_lone_run(tiny, lone, options, preemp
         assert [delta.finish_reason for delta in shared] == [None] * 39 + ["length"]
     assert bool(engine.scheduler.num_preemptions) == preempts
     assert_idle(engine)
+
+
+def test_steps_padded_for_graphs_give_the_tokens_of_a_lone_run(tiny, lone):
+    engine = replay_on_cpu(cpu_engine(tiny, max_num_seqs=16))
+    padded = run(engine, *REQUESTS[:9])
+    assert list(map(tokens_of, padded)) == list(map(tokens_of, lone[:9]))
+    assert engine.runner.graphs._replays[10, False][0].replay.call_count == 39
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.4])

@@ -3,8 +3,12 @@
 import pytest
 import torch
 
+from warpdecode.engine.device import gpu_kernels
+from warpdecode.engine.inputs import draw_columns
 from warpdecode.engine.plan import Admission, Chunk, Sequence
 from warpdecode.engine.sampler import Sampler
+from warpdecode.kernels.draws import FAILED, Draws
+from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.protocol import Request, Sampling
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15])
@@ -18,8 +22,10 @@ def draw(device, settings, logits, prompt=(0,), outputs=()):
         sampler.admit(Admission(request, slot, list(outputs)))
         chunks.append(Chunk(Sequence(request, [], 0), slot, range(1), None, draw=slot))
     rows = logits.to(device).repeat(len(settings), 1)
-    tokens, best = sampler.draw(rows, chunks, torch.arange(len(settings), device=device))
-    assert best.isfinite().all() and (rows.cpu() == logits).all()
+    draws = Draws(*(torch.tensor(c, device=device).int() for c in draw_columns(chunks)[1:]))
+    kernels = gpu_kernels(device) if device.type == "cuda" else ReferenceKernels()
+    tokens = sampler.draw(kernels, rows, chunks, draws)
+    assert (tokens != FAILED).all() and (rows.cpu() == logits).all()
     return tokens.cpu()
 
 
@@ -36,6 +42,8 @@ def draw(device, settings, logits, prompt=(0,), outputs=()):
         ({"top_p": 1e-60}, [0, 1, 0, 0, 0]),
         ({"top_k": 3, "top_p": 0.8}, [0, 0.4, 0, 0.3, 0]),
         ({"min_p": 0.2}, [0.1, 0.4, 0, 0.3, 0.15]),
+        ({"top_k": 4, "min_p": 0.3}, [0, 0.4, 0, 0.3, 0.15]),
+        ({"min_p": 0.3, "top_p": 0.8}, [0, 0.4, 0, 0.3, 0]),
         ({"logit_bias": {1: -100.0}}, [0.1, 0, 0.05, 0.3, 0.15]),
     ],
     ids=str,
@@ -66,3 +74,18 @@ def test_draws_follow_the_distribution_beside_other_rows(triton_device, settings
 def test_penalties_count_the_right_tokens(triton_device, logits, settings, token):
     rows = [Sampling(temperature=0, **settings)]
     assert draw(triton_device, rows, torch.tensor(logits), [0], outputs=[1, 1, 2]) == token
+
+
+def test_a_top_k_beyond_the_kernels_keeps_that_many_tokens(triton_device):
+    rows = [Sampling(top_k=70, seed=1)] * 1500 + [Sampling(top_p=0.999)]
+    tokens = draw(triton_device, rows, -torch.arange(100) / 1000)
+    assert set(tokens[:-1].tolist()) == set(range(70))
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_k": 4}, {"top_p": 0.9}, {"min_p": 0.2}], ids=str)
+def test_a_seeded_draw_does_not_depend_on_the_other_rows(triton_device, settings):
+    seeded, logits = [Sampling(seed=7, **settings)] * 40, PROBABILITIES.log()
+    others = [Sampling(top_p=0.5), Sampling(temperature=0), Sampling(top_k=2, logit_bias={0: 1})]
+    alone = draw(triton_device, seeded, logits)
+    assert torch.equal(draw(triton_device, seeded + others, logits)[:40], alone)
+    assert len(alone.unique()) > 2

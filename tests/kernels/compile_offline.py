@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from warpdecode.kernels import dequant
 from warpdecode.kernels.check import SHAPES, STEPS, Rig, Step
+from warpdecode.kernels.draws import Draws, DrawState
 from warpdecode.kernels.launch import Launcher
 from warpdecode.kernels.ops import Batch, Cache
 from warpdecode.kernels.triton_ops import TritonKernels
@@ -52,7 +53,8 @@ def launch_everything(kernels, rig, step):
     kernels.project_add(x, kernels.attend(q, cache, batch, 1.0), rig.output, 1.0)
     routing = kernels.route(x, rig.norm, rig.router, batch)
     kernels.experts_add(x, routing, rig.experts, batch, 1.0)
-    kernels.norm_project(x[:256], rig.norm, rig.head, torch.float32)
+    logits = kernels.norm_project(x[:256], rig.norm, rig.head, torch.float32)
+    kernels.draw(logits, Draws(*[rows] * 4), DrawState.empty(1, shape.vocab_size, x.device))
 
 
 def describe(binary, options):

@@ -1,7 +1,8 @@
 """The engine: add, abort and step, with each step's host work hidden behind the next one."""
 
 from warpdecode.engine.grammar import GrammarError, Grammars, failure
-from warpdecode.engine.runner import PendingStep, Runner
+from warpdecode.engine.pending import PendingStep
+from warpdecode.engine.runner import Runner
 from warpdecode.engine.scheduler import Scheduler
 from warpdecode.protocol import EngineInfo, Request, TokenDelta
 

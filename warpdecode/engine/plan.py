@@ -1,9 +1,11 @@
 """A sequence's state, and the plan and result of one step."""
 
+from collections import abc
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from warpdecode.engine.pages import PageKeys
+from warpdecode.kernels.draws import FAILED
 from warpdecode.protocol import Logprobs, Request
 
 
@@ -44,8 +46,14 @@ class Chunk:
     slot: int
     positions: range
     ids: list[int] | None  # None decodes the slot's last drawn token, which is on the device.
-    draw: int | None  # Which output token the last row draws, if it draws one.
+    draw: int | None  # The index in the output of the first token that it draws, if it draws.
     scored: range = range(0)  # Positions whose logits score the prompt token after them.
+    drafts: tuple[int, ...] = ()  # The inputs of a decode's further rows, each of which draws too.
+
+    @property
+    def draws(self) -> range:
+        """The index in the output for each row that draws."""
+        return range(0) if self.draw is None else range(self.draw, self.draw + len(self.drafts) + 1)
 
 
 class Rows(NamedTuple):
@@ -56,6 +64,7 @@ class Rows(NamedTuple):
     ids: list[int] | None
     draw: int | None
     scored: range
+    drafts: tuple[int, ...]
 
 
 class Admission(NamedTuple):
@@ -74,7 +83,18 @@ class StepPlan:
 
 
 class ChunkResult(NamedTuple):
-    token: int | None = None
-    logprobs: Logprobs | None = None
-    scores: tuple[Logprobs, ...] = ()  # One for each scored position.
+    tokens: abc.Sequence[int] = ()
+    logprobs: abc.Sequence[Logprobs] = ()  # One for each token, if they were asked for.
+    scores: abc.Sequence[Logprobs] = ()  # One for each scored position.
     failed: bool = False  # The logits were not finite.
+
+
+def accepted(drafts: tuple[int, ...], drawn: list[int]) -> list[int]:
+    """The tokens that plain decoding would have drawn: each row's, while its input was right.
+
+    They end before a row that failed, which the next step meets again as its first.
+    """
+    for depth, token in enumerate(drawn):
+        if token == FAILED or (depth and drafts[depth - 1] != drawn[depth - 1]):
+            return drawn[:depth]
+    return drawn

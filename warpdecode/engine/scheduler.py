@@ -228,27 +228,26 @@ class Scheduler:
             self._end(seq)
             error = "No token could be chosen: the logits were NaN, infinite or all masked."
             return TokenDelta(request.id, [], error=error)
-        if result.token is not None or result.scores:
+        if result.tokens or result.scores:
             self._publish(seq, chunk)
         if request.score_prompt:
             seq.prompt_logprobs += result.scores
-        tokens = [] if result.token is None else [result.token]
+        tokens = list(result.tokens)
         if not tokens and (request.max_tokens or chunk.positions.stop < len(request.prompt)):
             return None
         is_first = len(seq.tokens) == len(request.prompt)
         seq.tokens += tokens
         reason: FinishReason | None = None
-        if result.token in request.stop_ids:
+        if tokens and tokens[-1] in request.stop_ids:
             reason = "stop"
         elif len(seq.tokens) - len(request.prompt) == request.max_tokens:
             reason = "length"
         if reason:
             self._end(seq)
-        logprobs = [result.logprobs] if result.logprobs else []
         return TokenDelta(
             request.id,
             tokens,
-            logprobs=None if request.num_logprobs is None else logprobs,
+            logprobs=None if request.num_logprobs is None else list(result.logprobs),
             prompt_logprobs=seq.prompt_logprobs if is_first and request.score_prompt else None,
             finish_reason=reason,
             num_cached_tokens=seq.num_cached_tokens if is_first else 0,

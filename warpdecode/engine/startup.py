@@ -50,6 +50,7 @@ def start_engine(
     kernels = choose_kernels(config, device, dtype, options)
     max_step_tokens = options.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS[device.type]
     num_slots = min(options.max_num_seqs, max_step_tokens)
+    max_rows_with_drafts = _max_rows_with_drafts(options, num_slots, max_step_tokens)
     join_group(device, rank, links)
     budget = MemoryBudget(device, options, rank)
     fetch_once = partial(links.from_leader, fetch) if fetch else None
@@ -57,7 +58,8 @@ def start_engine(
         weights = _weights(config, options, dtype, device, rank, budget, fetch_once)
         rotary = rotary_table(config, max(context, max_step_tokens), device)
         fp8_cache = options.kv_cache_dtype == "fp8"
-        runner = Runner(Transformer(config, weights, rotary, kernels, fp8_cache, rank), num_slots)
+        model = Transformer(config, weights, rotary, kernels, fp8_cache, rank)
+        runner = Runner(model, num_slots, max_rows_with_drafts)
         if device.type == "cuda":
             logger.info("Compiling and warming up the kernels.")
             with explaining_triton_errors(device):
@@ -80,6 +82,13 @@ def start_engine(
     pool = PagePool(num_pages, options.enable_prefix_caching)
     grammars = Grammars(options.model / "tokenizer.json", config.vocab_size)
     return Engine(info, Scheduler(pool, num_slots, max_step_tokens), runner, grammars)
+
+
+def _max_rows_with_drafts(options: EngineOptions, num_slots: int, max_step_tokens: int) -> int:
+    """Drafts fill the rows that a full batch would have, or those of one longest draft."""
+    if not options.max_draft_tokens:
+        return 0
+    return min(max(num_slots, 1 + options.max_draft_tokens), max_step_tokens)
 
 
 def _kernel_path(runner: Runner) -> str:

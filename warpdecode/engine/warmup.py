@@ -1,6 +1,7 @@
 """Runs every kind of step before serving, to compile each kernel and reach the peak of memory."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from warpdecode.engine.grammar import mask_bytes
 from warpdecode.engine.plan import Admission, Chunk, Sequence, StepPlan
@@ -8,7 +9,6 @@ from warpdecode.engine.runner import Runner
 from warpdecode.protocol import MAX_TOP_LOGPROBS, Request, Sampling
 
 _GREEDY = Sampling(temperature=0)
-_TOP_K = Sampling(top_k=20, top_p=0.8, repetition_penalty=1.05)
 _COSTLIEST = Sampling(top_p=0.9, min_p=0.01, seed=0, frequency_penalty=1, logit_bias={0: 1})
 
 
@@ -34,8 +34,11 @@ def warm_up(runner: Runner, max_step_tokens: int) -> None:
     for size in _sizes(max_step_tokens):
         run(chunk(size, _COSTLIEST, prefill=True))
     for size in _sizes(runner.num_slots):
-        for sampling in (_GREEDY, _TOP_K, _COSTLIEST):
-            run(*[chunk(1, sampling, prefill=False)] * size)
+        run(*[chunk(1, _COSTLIEST, prefill=False)] * size)
+    if runner.max_rows_with_drafts > 1:
+        for size in _sizes(runner.max_rows_with_drafts):
+            verify = chunk(size, _COSTLIEST, prefill=False)
+            run(replace(verify, drafts=(0,) * (size - 1)))
     if num_decode := runner.num_slots - 1:
         decodes = [chunk(1, _COSTLIEST, prefill=False)] * num_decode
         run(*decodes, chunk(max_step_tokens - num_decode, _GREEDY, prefill=True))

@@ -8,6 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from warpdecode.kernels.check_draws import DrawCase
 from warpdecode.kernels.ops import Batch, Cache, Experts, Kernels, KvScales, Norm, Router, Routing
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.weights.quantize import fill_random
@@ -196,7 +197,7 @@ class Rig:
             "norm + head": lambda k: (
                 k.norm_project(x[:256], self.norm, self.head, torch.float32, 0.3),
             ),
-        }
+        } | ({"draw": DrawCase(shape.vocab_size, self.device)} if T == 1 else {})
 
     def layers(self, step: Step) -> Callable[[Kernels], Tensor]:
         """Return three whole layers as a function of the implementation."""

@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from warpdecode.kernels.draws import Draws, DrawState
 from warpdecode.weights.weight import Weight
 
 
@@ -121,3 +122,6 @@ class Kernels(Protocol):
         self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float
     ) -> None:
         """Add `scale` times each row's gated sum of its experts to x."""
+
+    def draw(self, logits: Tensor, draws: Draws, state: DrawState) -> Tensor:
+        """Return each row's token or FAILED, as [R] int32, and record those that are accepted."""

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from warpdecode.kernels.draws import Draws, DrawState, draw
 from warpdecode.kernels.ops import Batch, Cache, Experts, Norm, Router, Routing
 from warpdecode.weights.weight import E4M3, Weight
 
@@ -113,3 +114,6 @@ class ReferenceKernels:
             )
             gate, up = self._project(routing.hidden[rows], gate_up).chunk(2, dim=1)
             x.index_add_(0, rows, self._project(F.silu(gate) * up, down) * weights)
+
+    def draw(self, logits: Tensor, draws: Draws, state: DrawState) -> Tensor:
+        return draw(logits, draws, state)

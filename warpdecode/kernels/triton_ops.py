@@ -10,8 +10,10 @@ from triton.errors import TritonError
 
 from warpdecode.kernels import attention, linear, moe_decode, moe_prefill, rope, routing, tiles
 from warpdecode.kernels.dequant import decode_every_byte
+from warpdecode.kernels.draws import Draws, DrawState
 from warpdecode.kernels.launch import Launcher
 from warpdecode.kernels.ops import Batch, Cache, Experts, Norm, Router, Routing
+from warpdecode.kernels.sampling import draw
 from warpdecode.options import MoeKernel
 from warpdecode.weights.weight import Weight
 
@@ -77,6 +79,9 @@ class TritonKernels:
         ):
             if span.start < span.stop:
                 form(self.launch, x[span], routing.rows(span), experts, scale)
+
+    def draw(self, logits: Tensor, draws: Draws, state: DrawState) -> Tensor:
+        return draw(self.launch, logits, draws, state)
 
 
 def native_fp4_works(device: torch.device) -> bool:
