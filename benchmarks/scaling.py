@@ -28,6 +28,7 @@ from tests.server import harness
 from warpdecode.options import ServerOptions
 from warpdecode.protocol import EngineStats
 from warpdecode.serve import build_app
+from warpdecode.server.allocator import limit_kept_memory, release_free_memory
 
 MAX_RATIO = 15
 LINE = "    total = add(total, values[index])  # Keep a running sum.\n"
@@ -56,7 +57,8 @@ class Rig:
 
     def serve(self, listener: socket.socket, reply: list[int]) -> None:
         self.engine.script = lambda request: [*reply * (request.max_tokens > 100), harness.IM_END]
-        ctypes.CDLL(None).malloc_trim(0)
+        limit_kept_memory()
+        release_free_memory()
         uvicorn.Server(uvicorn.Config(self.app, log_config=None)).run([listener])
 
     def measure(self, route: str, body: dict, reply: str) -> tuple[float, float]:

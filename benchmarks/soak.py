@@ -14,6 +14,7 @@ import os
 import random
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -24,7 +25,6 @@ from pathlib import Path
 
 import httpx
 import psutil
-import torch
 
 from benchmarks.traffic import Call, calls
 from tests.checkpoints import edit_config, write_byte_tokenizer, write_tiny
@@ -80,23 +80,38 @@ async def soak(url: str, work: Iterator[Call], num_clients: int, memory: Callabl
     tally = Tally()
     clients = {asyncio.create_task(client(url, work, tally)) for _ in range(num_clients)}
     while (await asyncio.wait(clients, timeout=0.5))[1]:
-        tally.memory_mib.append(memory())
+        tally.memory_mib.append(await asyncio.to_thread(memory))
     await asyncio.gather(*clients)
     return tally
+
+
+def nvidia_smi(query: str) -> list[list[str]]:
+    command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
+    return [line.split(", ") for line in subprocess.check_output(command, text=True).splitlines()]
+
+
+def gpu_reader(pid: int) -> Callable[[], float]:
+    def by_process() -> dict[str, float]:
+        rows = nvidia_smi("--query-compute-apps=pid,used_memory")
+        return {row[0]: float(row[-1]) for row in rows if row[-1].isdecimal()}
+
+    if str(pid) in by_process():
+        print("GPU memory is that of the engine's process.")
+        return lambda: by_process()[str(pid)]
+    print("The driver does not list the engine's process, so GPU memory is the whole machine's.")
+    return lambda: sum(float(row[0]) for row in nvidia_smi("--query-gpu=memory.used"))
 
 
 def memory_reader(server: Server, device: str) -> Callable[[], dict[str, float]]:
     parent = psutil.Process(server.process.pid)
     engine = max(parent.children(), key=lambda child: child.memory_info().rss)
-
-    def read() -> dict[str, float]:
-        used = {"server": parent.memory_info().rss, "engine": engine.memory_info().rss}
-        if device == "cuda":  # Of the whole card, so nothing else may use it meanwhile.
-            free, total = torch.cuda.mem_get_info()
-            used["GPU"] = total - free
-        return {name: num_bytes / 2**20 for name, num_bytes in used.items()}
-
-    return read
+    readers = {
+        "server": lambda: parent.memory_info().rss / 2**20,
+        "engine": lambda: engine.memory_info().rss / 2**20,
+    }
+    if device == "cuda":
+        readers["GPU"] = gpu_reader(engine.pid)
+    return lambda: {name: read() for name, read in readers.items()}
 
 
 def check(passed: bool, text: str) -> bool:
@@ -155,7 +170,6 @@ def run(folder: Path, args: argparse.Namespace) -> Iterator[bool]:
     with serving(folder, *flags) as server:
         print(server.wait_for("Device: .*")[0], flush=True)
         memory, start = memory_reader(server, args.device), time.monotonic()
-        memory()  # This process's own CUDA context comes before the first sample.
         count = None if args.seconds else args.requests
         work = calls(args.seed, count, args.seconds, with_grammars=not args.shape)
         tally = asyncio.run(soak(server.url, work, args.clients, memory))

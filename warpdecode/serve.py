@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 from warpdecode.engine.process import EngineProcess
 from warpdecode.options import EngineOptions, ServerOptions
 from warpdecode.protocol import ReportingEngine, StartupError
+from warpdecode.server.allocator import limit_kept_memory
 from warpdecode.server.app import create_app
 from warpdecode.server.auth import KeyGuard
 from warpdecode.server.metrics import Metrics
@@ -30,6 +31,7 @@ async def run_server(
 ) -> str | None:
     """Return why the engine failed, or None after a signal."""
     _allow_more_connections()
+    limit_kept_memory()
     with _listen(options.host, options.port) as listener:
         engine = EngineProcess(engine_options, fetch)
         config = uvicorn.Config(

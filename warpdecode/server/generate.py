@@ -43,6 +43,7 @@ class Generation:
             raise
 
     def __exit__(self, *exception: object) -> None:
+        self._error = None  # Its traceback leads back here, and that cycle would keep the prompt.
         self._abort()
 
     def _abort(self) -> None:

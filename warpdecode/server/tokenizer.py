@@ -8,6 +8,10 @@ from functools import partial
 
 import tokenizers
 
+from warpdecode.server.allocator import release_free_memory
+
+_LONG_TEXT = 2**15  # Characters. Tokenizing so many takes about 10 ms and 2 MiB.
+
 
 def _byte_alphabet() -> dict[int, int]:
     """Byte-level BPE spells printable bytes as themselves and the rest, in order, from U+0100."""
@@ -26,6 +30,9 @@ class Tokenizer:
         # A fine-tuning run can leave these in the file, and they would alter prompts unnoticed.
         self._backend.no_truncation()
         self._backend.no_padding()
+        if isinstance(self._backend.model, tokenizers.models.BPE):
+            # Every thread would fill its own cache of words, of 8 MiB, to save a sixth of the time.
+            self._backend.model._resize_cache(0)
         added = self._backend.get_added_tokens_decoder()
         self._added: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
         self._alphabet = _byte_alphabet()
@@ -57,6 +64,9 @@ class Tokenizer:
         # Unlike `encode`, the batch methods release the GIL.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
+        if len(text) >= _LONG_TEXT:
+            del encoding
+            release_free_memory()
         return ids
 
     def decode(self, token_ids: list[int]) -> str:

@@ -1,0 +1,28 @@
+"""Makes glibc give freed memory back to the system.
+
+It has a heap for each thread. Left alone, every worker thread that has ever tokenized a 200K-token
+prompt keeps about 80 MiB, and a large host has 32 of them.
+"""
+
+import ctypes
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 288 * 2**10  # Above the 256 KiB that asyncio allocates for every read of a socket.
+
+
+def limit_kept_memory() -> None:
+    """Unless they are set, these thresholds rise to the largest block that was ever freed."""
+    if _has_glibc():
+        for threshold in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(threshold, _KEPT_BYTES)
+
+
+def release_free_memory() -> None:
+    """Also frees pages that lie below a block in use. It takes about a millisecond, at least."""
+    if _has_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
