@@ -1,137 +1,137 @@
-"""Times the real engine's decode step and prefill on a GPU, with random weights.
+"""Times decode, prefill and start-up beside vLLM, on one card, with random weights.
 
-python benchmarks/decode.py tests/data/configs/Qwen3-30B-A3B --batch 1 4 8 32 64 --profile
+python -m benchmarks.decode tests/data/configs/Qwen3-30B-A3B
+python -m benchmarks.decode MODEL --engines warpdecode --formats fp8 --rows decode-16x1k --profile
+
+Each engine and format runs in a process of its own, one after the other. A figure goes into the
+JSON as soon as it is measured, and the file keeps whatever this run does not measure again.
 """
 
 import argparse
-import random
+import json
+import os
+import subprocess
+import sys
+import tempfile
 import time
-from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from fnmatch import fnmatch
+from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
 
-import torch
+from benchmarks.table import results
+from benchmarks.table.report import markdown
+from benchmarks.table.results import Job
+from benchmarks.table.rows import START_LIMITS_S, TARGETS, Row, choose, peer_format
 
-from warpdecode.engine.loop import Engine
-from warpdecode.engine.startup import start_engine
-from warpdecode.kernels.ops import Kernels, Routing
-from warpdecode.options import EngineOptions
-from warpdecode.protocol import Request, Sampling
-
-SHORT, LONG = 16, 272  # A step's time is the slope between replies of these lengths.
-
-
-def add_requests(engine: Engine, batch: int, context: int, num_tokens: int) -> None:
-    for index in range(batch):
-        prompt = random.choices(range(engine.info.vocab_size), k=context)
-        engine.add(Request(str(index), prompt, num_tokens, Sampling(temperature=0)))
-
-
-def finish(engine: Engine) -> None:
-    while engine.has_work:
-        engine.step()
+ROOT = Path(__file__).resolve().parents[1]
+ENGINES = ["warpdecode", "vllm", "grouped"]
+_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "CUDA_CACHE_PATH")
+_VLLM_SETTINGS = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # In one process, as our engine is here.
+    "VLLM_DEEP_GEMM_WARMUP": "skip",  # The untimed runs compile the shapes that are used.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # Greedy replies need none.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+}
 
 
-def seconds(engine: Engine, batch: int, context: int, num_tokens: int) -> float:
-    """The faster of two runs."""
-    times = []
-    for _ in range(2):
-        add_requests(engine, batch, context, num_tokens)
-        start = time.perf_counter()
-        finish(engine)
-        times.append(time.perf_counter() - start)
-    return min(times)
+def plan(args: argparse.Namespace) -> Iterator[tuple[str, Job]]:
+    """Yield each process's module and job, with those that the ratios need first."""
+    chosen = {format: choose(format, args.rows) for format in args.formats}
+    timed = {f: [name for name in chosen[f] if name not in START_LIMITS_S] for f in chosen}
+    starts = [name for name in START_LIMITS_S if name in chosen.get("bf16", ())]
+    shares = [("starting", "warpdecode", "bf16", [*START_LIMITS_S] if starts else [])]
+    shares += [("ours", "warpdecode", format, names) for format, names in timed.items()]
+    for peer in ("bf16", "fp8"):
+        names = [name for f in chosen if peer_format(f) == peer for name in chosen[f]]
+        names = [name for name in dict.fromkeys(names) if name != "start-warm"]
+        shares.append(("peer", "vllm", peer, names))
+    for format in ("bf16", "fp8"):
+        rows = map(Row.parse, timed.get(format, ()))
+        names = [row.name for row in rows if row.is_decode and row.num_cached <= 1024]
+        shares.append(("ours", "grouped", format, names))
+    patterns = [] if args.profile is None else args.profile or ["*"]
+    common = str(args.model.resolve()), args.device, args.commit, str(args.out.resolve())
+    for module, engine, format, names in shares:
+        if names and engine in args.engines:
+            profiled = [name for name in names if any(fnmatch(name, p) for p in patterns)]
+            yield module, Job(engine, format, names, profiled, *common)
 
 
-class RoutingCounter:
-    """Wraps the kernels, to count the distinct experts that each layer wakes."""
-
-    def __init__(self, kernels: Kernels) -> None:
-        self.kernels = kernels
-        self.counts: list[int] = []
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.kernels, name)
-
-    def route(self, *args: Any) -> Routing:
-        routing = self.kernels.route(*args)
-        if args[-1].num_decode == len(routing.ids):
-            self.counts.append(len(routing.ids.unique()))
-        return routing
+def environment(job: Job, vllm_path: Path | None, caches: Path | None) -> dict[str, str]:
+    settings = dict(os.environ)
+    if job.engine == "vllm":
+        settings |= _VLLM_SETTINGS | ({"PYTHONPATH": str(vllm_path.resolve())} if vllm_path else {})
+    if caches:
+        owner = "vllm" if job.engine == "vllm" else "warpdecode"
+        settings |= {name: str(caches / owner / name) for name in _CACHES}
+    return settings
 
 
-def distinct_experts(engine: Engine, batch: int, context: int) -> float:
-    """The mean over the layers of the first step in which the whole batch decodes."""
-    runner = engine.runner
-    model, graphs, counter = runner.model, runner.graphs, RoutingCounter(runner.model.kernels)
-    runner.model, runner.graphs = replace(model, kernels=counter), None
-    add_requests(engine, batch, context, LONG)
-    while not counter.counts:
-        engine.step()
-    runner.model, runner.graphs = model, graphs
-    for index in range(batch):
-        engine.abort(str(index))
-    finish(engine)
-    return sum(counter.counts) / len(counter.counts)
+def run(jobs: list[tuple[str, Job]], vllm_path: Path | None) -> list[str]:
+    """Return the jobs that failed. If start-up is timed, the compilers' caches begin empty."""
+    is_cold, failures = any("start-cold" in job.rows for _, job in jobs), []
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        for module, job in jobs:
+            start_s = time.time()
+            fields = json.dumps(asdict(replace(job, launch_time_s=start_s)))
+            command = [sys.executable, "-m", f"benchmarks.table.{module}", fields]
+            settings = environment(job, vllm_path, Path(caches) if is_cold else None)
+            if subprocess.run(command, cwd=ROOT, env=settings).returncode:
+                failures.append(f"{job.engine} in {job.format}")
+            print(f"{job.engine} {job.format} took {time.time() - start_s:.0f} s", flush=True)
+    return failures
 
 
-def print_profile(engine: Engine, batch: int, context: int, num_steps: int = 10) -> None:
-    """Dependent launches overlap, so a kernel is charged from the end of the one before it."""
-    add_requests(engine, batch, context, LONG)
-    for _ in range(SHORT):
-        engine.step()
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(num_steps):
-            engine.step()
-        torch.cuda.synchronize()
-    finish(engine)
-    events = [event for event in profile.events() if event.device_type.name == "CUDA"]
-    spent, clock = defaultdict(list), min(event.time_range.start for event in events)
-    for event in sorted(events, key=lambda event: event.time_range.end):
-        name = event.name if event.name.startswith("_") else "(PyTorch kernels and copies)"
-        spent[name].append(event.time_range.end - clock)
-        clock = event.time_range.end
-    for name, times in spent.items():
-        print(f"  {name:<32} {len(times) / num_steps:5.0f} a step {sum(times) / num_steps:8.0f} µs")
+def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("model", type=Path, help="a folder with the config.json of an unquantised model")
+    add("--out", type=Path, default=Path("decode.json"), help="is added to, if it exists")
+    add("--engines", nargs="+", choices=ENGINES, help="grouped is --moe-kernel grouped")
+    add("--formats", nargs="+", choices=[*TARGETS, "mxfp8", "mxfp4"], default=[*TARGETS])
+    add("--rows", nargs="+", default=["*"], help="'decode-*', prefill-512+32k, 'start-*' and so on")
+    add("--profile", nargs="*", metavar="ROW", help="time each kernel of these rows, or of all")
+    add("--vllm-path", type=Path, help="a folder of packages, for vLLM's process alone")
+    add("--commit", help="by default, git's HEAD")
+    add("--device", choices=["cuda", "cpu"], default="cuda")
+    args = parser.parse_args(words)
+    has_vllm = PathFinder.find_spec("vllm", [str(args.vllm_path)] if args.vllm_path else None)
+    if not has_vllm and (args.vllm_path or "vllm" in (args.engines or ())):
+        parser.error("vLLM is not importable")
+    if not has_vllm and not args.engines:
+        print("vLLM is not importable, so it is left out.")
+    args.engines = args.engines or [name for name in ENGINES if has_vllm or name != "vllm"]
+    if not args.commit:
+        if not (ROOT / ".git").exists():
+            parser.error("this is no git checkout, so --commit is needed")
+        describe = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+        args.commit = subprocess.check_output(describe, cwd=ROOT, text=True).strip()
+    if others := {each["model"] for each in results.load(args.out)} - {args.model.resolve().name}:
+        parser.error(f"{args.out} holds figures of {others.pop()}: choose another --out")
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="a folder with config.json")
-    parser.add_argument("--batch", type=int, nargs="+", default=[1, 4, 8, 32, 64])
-    parser.add_argument("--context", type=int, default=1024)
-    parser.add_argument("--prefill", type=int, nargs="*", default=[1024, 8192, 32768])
-    parser.add_argument("--moe-kernel", choices=["warp", "grouped"], default="warp")
-    parser.add_argument("--quantization", choices=["fp8", "mxfp8", "nvfp4", "mxfp4"])
-    parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
-    parser.add_argument("--profile", action="store_true", help="of the first batch size")
-    args = parser.parse_args()
-    options = EngineOptions(
-        args.model,
-        device="cuda",
-        load_format="dummy",
-        moe_kernel=args.moe_kernel,
-        quantization=args.quantization,
-        kv_cache_dtype=args.kv_cache_dtype,
-        enable_prefix_caching=False,
-    )
-    engine = start_engine(options)
-    print(f"{engine.info.device}, torch {torch.__version__}, {engine.info.kernel_path}")
-    experts, top_k = engine.runner.model.config.num_experts, engine.runner.model.config.top_k
-    for batch in args.batch:
-        short, long = (seconds(engine, batch, args.context, n) for n in (SHORT, LONG))
-        uniform = experts * (1 - (1 - top_k / experts) ** batch)
-        print(
-            f"batch {batch:3}: {(long - short) / (LONG - SHORT) * 1e3:6.2f} ms a step, "
-            f"{distinct_experts(engine, batch, args.context):.1f} experts a layer "
-            f"({uniform:.1f} if uniform)"
-        )
-    for length in args.prefill:
-        print(f"prefill of {length}: {seconds(engine, 1, length, 1) * 1e3:.0f} ms")
-    if args.profile:
-        print_profile(engine, args.batch[0], args.context)
+    args = parse_arguments()
+    try:
+        jobs = list(plan(args))
+    except ValueError as error:
+        sys.exit(f"--rows: {error}.")
+    if not jobs:
+        sys.exit("These engines, formats and rows leave nothing to measure.")
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    failures = run(jobs, args.vllm_path)
+    if records := results.load(args.out):
+        print(markdown(records))
+    if failures:
+        sys.exit(f"These did not finish: {', '.join(failures)}.")
 
 
 if __name__ == "__main__":
