@@ -97,7 +97,7 @@ def test_a_full_queue_gives_503_until_there_is_room(folder, stream):
 def test_metrics_count_tokens_and_tell_endings_apart(folder):
     letter = harness.byte_tokenizer().token_to_id("x")
     with served(folder) as (engine, http):
-        engine.stats = EngineStats(8, 3, 4, 10, 20, 10, 5)
+        engine.stats = EngineStats(8, 3, 4, 10, 20, 10, 5, 6, 70, 60)
         engine.script = [letter] * 3
         http.post(COMPLETIONS, json={"prompt": "four", "max_tokens": 3, "n": 2})
         engine.script = [letter]
@@ -114,6 +114,9 @@ def test_metrics_count_tokens_and_tell_endings_apart(folder):
         "vllm:num_requests_waiting": 4,
         "vllm:kv_cache_usage_perc": 0.25,
         "vllm:num_preemptions_total": 5,
+        "vllm:spec_decode_num_drafts_total": 6,
+        "vllm:spec_decode_num_draft_tokens_total": 70,
+        "vllm:spec_decode_num_accepted_tokens_total": 60,
         "vllm:prompt_tokens_total": 10,
         "vllm:generation_tokens_total": 8,
         "vllm:time_to_first_token_seconds_count": 4,

@@ -110,6 +110,9 @@ def serve(
     enable_prefix_caching: Annotated[
         bool, Option(help="Reuse the KV of earlier prompts and replies.")
     ] = EngineOptions.enable_prefix_caching,
+    max_draft_tokens: Annotated[
+        int, Option(min=0, max=255, metavar="N", help="Guesses to verify at once. 0 makes none.")
+    ] = EngineOptions.max_draft_tokens,
     chat_template: Annotated[
         Path | None, Option(metavar="FILE", help="Replaces the checkpoint's template.")
     ] = None,
@@ -164,6 +167,7 @@ def serve(
         quantization=quantization,
         kv_cache_dtype=kv_cache_dtype,
         tensor_parallel_size=tensor_parallel_size,
+        max_draft_tokens=max_draft_tokens,
     )
     options = ServerOptions(
         model=folder,

@@ -44,6 +44,7 @@ class Request:
     score_prompt: bool = False  # Needs `num_logprobs`.
     grammar: str | None = None  # For llguidance. The whole output must match it.
     cache_salt: str | None = None  # Only requests with the same salt share cached prefixes.
+    prediction: list[int] = field(default_factory=list)  # A guess at the output. It changes none.
 
 
 class Logprobs(NamedTuple):
@@ -63,6 +64,7 @@ class TokenDelta(NamedTuple):
     finish_reason: FinishReason | None = None
     error: str | None = None
     num_cached_tokens: int = 0  # In the first delta: prompt tokens found in the prefix cache.
+    num_predicted_tokens: int = 0  # Further tokens of the prediction that the output has shown.
 
     @property
     def is_final(self) -> bool:
@@ -90,6 +92,9 @@ class EngineStats(NamedTuple):
     num_cached_pages: int = 0  # Those that no sequence uses.
     num_empty_pages: int = 0
     num_preemptions: int = 0
+    num_drafts: int = 0  # One for each sequence in each step in which it had draft tokens.
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
 
 
 class EngineClient(Protocol):

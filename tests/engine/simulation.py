@@ -2,8 +2,8 @@
 
 from collections import Counter, defaultdict
 
-from warpdecode.engine.pages import PADDING_PAGE, PAGE_SIZE, PagePool
-from warpdecode.engine.plan import ChunkResult
+from warpdecode.engine.pages import PADDING_PAGE, PAGE_SIZE, PagePool, pages_for
+from warpdecode.engine.plan import ChunkResult, accepted
 from warpdecode.engine.scheduler import Scheduler
 from warpdecode.protocol import Logprobs
 
@@ -45,7 +45,7 @@ class Device:
         return page, position % PAGE_SIZE
 
     def compute(self, chunk):
-        ids, start = chunk.ids or [self.last[chunk.slot]], chunk.positions.start
+        ids, start = chunk.ids or [self.last[chunk.slot], *chunk.drafts], chunk.positions.start
         context = [self.cache[self.locate(chunk.slot, at)] for at in range(start)]
         failed = NAN_TOKEN in ids or None in context
         for at, token in zip(chunk.positions, ids, strict=True):
@@ -56,8 +56,10 @@ class Device:
         scores = () if failed else (Logprobs(0.0, []),) * len(chunk.scored)
         if chunk.draw is None:
             return ChunkResult(scores=scores, failed=failed and bool(chunk.scored))
-        self.last[chunk.slot] = 0 if failed else context[-1] % 50
-        return ChunkResult([self.last[chunk.slot]], scores=scores, failed=failed)
+        drawn = [0 if failed else state % 50 for state in context[-len(chunk.draws) :]]
+        tokens = accepted(chunk.drafts, drawn)
+        self.last[chunk.slot] = tokens[-1]
+        return ChunkResult(tokens, scores=scores, failed=failed)
 
     def check_context(self, chunk, context):
         if chunk.ids:
@@ -75,16 +77,28 @@ class Simulation:
         self.num_slots, self.device, self.pending = num_slots, Device(), None
         self.deltas = defaultdict(list)
 
-    def step(self):
-        """Return how many rows each request has in the step that was planned."""
-        plan, previous = self.scheduler.plan(), self.pending
+    def step(self, guess=None):
+        """Return how many rows each request has in the step that was planned.
+
+        `guess` gives a sequence's drafts. As in the engine, no step overlaps one that has any.
+        """
+        if guess or (self.pending and self.pending[0].has_drafts):
+            self.commit(self.pending)
+            self.pending = None
+        drafts = {seq: guess(seq) for seq in self.scheduler.running} if guess else None
+        plan, previous = self.scheduler.plan(drafts), self.pending
         self.check_plan(plan)
         self.pending = plan, self.device.run(plan)
-        for delta in self.scheduler.commit(*previous) if previous else ():
+        self.commit(previous)
+        return {chunk.seq.request.id: len(chunk.positions) for chunk in plan.chunks}
+
+    def commit(self, step):
+        for delta in self.scheduler.commit(*step) if step else ():
             assert not self.has_ended(delta.id)
             self.deltas[delta.id].append(delta)
         self.check_state()
-        return {chunk.seq.request.id: len(chunk.positions) for chunk in plan.chunks}
+        if step and step[0].has_drafts:
+            assert all(len(s.pages) == pages_for(s.num_planned) for s in self.scheduler.running)
 
     def run(self, *requests):
         """Finish everything, and return the cached tokens of each of these."""

@@ -51,7 +51,7 @@ def lone(tiny):
     ids=["batched", "slots reused", "chunked", "token by token", "preempted", "both"],
 )
 def test_a_shared_run_gives_the_tokens_of_a_lone_run(tiny, lone, options, preempts):
-    engine = cpu_engine(tiny, **options)
+    engine = cpu_engine(tiny, max_draft_tokens=0, **options)
     for layer in engine.runner.cache:
         layer.fill_(torch.nan)
     for shared, alone in zip(run(engine, *REQUESTS), lone, strict=True):
@@ -63,7 +63,7 @@ def test_a_shared_run_gives_the_tokens_of_a_lone_run(tiny, lone, options, preemp
 
 
 def test_steps_padded_for_graphs_give_the_tokens_of_a_lone_run(tiny, lone):
-    engine = replay_on_cpu(cpu_engine(tiny, max_num_seqs=16))
+    engine = replay_on_cpu(cpu_engine(tiny, max_num_seqs=16, max_draft_tokens=0))
     padded = run(engine, *REQUESTS[:9])
     assert list(map(tokens_of, padded)) == list(map(tokens_of, lone[:9]))
     assert engine.runner.graphs._replays[10, False][0].replay.call_count == 39
@@ -136,6 +136,8 @@ def test_a_request_whose_logits_turn_nan_fails_alone(qwen):
         {"prompt": [263]},
         {"prompt": [-1]},
         {"max_tokens": 512},
+        {"prediction": [263]},
+        {"prediction": [1] * 513},
         {"stop_ids": frozenset({999})},
         {"sampling": Sampling(logit_bias={263: 1.0})},
     ],

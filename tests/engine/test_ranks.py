@@ -15,8 +15,16 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from tests.checkpoints import CONFIGS, change_tensors, edit_config, write_tiny
-from tests.driving import GREEDY, forced_logits, median_error, random_tokens, run, tokens_of
-from tests.engine.test_grammar import constrained
+from tests.driving import (
+    GREEDY,
+    forced_logits,
+    median_error,
+    random_tokens,
+    replay_on_cpu,
+    run,
+    tokens_of,
+)
+from tests.engine.test_grammar import constrained, free
 from tests.weights.test_checkpoints import FIXTURES, FORMAT_OF
 from warpdecode.engine import group, memory
 from warpdecode.engine.links import UNLINKED, link_ranks
@@ -167,6 +175,29 @@ def test_chunks_preemption_grammars_scores_and_the_prefix_cache_work_alike(on_ra
     sizes = {"max_total_tokens": 112, "max_num_batched_tokens": 16}
     (tokens, scores), (alone, expected) = (on_ranks(n, busy_day, qwen, **sizes)[0] for n in (2, 1))
     assert tokens == alone and scores == pytest.approx(expected, abs=1e-4)
+
+
+def predicted_replies(engine):
+    request = Request("a", random_tokens(20), 40, Sampling(seed=1, presence_penalty=0.5))
+    plain = tokens_of(run(engine, request)[0])
+    prediction = [*plain[:20], plain[20] ^ 1, *plain[21:]]
+    predicted, _ = run(engine, replace(request, prediction=prediction), free())
+    return plain, tokens_of(predicted), engine.scheduler.stats
+
+
+def speculating(with_graphs, options, links):
+    engine = start_engine(options, links=links)
+    if with_graphs:
+        replay_on_cpu(engine)
+    return engine.runner.follow(links) if links.rank else predicted_replies(engine)
+
+
+@pytest.mark.parametrize("with_graphs", [False, True])
+def test_ranks_verify_drafts_as_one_does(on_ranks, qwen, with_graphs):
+    job = partial(speculating, with_graphs)
+    (plain, predicted, stats), (alone, *_) = (on_ranks(n, job, qwen)[0] for n in (2, 1))
+    assert predicted == plain == alone
+    assert 20 <= stats.num_accepted_tokens < stats.num_draft_tokens
 
 
 def capacity_with_uneven_memory(options, links):

@@ -3,12 +3,13 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from tests.engine.simulation import NAN_TOKEN, Simulation, continuation
 from warpdecode.engine import scheduler as scheduling
-from warpdecode.engine.graphs import padded_sizes
+from warpdecode.engine.graphs import padded_draft_sizes, padded_sizes
 from warpdecode.engine.pages import PAGE_SIZE, PageKeys
 from warpdecode.protocol import Request
 
@@ -39,11 +40,20 @@ def state_of(seq):
     return "prefilling" if seq.num_to_prefill else "decoding"
 
 
-def random_traffic(seed):
+def random_drafts(rng, limit, seq):
+    """The true continuation short of its last token, in which a token may be changed."""
+    drafts = continuation(seq.request)[seq.num_drawn : -1][: rng.randint(0, limit)]
+    if drafts and rng.random() < 0.6:
+        drafts[rng.randrange(len(drafts))] = rng.randrange(1, 50)
+    return tuple(drafts)
+
+
+def random_traffic(seed, draft_rate=0.0):
     """Check every reply, and return a count of what happened on the way."""
     rng, seen = random.Random(seed), Counter()
     sim = Simulation(rng.choice([8, 12]), 4, rng.choice([4, 17, 64]), caches_prefixes=seed % 5 > 0)
     requests, aborted = [], set()
+    guess = partial(random_drafts, rng, sim.scheduler.max_step_tokens // 4 - 1)
     for step in range(600):
         if rng.random() < 0.12:
             requests.append(random_request(rng, str(step), requests))
@@ -51,10 +61,11 @@ def random_traffic(seed):
         if sim.scheduler.sequences and rng.random() < 0.03:
             victim = rng.choice([*sim.scheduler.sequences.values()][:6])
             seen[f"abort when {state_of(victim)}"] += 1
+            seen["abort among drafts"] += bool(sim.pending and sim.pending[0].has_drafts)
             aborted.add(victim.request.id)
             sim.scheduler.abort(victim.request.id)
         cached = set(sim.pool._page_of)
-        sim.step()
+        sim.step(guess if draft_rate and rng.random() < draft_rate else None)
         seen["eviction"] += bool(cached - sim.pool._page_of.keys())
         seen["sharing"] += max(sim.pool._num_holders) > 1
     sim.run()
@@ -71,7 +82,10 @@ def random_traffic(seed):
             if request.score_prompt:
                 assert len(deltas[0].prompt_logprobs) == len(request.prompt) - 1
     assert sim.pool.num_free == sim.pool.num_pages
-    return seen + Counter(preemption=sim.scheduler.num_preemptions)
+    stats = sim.scheduler.stats
+    seen["accepted"] = stats.num_accepted_tokens
+    seen["rejected"] = stats.num_draft_tokens - stats.num_accepted_tokens
+    return seen + Counter(preemption=stats.num_preemptions)
 
 
 def test_random_traffic_keeps_every_invariant_and_every_reply():
@@ -79,6 +93,23 @@ def test_random_traffic_keeps_every_invariant_and_every_reply():
     aborts = [f"abort when {state}" for state in ("queued", "prefilling", "decoding", "preempted")]
     assert all(seen[event] >= 5 for event in [*aborts, "eviction", "sharing", "preemption"]), seen
     assert seen["hit"] >= 100 and seen["NaN"] >= 5, seen
+
+
+def test_random_drafts_keep_every_invariant_and_every_reply():
+    seen = sum((random_traffic(seed, draft_rate=0.3) for seed in range(30)), Counter())
+    assert all(seen[event] >= 5 for event in ["abort among drafts", "eviction", "preemption"]), seen
+    assert all(seen[event] >= 100 for event in ["accepted", "rejected", "hit"]), seen
+
+
+def test_drafts_take_only_free_pages_and_give_way_to_prefill():
+    sim = Simulation(4)
+    sim.scheduler.add(fresh("a", 20, max_tokens=40))
+    sim.scheduler.add(fresh("b", 10, max_tokens=5))
+    sim.step()
+    assert sim.step(lambda seq: (1,) * 35 * (seq.request.id == "a")) == {"a": 28, "b": 1}
+    sim.scheduler.add(fresh("c", 3))
+    assert sim.step(lambda seq: (1,)) == {"a": 1, "b": 1, "c": 3}
+    assert not sim.scheduler.num_preemptions
 
 
 def test_keys_depend_on_the_salt_the_whole_prefix_and_every_bit_of_a_token():
@@ -213,7 +244,8 @@ def test_decode_steps_do_not_look_up_a_blocked_request(monkeypatch):
 
 
 @pytest.mark.parametrize("max_rows", [1, 5, 100, 128, 300, 1024])
-def test_graph_padding_never_crosses_a_power_of_two(max_rows):
-    for rows in range(1, max_rows + 1):
-        padded = min(size for size in padded_sizes(max_rows) if size >= rows)
+@pytest.mark.parametrize(("sizes", "min_rows"), [(padded_sizes, 1), (padded_draft_sizes, 2)])
+def test_graph_padding_never_crosses_a_power_of_two(max_rows, sizes, min_rows):
+    for rows in range(min_rows, max_rows + 1):
+        padded = min(size for size in sizes(max_rows) if size >= rows)
         assert (padded - 1).bit_length() == (rows - 1).bit_length()

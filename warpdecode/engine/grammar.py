@@ -57,9 +57,26 @@ class Grammars:
             elif matcher := self._matchers.get(delta.id):
                 matcher.consume_tokens(delta.token_ids)
 
-    def mask(self, request: Request) -> bytearray:
-        """One bit for each token, lowest first. Stop ids are set only once the output is whole."""
+    def masks(self, request: Request, drafts: tuple[int, ...]) -> list[bytearray]:
+        """The next token's mask, and one after each draft for as long as the grammar allows them.
+
+        A failure after a draft allows nothing, so it is reported only if the output gets there.
+        """
         matcher = self._matchers[request.id]
+        masks = [self._mask(matcher, request)]
+        matcher = matcher.deep_copy() if drafts else matcher
+        for token in drafts:
+            if not masks[-1][token // 8] >> token % 8 & 1:
+                break
+            matcher.consume_token(token)
+            try:
+                masks.append(self._mask(matcher, request))
+            except GrammarError:
+                masks.append(bytearray(len(masks[0])))
+        return masks
+
+    def _mask(self, matcher: "LLMatcher", request: Request) -> bytearray:
+        """One bit for each token, lowest first. Stop ids are set only once the output is whole."""
         mask = bytearray(matcher.compute_bitmask()[: mask_bytes(self._vocab_size)])
         _check(matcher)
         is_whole = matcher.is_accepting()
@@ -79,7 +96,7 @@ class Grammars:
         tokenizer = LLTokenizer(definition, n_vocab=self._vocab_size)
         if tokenizer.is_special_token(tokenizer.eos_token):
             return tokenizer
-        # It guesses its end token by name. `mask` overrides it, so any that is not text will do.
+        # It guesses its end token by name. `_mask` overrides it, so any that is not text will do.
         end = next(filter(tokenizer.is_special_token, range(self._vocab_size)), None)
         return LLTokenizer(definition, n_vocab=self._vocab_size, eos_token=end)
 

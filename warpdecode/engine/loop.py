@@ -2,8 +2,10 @@
 
 from warpdecode.engine.grammar import GrammarError, Grammars, failure
 from warpdecode.engine.pending import PendingStep
+from warpdecode.engine.plan import Drafts
 from warpdecode.engine.runner import Runner
 from warpdecode.engine.scheduler import Scheduler
+from warpdecode.engine.speculation import Speculator
 from warpdecode.protocol import EngineInfo, Request, TokenDelta
 
 _COMPILE_WAIT_S = 0.005  # With nothing else to do, a step waits this long rather than spin.
@@ -11,10 +13,15 @@ _COMPILE_WAIT_S = 0.005  # With nothing else to do, a step waits this long rathe
 
 class Engine:
     def __init__(
-        self, info: EngineInfo, scheduler: Scheduler, runner: Runner, grammars: Grammars
+        self,
+        info: EngineInfo,
+        scheduler: Scheduler,
+        runner: Runner,
+        grammars: Grammars,
+        speculator: Speculator | None,
     ) -> None:
         self.info, self.scheduler, self.runner = info, scheduler, runner
-        self._grammars = grammars
+        self._grammars, self.speculator = grammars, speculator
         self._pending: PendingStep | None = None
 
     @property
@@ -33,7 +40,14 @@ class Engine:
             raise ValueError("A request needs a prompt, and a max_tokens of 0 or more.")
         if len(request.prompt) + request.max_tokens > self.info.max_model_len:
             raise ValueError(f"The request exceeds the context, {self.info.max_model_len} tokens.")
-        ids = [*request.prompt, *request.stop_ids, *request.sampling.logit_bias]
+        if len(request.prediction) > self.info.max_model_len:
+            raise ValueError(f"A prediction has at most {self.info.max_model_len} tokens.")
+        ids = [
+            *request.prompt,
+            *request.prediction,
+            *request.stop_ids,
+            *request.sampling.logit_bias,
+        ]
         if min(ids) < 0 or max(ids) >= self.info.vocab_size:
             raise ValueError(f"Token ids must be from 0 to {self.info.vocab_size - 1}.")
         if request.grammar is None:
@@ -46,15 +60,31 @@ class Engine:
         self._grammars.remove(request_id)
 
     def step(self) -> list[TokenDelta]:
-        """Queue step N + 1 on the device, then wait for step N and return what it produced."""
+        """Queue step N + 1 on the device, then wait for step N and return what it produced.
+
+        It waits first only around drafts, which follow N's tokens and make N's length unknown.
+        """
         deltas = self._start_compiled() if self._grammars.compiling else []
-        previous, plan = self._pending, self.scheduler.plan()
+        previous = self._pending
+        if previous and (previous.plan.has_drafts or self._drafts()):
+            deltas += self._commit(previous)
+            previous = None
+        plan = self.scheduler.plan(None if previous else self._drafts())
         self._pending = self.runner.launch(plan) if plan.chunks else None
         if previous:
-            deltas += self.scheduler.commit(previous.plan, previous.wait())
-            self._grammars.advance(deltas)
+            deltas += self._commit(previous)
         if self._pending and self._pending.undrawn is not None:
             deltas += self._draw_masked(self._pending)
+        if self.speculator:
+            self.speculator.prepare(plan)
+        return deltas
+
+    def _drafts(self) -> Drafts:
+        return self.speculator.propose(self.scheduler.running) if self.speculator else {}
+
+    def _commit(self, step: PendingStep) -> list[TokenDelta]:
+        deltas = self.scheduler.commit(step.plan, step.wait())
+        self._grammars.advance(deltas)
         return deltas
 
     def _start_compiled(self) -> list[TokenDelta]:
@@ -65,13 +95,14 @@ class Engine:
 
     def _draw_masked(self, step: PendingStep) -> list[TokenDelta]:
         """The masks need step N's tokens, and are computed while the forward pass of N + 1 runs."""
-        masks, failed = {}, []
-        for row, chunk in enumerate(step.drawing):
-            request = chunk.seq.request
+        masks: dict[int, bytearray] = {}
+        failed, end = [], 0
+        for chunk in step.drawing:
+            request, first, end = chunk.seq.request, end, end + len(chunk.draws)
             if request.grammar is None or chunk.seq.ended:
                 continue
             try:
-                masks[row] = self._grammars.mask(request)
+                masks.update(enumerate(self._grammars.masks(request, chunk.drafts), first))
             except GrammarError as error:
                 self.abort(request.id)
                 failed.append(failure(request.id, error))

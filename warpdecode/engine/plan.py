@@ -4,6 +4,7 @@ from collections import abc
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from warpdecode.engine.drafter import Drafter
 from warpdecode.engine.pages import PageKeys
 from warpdecode.kernels.draws import FAILED
 from warpdecode.protocol import Logprobs, Request
@@ -28,6 +29,7 @@ class Sequence:
     keys: PageKeys | None = None  # None bypasses the prefix cache.
     num_published: int = 0  # Leading pages that came from the prefix cache or were offered to it.
     num_cached_tokens: int = 0  # Prompt tokens that the prefix cache saved it from computing.
+    drafter: Drafter | None = None  # From the end of its prefill, if speculation is on.
 
     @property
     def num_drawn(self) -> int:
@@ -36,6 +38,9 @@ class Sequence:
     @property
     def num_to_prefill(self) -> int:
         return max(self.prefill_length - self.num_planned, 0)
+
+
+Drafts = dict[Sequence, tuple[int, ...]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +85,10 @@ class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)  # Decode first.
     admissions: list[Admission] = field(default_factory=list)
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # (slot, index, page)
+
+    @property
+    def has_drafts(self) -> bool:
+        return any(chunk.drafts for chunk in self.chunks)
 
 
 class ChunkResult(NamedTuple):

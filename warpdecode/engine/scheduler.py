@@ -5,11 +5,12 @@ That is safe because the device runs steps in order: a new owner writes after th
 """
 
 from bisect import insort
+from dataclasses import replace
 from itertools import count
 from operator import attrgetter
 
 from warpdecode.engine.pages import PAGE_SIZE, PageKeys, PagePool, pages_for
-from warpdecode.engine.plan import Admission, Chunk, ChunkResult, Sequence, StepPlan
+from warpdecode.engine.plan import Admission, Chunk, ChunkResult, Drafts, Sequence, StepPlan
 from warpdecode.protocol import EngineStats, FinishReason, Request, TokenDelta
 
 # Attending to this much context costs a token about as much as the rest of the model does
@@ -27,7 +28,8 @@ class Scheduler:
         self.sequences: dict[str, Sequence] = {}
         self.waiting: list[Sequence] = []  # Oldest first, like the next.
         self.running: list[Sequence] = []
-        self.num_preemptions = 0
+        self.num_preemptions = self.num_drafts = 0
+        self.num_draft_tokens = self.num_accepted_tokens = 0
         self._arrivals = count()
         self._may_admit = False  # Spares plain decode steps a look at a queue that is stuck.
 
@@ -42,6 +44,9 @@ class Scheduler:
             num_cached_pages=pool.num_idle,
             num_empty_pages=pool.num_free - pool.num_idle,
             num_preemptions=self.num_preemptions,
+            num_drafts=self.num_drafts,
+            num_draft_tokens=self.num_draft_tokens,
+            num_accepted_tokens=self.num_accepted_tokens,
         )
 
     def add(self, request: Request) -> None:
@@ -57,8 +62,11 @@ class Scheduler:
         if seq := self.sequences.get(request_id):
             self._end(seq)
 
-    def plan(self) -> StepPlan:
-        """Plan the next step from token counts alone: every decode, then prefill."""
+    def plan(self, drafts: Drafts | None = None) -> StepPlan:
+        """Plan the next step from token counts alone: every decode, then prefill or drafts.
+
+        Drafts need every earlier step committed, and their own step before the next plan.
+        """
         plan, num_preemptions = StepPlan(), self.num_preemptions
         self._plan_decodes(plan)
         # A sequence preempted just now may have a token in flight, and cannot restart without it.
@@ -67,6 +75,8 @@ class Scheduler:
             self._admit(plan)
         if prefilling := [seq for seq in self.running if seq.num_planned < seq.prefill_length]:
             self._plan_prefills(prefilling, plan)
+        elif drafts:
+            plan.chunks = [self._drafted(c, drafts.get(c.seq, ()), plan) for c in plan.chunks]
         return plan
 
     def commit(self, plan: StepPlan, results: list[ChunkResult]) -> list[TokenDelta]:
@@ -87,10 +97,29 @@ class Scheduler:
                 # One is enough, since a sequence's last page is never shared.
                 if not self.pool.num_free and self._preempt_youngest() is seq:
                     return
-                self._grow(seq, plan)
+                self._grow(seq, seq.length, plan)
             rows = range(seq.num_planned, seq.length)
             plan.chunks.append(Chunk(seq, seq.slot, rows, ids=None, draw=seq.num_drawn))
             seq.num_planned, seq.length = seq.length, seq.length + 1
+
+    def _drafted(self, chunk: Chunk, drafts: tuple[int, ...], plan: StepPlan) -> Chunk:
+        """Drafts borrow pages that are free, and never preempt."""
+        seq, rows = chunk.seq, chunk.positions
+        drafts = drafts[: (len(seq.pages) + self.pool.num_free) * PAGE_SIZE - rows.stop]
+        self._grow(seq, rows.stop + len(drafts), plan)
+        return replace(chunk, positions=range(rows.start, rows.stop + len(drafts)), drafts=drafts)
+
+    def _settle(self, chunk: Chunk, num_accepted: int) -> None:
+        """Keep the accepted drafts. The KV of the rest lies past the end, until it is rewritten."""
+        seq = chunk.seq
+        seq.num_planned += num_accepted
+        seq.length += num_accepted
+        num_pages = pages_for(seq.num_planned)
+        self.pool.release(seq.pages[num_pages:])
+        del seq.pages[num_pages:]
+        self.num_drafts += 1
+        self.num_draft_tokens += len(chunk.drafts)
+        self.num_accepted_tokens += num_accepted
 
     def _plan_prefills(self, prefilling: list[Sequence], plan: StepPlan) -> None:
         """Shortest first, but half is kept for the oldest, so that short ones cannot starve it."""
@@ -154,7 +183,7 @@ class Scheduler:
         seq.slot, seq.num_planned, seq.prefill_length = self.free_slots.pop(), 0, seq.length
         seq.num_published = len(prefix)
         self._reuse(seq, prefix, plan)
-        self._grow(seq, plan)
+        self._grow(seq, seq.length, plan)
         outputs = seq.tokens[len(seq.request.prompt) :]
         plan.admissions.append(Admission(seq.request, seq.slot, outputs))
 
@@ -180,21 +209,21 @@ class Scheduler:
             seq.num_cached_tokens += stop * PAGE_SIZE - seq.num_planned
         seq.num_planned = stop * PAGE_SIZE
 
-    def _publish(self, seq: Sequence, chunk: Chunk) -> None:
-        """Cache the full pages up to a committed chunk, whose last row had finite logits.
+    def _publish(self, seq: Sequence, chunk: Chunk, end: int) -> None:
+        """Cache the full pages up to a committed chunk's row `end - 1`, which had finite logits.
 
         Those vouch for every page before them. Without them a page is suspect even if its own
         tokens are harmless, since one NaN spreads to the earlier rows of its chunk.
         """
         if not seq.keys or not seq.pages:  # It may have been preempted since.
             return
-        while seq.num_published < chunk.positions.stop // PAGE_SIZE:
+        while seq.num_published < end // PAGE_SIZE:
             self.pool.publish(seq.keys[seq.num_published], seq.pages[seq.num_published])
             seq.num_published += 1
         self._may_admit |= chunk.ids is not None  # The head of the queue may share this prompt.
 
-    def _grow(self, seq: Sequence, plan: StepPlan) -> None:
-        pages = self.pool.take(pages_for(seq.length) - len(seq.pages))
+    def _grow(self, seq: Sequence, length: int, plan: StepPlan) -> None:
+        pages = self.pool.take(pages_for(length) - len(seq.pages))
         plan.new_pages += [(seq.slot, i, page) for i, page in enumerate(pages, len(seq.pages))]
         seq.pages += pages
 
@@ -228,15 +257,16 @@ class Scheduler:
             self._end(seq)
             error = "No token could be chosen: the logits were NaN, infinite or all masked."
             return TokenDelta(request.id, [], error=error)
-        if result.tokens or result.scores:
-            self._publish(seq, chunk)
+        tokens, is_first = list(result.tokens), len(seq.tokens) == len(request.prompt)
+        seq.tokens += tokens
+        if chunk.drafts:
+            self._settle(chunk, len(tokens) - 1)
+        if tokens or result.scores:
+            self._publish(seq, chunk, seq.num_planned if chunk.drafts else chunk.positions.stop)
         if request.score_prompt:
             seq.prompt_logprobs += result.scores
-        tokens = list(result.tokens)
         if not tokens and (request.max_tokens or chunk.positions.stop < len(request.prompt)):
             return None
-        is_first = len(seq.tokens) == len(request.prompt)
-        seq.tokens += tokens
         reason: FinishReason | None = None
         if tokens and tokens[-1] in request.stop_ids:
             reason = "stop"
@@ -251,4 +281,5 @@ class Scheduler:
             prompt_logprobs=seq.prompt_logprobs if is_first and request.score_prompt else None,
             finish_reason=reason,
             num_cached_tokens=seq.num_cached_tokens if is_first else 0,
+            num_predicted_tokens=seq.drafter.advance() if seq.drafter else 0,
         )

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from warpdecode.engine.costs import SPEEDS, StepCosts
 from warpdecode.engine.device import (
     choose_device,
     choose_dtype,
@@ -21,6 +22,7 @@ from warpdecode.engine.memory import MemoryBudget, gib
 from warpdecode.engine.pages import PAGE_SIZE, PagePool
 from warpdecode.engine.runner import Runner
 from warpdecode.engine.scheduler import Scheduler
+from warpdecode.engine.speculation import Speculator
 from warpdecode.engine.warmup import warm_up
 from warpdecode.model import load
 from warpdecode.model.config import ModelConfig, load_config, require_divisible
@@ -81,7 +83,15 @@ def start_engine(
     info = EngineInfo(context, config.vocab_size, capacity, describe(device), _kernel_path(runner))
     pool = PagePool(num_pages, options.enable_prefix_caching)
     grammars = Grammars(options.model / "tokenizer.json", config.vocab_size)
-    return Engine(info, Scheduler(pool, num_slots, max_step_tokens), runner, grammars)
+    scheduler = Scheduler(pool, num_slots, max_step_tokens)
+    return Engine(info, scheduler, runner, grammars, _speculator(options, runner))
+
+
+def _speculator(options: EngineOptions, runner: Runner) -> Speculator | None:
+    if not options.max_draft_tokens:
+        return None
+    costs = StepCosts.of(runner.model, SPEEDS[runner.device.type])
+    return Speculator(costs, options.max_draft_tokens, runner.max_rows_with_drafts)
 
 
 def _max_rows_with_drafts(options: EngineOptions, num_slots: int, max_step_tokens: int) -> int:

@@ -65,6 +65,7 @@ class Conversation:
     skip_special_tokens: bool = True
     num_logprobs: int | None = None
     score_prompt: bool = False
+    prediction: RawPrompt | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +135,7 @@ class Done:
     num_reasoning_tokens: int
     num_cached_tokens: int  # Of the prompt.
     stop_string: str | None
+    num_predicted_tokens: int  # Of the prediction, those that appeared in the reply.
 
 
 Content = Text | Reasoning | ToolStart | ToolArguments

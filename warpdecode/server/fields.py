@@ -24,6 +24,7 @@ from warpdecode.server.conversation import (
     ToolChoice,
 )
 from warpdecode.server.errors import invalid
+from warpdecode.server.history import part_text
 
 MAX_N = 128
 MAX_STOP_STRINGS = 64
@@ -162,6 +163,21 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
+def _predicted(content: Any) -> RawPrompt:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise ValueError("must be a string, a list of text parts, or a list of token ids")
+    if content and all(type(item) is int for item in content):
+        return content
+    return "".join(map(part_text, content))
+
+
+class Prediction(Fields):
+    type: Literal["content"] = "content"
+    content: Annotated[RawPrompt, BeforeValidator(_predicted, str | list[Json] | list[int])]
+
+
 class GenerationFields(ReplyFields):
     """What Chat Completions and Completions share."""
 
@@ -176,6 +192,7 @@ class GenerationFields(ReplyFields):
     return_token_ids: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: OutputFormat = OutputFormat(type="text", schema=None)
+    prediction: Prediction | None = None
 
     def conversation(
         self,
@@ -207,4 +224,5 @@ class GenerationFields(ReplyFields):
             skip_special_tokens=self.skip_special_tokens,
             num_logprobs=num_logprobs,
             score_prompt=score_prompt,
+            prediction=self.prediction.content if self.prediction else None,
         )

@@ -27,8 +27,8 @@ class Generation:
         }
         self._waiting: list[TokenDelta] = []
         num_alternatives = job.conversation.num_logprobs or 0
-        delta_bytes = _BYTES_PER_TOKEN + num_alternatives * _BYTES_PER_ALTERNATIVE
-        self._max_waiting = MAX_BACKLOG_BYTES // delta_bytes
+        token_bytes = _BYTES_PER_TOKEN + num_alternatives * _BYTES_PER_ALTERNATIVE
+        self._num_waiting_tokens, self._max_waiting_tokens = 0, MAX_BACKLOG_BYTES // token_bytes
         self._error: ApiError | None = None
         self._has_news = asyncio.Event()
 
@@ -70,7 +70,7 @@ class Generation:
                 while not events and self._error is None:
                     await self._has_news.wait()
                     self._has_news.clear()
-                    deltas, self._waiting = self._waiting, []
+                    deltas, self._waiting, self._num_waiting_tokens = self._waiting, [], 0
                     events = [event for delta in deltas for event in self._read(delta)]
         if self._error is not None and not events:
             raise self._error
@@ -79,7 +79,8 @@ class Generation:
     def _deliver(self, delta: TokenDelta) -> None:
         self._waiting.append(delta)
         self._has_news.set()
-        if len(self._waiting) > self._max_waiting:  # The task that sends is stuck in a write.
+        self._num_waiting_tokens += len(delta.token_ids)
+        if self._num_waiting_tokens > self._max_waiting_tokens:  # The sender is stuck in a write.
             self._waiting.clear()
             self.fail(ApiError("The client fell too far behind in reading the reply.", status=408))
             self._abort()
@@ -121,10 +122,12 @@ class _Choice:
         self._think_close_id = tokenizer.added.get(THINK_CLOSE)
         self._parser.may_end_reasoning = self._think_close_id is None
         self._num_tokens = self._num_reasoning_tokens = self._num_cached_tokens = 0
+        self._num_predicted_tokens = 0
 
     def read(self, delta: TokenDelta) -> list[Event]:
         """Goes token by token, so that the result does not depend on how tokens were grouped."""
         self._num_cached_tokens += delta.num_cached_tokens
+        self._num_predicted_tokens += delta.num_predicted_tokens
         content: list[Content] = []
         num_read = 0
         for token_id in delta.token_ids:
@@ -162,6 +165,7 @@ class _Choice:
             self._num_reasoning_tokens,
             self._num_cached_tokens,
             self._stops.match,
+            min(self._num_predicted_tokens, self._num_tokens),  # A stop string may cut a delta.
         )
         return [*content, done]
 

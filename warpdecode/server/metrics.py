@@ -11,6 +11,7 @@ from warpdecode.protocol import EngineStats
 
 _SECONDS = [step * 10**power / 1000 for power in range(6) for step in (1, 2.5, 5, 7.5)]
 _TOKENS = [step * 10.0**power for power in range(6) for step in (1, 2, 5)]
+_DRAFTS = "vllm:spec_decode_num"
 
 
 class Metrics(Collector):
@@ -65,6 +66,9 @@ class Metrics(Collector):
             ("vllm:num_requests_waiting", "Sequences in the queue.", stats.num_waiting),
             ("vllm:kv_cache_usage_perc", "The share of KV pages in use, 0 to 1.", usage),
             ("vllm:num_preemptions_total", "Sequences set back.", stats.num_preemptions),
+            (f"{_DRAFTS}_drafts_total", "Drafts verified.", stats.num_drafts),
+            (f"{_DRAFTS}_draft_tokens_total", "Tokens in drafts.", stats.num_draft_tokens),
+            (f"{_DRAFTS}_accepted_tokens_total", "Right draft tokens.", stats.num_accepted_tokens),
             ("warpdecode:kv_pages_used", "Pages that sequences hold.", stats.num_used_pages),
             ("warpdecode:kv_pages_cached", "Pages kept for their prefix.", stats.num_cached_pages),
             ("warpdecode:kv_pages_empty", "Pages that hold nothing.", stats.num_empty_pages),

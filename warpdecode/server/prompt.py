@@ -30,6 +30,7 @@ def prepare(conversation: Conversation, model: ServedModel, info: EngineInfo) ->
     stop_ids = _stop_ids(conversation, model, info.vocab_size)
     raw_prompts, reply = _raw_prompts(conversation, model)
     grammar = _grammar(conversation, reply, model)
+    prediction = _prediction(conversation, model, info)
     may_fill = not isinstance(conversation.source, Chat) and not conversation.ignore_eos
     requests = []
     num_prompt_tokens = 0
@@ -47,6 +48,7 @@ def prepare(conversation: Conversation, model: ServedModel, info: EngineInfo) ->
             score_prompt=conversation.score_prompt,
             grammar=grammar,
             cache_salt=conversation.cache_salt,
+            prediction=prediction,
         )
         for choice in range(conversation.num_choices):
             seeded = replace(sampling, seed=_choice_seed(sampling.seed, choice))
@@ -99,17 +101,35 @@ def _tokenize(
     return raw
 
 
+def _prediction(conversation: Conversation, model: ServedModel, info: EngineInfo) -> list[int]:
+    param, raw, limit = "prediction.content", conversation.prediction or [], info.max_model_len
+    if isinstance(raw, str):
+        if _hopeless_length(raw, limit, model) is None:
+            raw = model.tokenizer.encode(raw, add_special_tokens=False)
+    elif raw and isinstance(conversation.source, Chat):
+        raise invalid(param, "must be text. Only /v1/completions takes token ids.")
+    if isinstance(raw, str) or len(raw) > limit:
+        raise invalid(param, f"must not be longer than the context, {limit} tokens.")
+    check_ids(param, raw, info.vocab_size)
+    return raw
+
+
 def _refuse_hopeless(text: str, limit: int, model: ServedModel, info: EngineInfo) -> None:
+    if (estimate := _hopeless_length(text, limit, model)) is not None:
+        raise _overflow(estimate, info.max_model_len, info.max_model_len)
+
+
+def _hopeless_length(text: str, limit: int, model: ServedModel) -> int | None:
     """Count a very long text by slices, and give up with an estimate once it is far over."""
     if len(text) <= max(limit * _ROOMY_CHARACTERS_PER_TOKEN, _SLICE_LENGTH):
-        return
+        return None
     num_tokens = 0
     for start in range(0, len(text), _SLICE_LENGTH):
         piece = text[start : start + _SLICE_LENGTH]
         num_tokens += len(model.tokenizer.encode(piece, add_special_tokens=False))
         if num_tokens > 1.25 * limit:  # Each cut adds a few tokens to a slice's hundreds or more.
-            estimate = num_tokens * len(text) // (start + len(piece))
-            raise _overflow(estimate, info.max_model_len, info.max_model_len)
+            return num_tokens * len(text) // (start + len(piece))
+    return None
 
 
 def check_ids(param: str, token_ids: Collection[int], vocab_size: int) -> None:

@@ -68,7 +68,7 @@ class ChoicesWriter(ABC):
             "model": model.name,
         }
         self._unfinished = set(range(len(job.requests)))
-        self._num_completion_tokens = self._num_cached_tokens = 0
+        self._num_completion_tokens = self._num_cached_tokens = self._num_predicted_tokens = 0
 
     @abstractmethod
     def _content(self, part: Part) -> Json:
@@ -130,17 +130,25 @@ class ChoicesWriter(ABC):
                     part.finish_reason = event.reason
                     self._unfinished.remove(event.choice)
                     self._num_completion_tokens += event.num_tokens
+                    self._num_predicted_tokens += event.num_predicted_tokens
                     if event.choice % self._job.conversation.num_choices == 0:  # Once a prompt.
                         self._num_cached_tokens += event.num_cached_tokens
         return list(parts.values())
 
     def _usage(self) -> Json:
-        return {
+        usage: Json = {
             "prompt_tokens": self._job.num_prompt_tokens,
             "completion_tokens": self._num_completion_tokens,
             "total_tokens": self._job.num_prompt_tokens + self._num_completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
         }
+        if self._job.conversation.prediction is not None:
+            num_offered = sum(len(request.prediction) for request in self._job.requests)
+            usage["completion_tokens_details"] = {
+                "accepted_prediction_tokens": self._num_predicted_tokens,
+                "rejected_prediction_tokens": num_offered - self._num_predicted_tokens,
+            }
+        return usage
 
 
 def blank_choice(choice: int) -> Json:
