@@ -1,4 +1,4 @@
-"""Reads a checkpoint's JSON files, for the server and the engine alike."""
+"""Reads a checkpoint's text and JSON files, for the server and the engine alike."""
 
 import json
 from pathlib import Path
@@ -6,20 +6,37 @@ from typing import Any
 
 from warpdecode.protocol import StartupError
 
+IF_CUT_OFF = "If it was cut off, download it again."
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Return the object in a file, in any of JSON's encodings, with or without a BOM."""
+
+def require_target(path: Path) -> None:
+    """Files in the Hub's cache are links, which break when only a snapshot is mounted or copied."""
+    if path.is_symlink() and not path.exists():
+        raise StartupError(
+            f"{path} is missing: it is a link to {path.readlink()}, which is not there. "
+            "Mount or copy the whole models--org--name folder, or download it again."
+        )
+
+
+def read_file(path: Path) -> bytes:
+    require_target(path)
     try:
         content = path.read_bytes()
-        if content.startswith(b"version https://git-lfs"):
-            raise StartupError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
-        value = json.loads(content)
     except FileNotFoundError:
         raise StartupError(f"{path} is missing.") from None
     except OSError as error:
         raise StartupError(f"{path} cannot be read: {error.strerror}.") from None
+    if content.startswith(b"version https://git-lfs"):
+        raise StartupError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
+    return content
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Return the object in a file, in any of JSON's encodings, with or without a BOM."""
+    try:
+        value = json.loads(read_file(path))
     except ValueError as error:
-        raise StartupError(f"{path} is not valid JSON: {error}.") from None
+        raise StartupError(f"{path} is not valid JSON: {error}. {IF_CUT_OFF}") from None
     if not isinstance(value, dict):
         raise StartupError(f"{path} must hold a JSON object.")
     return value

@@ -52,6 +52,13 @@ def test_a_bad_shard_stops_start_up_by_name(tmp_path, damage, message):
         cpu_engine(tmp_path)
 
 
+def test_a_broken_link_to_the_weights_is_named_as_one(copy):
+    (copy / "model.safetensors").unlink()
+    (copy / "model.safetensors").symlink_to("blob")
+    with pytest.raises(StartupError, match=r"model\.safetensors is missing: it is a link to blob"):
+        cpu_engine(copy)
+
+
 def test_a_pickle_is_named_and_not_read(copy):
     (copy / "model.safetensors").rename(copy / "pytorch_model.bin")
     with pytest.raises(StartupError, match=r"pytorch_model\.bin, but only safetensors"):

@@ -90,10 +90,12 @@ def test_only_completions_get_the_tokenizers_bos_and_nothing_is_cut_or_padded(by
     [
         ("config.json", None, "is missing"),
         ("tokenizer.json", None, "is missing"),
-        ("tokenizer.json", b'{"version": "1.', "not a usable tokenizer"),
+        ("tokenizer.json", b'{"version": "1.', "not a usable tokenizer.* cut off"),
+        ("tokenizer.json", b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+        ("chat_template.jinja", b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("tokenizer_config.json", b'{"chat_template": 5}', "not text"),
         ("config.json", b'{"eos_token_id": "</s>"}', "eos_token_id"),
-        ("generation_config.json", b"{", "not valid JSON"),
+        ("generation_config.json", b"{", "not valid JSON.* cut off"),
         ("generation_config.json", b'{"top_p": 8}', "top_p"),
         ("chat_template.jinja", b"{% for %}", "line 1 of the chat template"),
         ("chat_template.jinja", b"", "empty"),
@@ -112,7 +114,9 @@ def test_missing_or_damaged_file_is_named(byte_folder, name, content, problem):
 
 def test_dangling_link_is_not_taken_for_an_absent_file(byte_folder):
     (byte_folder / "generation_config.json").symlink_to("blob")
-    with pytest.raises(StartupError, match=r"generation_config\.json is missing"):
+    with pytest.raises(
+        StartupError, match=r"generation_config\.json is missing: it is a link to blob"
+    ):
         load(byte_folder)
 
 

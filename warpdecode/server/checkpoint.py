@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
 
-from warpdecode.jsonfile import read_json
+from warpdecode.jsonfile import IF_CUT_OFF, read_file, read_json
 from warpdecode.options import ServerOptions
 from warpdecode.protocol import Sampling, StartupError
 from warpdecode.server.body import validate
@@ -82,13 +82,9 @@ def _is_listed(path: Path) -> bool:
 
 def _read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except FileNotFoundError:
-        raise StartupError(f"{path} is missing.") from None
-    except OSError as error:
-        raise StartupError(f"{path} cannot be read: {error.strerror}.") from None
+        return read_file(path).decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError:
-        raise StartupError(f"{path} is not UTF-8 text.") from None
+        raise StartupError(f"{path} is not UTF-8 text. {IF_CUT_OFF}") from None
 
 
 def _load_tokenizer(path: Path) -> Tokenizer:
@@ -96,7 +92,7 @@ def _load_tokenizer(path: Path) -> Tokenizer:
     try:
         return Tokenizer(definition)
     except Exception as error:  # The library raises plain `Exception`.
-        raise StartupError(f"{path} is not a usable tokenizer: {error}.") from None
+        raise StartupError(f"{path} is not a usable tokenizer: {error}. {IF_CUT_OFF}") from None
 
 
 def _named_tokens(config: Json) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from warpdecode.jsonfile import read_json
+from warpdecode.jsonfile import read_json, require_target
 from warpdecode.protocol import StartupError
 
 _SINGLE = "model.safetensors"
@@ -59,6 +59,8 @@ def _find_files(folder: Path) -> list[Path]:
     if (folder / _SINGLE).exists():
         return [folder / _SINGLE]
     if not (folder / _INDEX).exists():
+        for name in (_SINGLE, _INDEX):
+            require_target(folder / name)
         others = sorted(p.name for p in folder.iterdir() if p.suffix in (".bin", ".gguf", ".pt"))
         hint = f" It has {others[0]}, but only safetensors files are read." if others else ""
         raise StartupError(f"{folder} has neither {_SINGLE} nor {_INDEX}.{hint}")
