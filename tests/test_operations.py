@@ -14,6 +14,7 @@ from warpdecode.protocol import EngineStats, StartupError
 from warpdecode.serve import build_app
 from warpdecode.server import generate
 from warpdecode.server.app import create_app
+from warpdecode.server.tokenizer import Tokenizer
 
 KEY = "sk-very-secret"
 COMPLETIONS = "/v1/completions"
@@ -92,6 +93,16 @@ def test_a_full_queue_gives_503_until_there_is_room(folder, stream):
         assert http.post(COMPLETIONS, json=body | {"n": 5}).json()["error"]["param"] == "n"
         engine.stats = EngineStats(num_slots=100, num_waiting=2)  # As when pages run out.
         assert http.post(COMPLETIONS, json=body).status_code == 503
+
+
+def test_a_full_queue_spends_no_time_on_a_prompt_and_still_counts_tokens(folder, monkeypatch):
+    texts = []
+    monkeypatch.setattr(Tokenizer, "encode", lambda _, text, **__: texts.append(text) or [1])
+    with served(folder, max_queued_requests=2) as (engine, http):
+        engine.stats = EngineStats(num_slots=2, num_waiting=2)
+        assert http.post(COMPLETIONS, json={"prompt": "refused"}).status_code == 503
+        assert http.post("/tokenize", json={"prompt": "counted"}).status_code == 200
+    assert texts == ["counted"]
 
 
 def test_metrics_count_tokens_and_tell_endings_apart(folder):

@@ -152,3 +152,22 @@ def test_shutdown_lets_short_requests_finish_and_fails_the_rest(byte_folder):
     assert "shutting down" in last["error"]["message"]
     assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)
     assert whole.status_code == 503 and len(engine.aborted) == 2
+
+
+def test_shutdown_fails_requests_that_are_still_arriving_or_being_tokenized(
+    byte_folder, monkeypatch
+):
+    """With a 503, on which a proxy tries another replica."""
+    has_begun, may_end = threading.Event(), threading.Event()
+    monkeypatch.setattr(Tokenizer, "encode", lambda *_, **__: has_begun.set() or may_end.wait(30))
+    with serve(make_app(byte_folder, ScriptedEngine())) as server, ThreadPoolExecutor() as pool:
+        url = httpx.URL(server.url + COMPLETIONS)
+        with socket.create_connection((url.host, url.port), 30) as arriving:
+            head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: test\r\nContent-Length: 9\r\n\r\n"
+            arriving.sendall(head.encode())
+            tokenizing = pool.submit(httpx.post, url, json=BODY, timeout=30, trust_env=False)
+            assert has_begun.wait(30)
+            server.should_exit = True
+            replies = arriving.recv(12), tokenizing.result().status_code
+            may_end.set()
+    assert replies == (b"HTTP/1.1 503", 503)

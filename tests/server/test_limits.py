@@ -3,9 +3,16 @@
 import json
 import socket
 
+import pytest
+
 from tests.server.harness import MAX_MODEL_LEN, wait_until
 from warpdecode.server import generate
-from warpdecode.server.body import MAX_BODY_BYTES, MAX_JSON_DEPTH
+from warpdecode.server.body import (
+    MAX_BODY_BYTES,
+    MAX_JSON_CONTAINERS,
+    MAX_JSON_DEPTH,
+    MAX_JSON_VALUES,
+)
 from warpdecode.server.tokenizer import Tokenizer
 
 COMPLETIONS = "/v1/completions"
@@ -31,6 +38,20 @@ def test_nesting_is_limited(http, engine):
     assert (
         f"limit is {MAX_JSON_DEPTH} levels" in post(MAX_JSON_DEPTH + 1).json()["error"]["message"]
     )
+
+
+@pytest.mark.parametrize(
+    ("part", "limit"), [([], MAX_JSON_CONTAINERS), ({}, MAX_JSON_CONTAINERS), (1, MAX_JSON_VALUES)]
+)
+def test_the_parts_of_a_body_are_limited_but_not_the_text_in_its_strings(http, engine, part, limit):
+    def post(extra):
+        body = {"prompt": '"a\\', "extra": extra}
+        return http.post(COMPLETIONS, content=json.dumps(body, separators=(",", ":")))
+
+    assert post([part] * (limit - 2)).status_code == 200
+    refused = post([part] * limit)
+    assert refused.status_code == 400 and f" {limit} " in refused.json()["error"]["message"]
+    assert post(json.dumps([part] * limit)).status_code == 200
 
 
 def test_hopeless_text_is_refused_after_a_small_part_is_tokenized(http, engine, monkeypatch):

@@ -16,31 +16,41 @@ from warpdecode.server.conversation import Job, Json, Writer
 from warpdecode.server.errors import ApiError
 from warpdecode.server.generate import Generation, engine_gone
 from warpdecode.server.openapi import describe
-from warpdecode.server.respond import GenerationResponse, json_response
+from warpdecode.server.respond import GenerationResponse, json_response, shutting_down
 
 # A handler returns the reply itself, or what to generate and how to write it.
 Handler = Callable[[Json, ServedModel, EngineInfo], Json | tuple[Job, Writer]]
 
-_POST_ROUTES: dict[str, tuple[Handler, list[type[Fields]]]] = {
+Routes = dict[str, tuple[Handler, list[type[Fields]]]]
+
+_GENERATING_ROUTES: Routes = {
     "/v1/chat/completions": (chat.accept, [chat.ChatBody]),
     "/v1/completions": (completions.accept, [completions.CompletionsBody]),
     "/v1/responses": (responses.accept, [responses.ResponsesBody]),
     "/v1/messages": (messages.accept, [messages.MessagesBody]),
+}
+_POST_ROUTES: Routes = _GENERATING_ROUTES | {
     "/v1/messages/count_tokens": (messages.count_tokens, [messages.CountBody]),
     "/tokenize": (tokens.tokenize, [tokens.TokenizeTextBody, tokens.TokenizeChatBody]),
     "/detokenize": (tokens.detokenize, [tokens.DetokenizeBody]),
 }
 
 
-def create_app(options: ServerOptions, engine: EngineClient) -> FastAPI:
-    """Raises `StartupError` if one of the checkpoint's text files is missing or damaged."""
+def create_app(
+    options: ServerOptions, engine: EngineClient, require_room: Callable[[], None] | None = None
+) -> FastAPI:
+    """Raises `StartupError` if one of the checkpoint's text files is missing or damaged.
+
+    `require_room` may refuse a request for generation before its prompt is tokenized.
+    """
     model = load_served_model(options)
     created = int(time.time())
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     for path, (handler, _) in _POST_ROUTES.items():
-        app.post(path, summary=path)(_endpoint(handler, model, engine))
+        admit = require_room if path in _GENERATING_ROUTES else None
+        app.post(path, summary=path)(_endpoint(handler, model, engine, admit))
 
     @app.get("/openapi.json", include_in_schema=False)
     def openapi() -> Response:
@@ -62,12 +72,17 @@ def create_app(options: ServerOptions, engine: EngineClient) -> FastAPI:
 
 
 def _endpoint(
-    handler: Handler, model: ServedModel, engine: EngineClient
+    handler: Handler, model: ServedModel, engine: EngineClient, admit: Callable[[], None] | None
 ) -> Callable[[Request], Awaitable[Response]]:
     async def post(request: Request) -> Response:
         info = _ready(engine)
-        raw = await read_body(request)
-        result = await asyncio.to_thread(lambda: handler(parse_body(raw), model, info))
+        try:
+            raw = await read_body(request)
+            if admit:
+                admit()
+            result = await asyncio.to_thread(lambda: handler(parse_body(raw), model, info))
+        except asyncio.CancelledError:
+            raise shutting_down() from None
         if isinstance(result, dict):
             return json_response(result)
         job, writer = result

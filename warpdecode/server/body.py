@@ -17,6 +17,7 @@ from warpdecode.server.errors import ApiError, invalid
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_JSON_DEPTH = 64
+MAX_JSON_VALUES, MAX_JSON_CONTAINERS = 2**21, 2**17
 
 # An escaped backslash and a whole pair are matched only to step over them.
 _LONE_SURROGATE = re.compile(
@@ -76,6 +77,11 @@ def parse_json(text: str, *, is_finite: bool = False) -> Any:
 
     Python reads NaN and infinities, unless `is_finite`.
     """
+    if _is_crowded(text) and _is_crowded(_without_strings(text)):
+        raise ValueError(
+            f"it has too many parts; the limits are {MAX_JSON_CONTAINERS} arrays and objects, "
+            f"and {MAX_JSON_VALUES} values"
+        )
     text = _LONE_SURROGATE.sub(lambda match: r"\ufffd" if match[1] else match[0], text)
     number = _finite if is_finite else None
     with suppress(RecursionError):
@@ -83,6 +89,20 @@ def parse_json(text: str, *, is_finite: bool = False) -> Any:
         if not _is_too_deep(value):
             return value
     raise ValueError(f"it is nested too deeply; the limit is {MAX_JSON_DEPTH} levels")
+
+
+def _is_crowded(text: str) -> bool:
+    """Parsing holds the GIL, so a body of millions of parts would stop every stream for seconds."""
+    return (
+        text.count(",") >= MAX_JSON_VALUES
+        or text.count("[") + text.count("{") > MAX_JSON_CONTAINERS
+    )
+
+
+def _without_strings(text: str) -> str:
+    """A value and its key have four quotes at most. Any beyond the limit's are left in."""
+    unescaped = text.replace("\\\\", "").replace('\\"', "")
+    return "".join(unescaped.split('"', 4 * MAX_JSON_VALUES)[::2])
 
 
 def _finite(text: str) -> float:

@@ -61,7 +61,7 @@ class Monitor:
     def submit(self, request: Request, deliver: Callable[[TokenDelta], None]) -> None:
         """Raises `ApiError` if the queue is full."""
         exchange, progress = self._exchange.get(), _Progress(len(request.prompt))
-        self._check_room(exchange)
+        self.require_room(len(exchange.sequences))
 
         def record_and_deliver(delta: TokenDelta) -> None:
             self._record(delta, progress, exchange)
@@ -86,11 +86,11 @@ class Monitor:
 
         return watched
 
-    def _check_room(self, exchange: _Exchange) -> None:
+    def require_room(self, num_earlier_choices: int = 0) -> None:
         """The engine's count is a step old, so a burst is held to the queue plus the batch."""
         stats, limit = self._engine.stats, f"--max-queued-requests is {self._max_queued}"
         capacity = self._max_queued + stats.num_slots
-        if len(exchange.sequences) >= capacity:  # No retry would succeed.
+        if num_earlier_choices >= capacity:  # No retry would succeed.
             raise ApiError(f"n: this server holds at most {capacity} choices, as {limit}.", "n")
         if len(self._open) >= capacity or stats.num_waiting >= self._max_queued:
             raise ApiError(f"The queue is full: {limit}.", status=503, code="queue_full")

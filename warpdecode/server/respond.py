@@ -65,10 +65,10 @@ class GenerationResponse(Response):
             with self._generation:
                 while self._generation.is_running:
                     events += await self._generation.next_events()
+            # With log-probabilities, writing a long reply would hold up every stream.
+            return await asyncio.to_thread(lambda: json_response(self._writer.whole(events)))
         except asyncio.CancelledError:
-            raise _shutting_down() from None
-        # With log-probabilities, writing a long reply would hold up every stream.
-        return await asyncio.to_thread(lambda: json_response(self._writer.whole(events)))
+            raise shutting_down() from None
 
     async def _stream(self, send: Send) -> None:
         generation, writer = self._generation, self._writer
@@ -83,7 +83,7 @@ class GenerationResponse(Response):
                 ending, timeout_s = writer.failure(error), None
             except asyncio.CancelledError:
                 # A client that has stopped reading must not hold up the exit.
-                ending, timeout_s = writer.failure(_shutting_down()), _FAREWELL_TIMEOUT_S
+                ending, timeout_s = writer.failure(shutting_down()), _FAREWELL_TIMEOUT_S
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 await _write(send, ending, is_last=True)
@@ -103,7 +103,7 @@ class GenerationResponse(Response):
         return self._writer.chunks(events)
 
 
-def _shutting_down() -> ApiError:
+def shutting_down() -> ApiError:
     return ApiError("The server is shutting down.", status=503)
 
 
