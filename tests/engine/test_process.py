@@ -5,6 +5,7 @@ import time
 
 import psutil
 
+from warpdecode.engine import process
 from warpdecode.engine.process import EngineProcess
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request
@@ -55,7 +56,12 @@ def start(engine, fault, max_tokens=1):
     return last
 
 
-def test_a_hang_is_a_stall_but_loading_idling_and_a_slow_step_are_not(qwen):
+def test_a_hang_is_a_stall_but_loading_idling_and_a_slow_step_are_not(qwen, monkeypatch):
+    """Even a process that hangs uses a little CPU, which must not buy it the CPU's patience."""
+    used = process._cpu_seconds
+    monkeypatch.setattr(process, "_cpu_seconds", lambda r: used(r) + time.monotonic() / 300)
+    monkeypatch.setattr(process, "_CPU_PATIENCE", 10**6)
+
     async def scenario(engine):
         assert (await start(engine, SLOW)).finish_reason == "length"
         await asyncio.sleep(1.5 * STALL_TIMEOUT_S)

@@ -7,9 +7,11 @@ import asyncio
 import contextlib
 import multiprocessing
 import signal
+import statistics
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Self
@@ -24,6 +26,7 @@ from warpdecode.protocol import EngineInfo, EngineStats, Request, TokenDelta
 STALL_TIMEOUT_S = 120.0  # A GPU's longest step takes seconds.
 _CHECKS_PER_TIMEOUT = 10
 _CPU_PATIENCE = 30  # A CPU's may take minutes, so it gets this many timeouts while it computes.
+_BUSY_SHARE = 0.02  # Of a core. The threads of a rank that only waits use a few thousandths.
 
 
 class EngineProcess:
@@ -55,7 +58,7 @@ class EngineProcess:
             pipe, child_pipe = context.Pipe()
             args = (child_pipe, self._options, self._fetch, links)
             self._children.append(context.Process(target=run_worker, args=args))
-            self._children[-1].start()
+            _start_deaf(self._children[-1])
             child_pipe.close()
             links.close()
             self._pipes.append(pipe)
@@ -90,11 +93,12 @@ class EngineProcess:
         # Waiting for a GPU that hangs keeps a core busy too, so there it is no sign of progress.
         is_on_cpu = self.info is not None and self.info.device == "CPU"
         with contextlib.suppress(psutil.NoSuchProcess):  # The receiver reports a dead engine.
-            child = psutil.Process(self._children[0].pid)
+            ranks = [psutil.Process(child.pid) for child in self._children]
+            period_s = self._stall_timeout_s / _CHECKS_PER_TIMEOUT
             while self._num_silent_checks < _CHECKS_PER_TIMEOUT:
-                before = child.cpu_times()
-                await asyncio.sleep(self._stall_timeout_s / _CHECKS_PER_TIMEOUT)
-                is_computing = is_on_cpu and child.cpu_times() != before
+                before_s = _cpu_seconds(ranks)
+                await asyncio.sleep(period_s)
+                is_computing = is_on_cpu and _cpu_seconds(ranks) - before_s > _BUSY_SHARE * period_s
                 if self._owes_report:
                     self._num_silent_checks += 1 / _CPU_PATIENCE if is_computing else 1
             self._fail("The engine stalled: it has work, but has stopped finishing steps.")
@@ -135,6 +139,24 @@ class EngineProcess:
         for request_id in list(self._open):
             self._deliver(TokenDelta(request_id, [], error=self.failure))
         self.failed.set()
+
+
+def _start_deaf(child: BaseProcess) -> None:
+    """Ctrl-C and supervisors signal the whole group, but the engine must outlast the draining.
+
+    A child inherits blocked signals, so this holds even while its interpreter starts.
+    """
+    resource_tracker.ensure_running()  # Starting it unblocks them.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    try:
+        child.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _cpu_seconds(ranks: list[psutil.Process]) -> float:
+    """The mean, so that many waiting ranks do not add up to a busy one."""
+    return statistics.fmean(sum(rank.cpu_times()[:2]) for rank in ranks)
 
 
 def _obituary(exit_code: int) -> str:

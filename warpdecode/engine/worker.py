@@ -37,9 +37,6 @@ Report = tuple[tuple[int, ...], list[tuple[Any, ...]]]
 def run_worker(
     pipe: Connection, options: EngineOptions, fetch: Callable[[], object] | None, links: Links
 ) -> None:
-    # Ctrl-C and supervisors signal the whole group. The server ends us once it has drained.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":  # `_receive` cannot end an engine that hangs holding the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     configure_logging(logging.WARNING if links.rank else logging.INFO)
@@ -47,8 +44,11 @@ def run_worker(
     inbox: SimpleQueue[Request | str] = SimpleQueue()
     threading.Thread(target=_receive, args=(pipe, inbox), daemon=True).start()
     try:
+        gc.disable()  # Collecting as torch's objects pile up would add a third to the import.
         from warpdecode.engine.startup import start_engine  # The server never imports torch.
 
+        gc.freeze()
+        gc.enable()
         engine = start_engine(options, fetch, links)
         gc.freeze()  # A full collection over torch's objects would stall every stream.
         if links.rank:
