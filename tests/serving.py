@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [sys.executable, "-m", "warpdecode"]
@@ -40,6 +41,14 @@ class Server:
             assert self.process.poll() is None and time.monotonic() < deadline, self.log
             time.sleep(0.05)
         return match
+
+    def ranks(self, timeout_s=60):
+        """The engine's processes, as soon as there is one."""
+        deadline, parent = time.monotonic() + timeout_s, psutil.Process(self.process.pid)
+        while not (ranks := [c for c in parent.children() if "spawn_main" in str(c.cmdline())]):
+            assert self.process.poll() is None and time.monotonic() < deadline, self.log
+            time.sleep(0.005)
+        return ranks
 
     def metrics(self):
         url = self.url.removesuffix("/v1") + "/metrics"

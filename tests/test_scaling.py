@@ -29,18 +29,13 @@ ENDLESS = SHORT | {"max_tokens": 90000, "stream": True}
 GENERATED = "vllm:generation_tokens_total"
 
 
-def ranks_of(server):
-    children = psutil.Process(server.process.pid).children()
-    return [child for child in children if "spawn_main" in " ".join(child.cmdline())]
-
-
 def test_a_killed_rank_fails_its_streams_and_the_command_and_leaves_no_process(qwen):
     with serving(qwen, *FLAGS, "-tp", 2) as server:
         children = psutil.Process(server.process.pid).children(recursive=True)
         with httpx.stream("POST", f"{server.url}/completions", json=ENDLESS, timeout=60) as reply:
             lines = reply.iter_lines()
             next(lines)
-            ranks_of(server)[1].kill()
+            server.ranks()[1].kill()
             assert '"error"' in [line for line in lines if line][-1]
         assert server.process.wait(20) == 1
     _, left = psutil.wait_procs(children, timeout=5)
@@ -107,13 +102,12 @@ def tried(http, session=None, **fields):
 @contextmanager
 def paused(server):
     """Stop a replica's engine. Its server goes on."""
-    while not (ranks := ranks_of(server)):
-        time.sleep(0.01)
-    ranks[0].suspend()
+    [engine] = server.ranks()
+    engine.suspend()
     try:
         yield
     finally:
-        ranks[0].resume()
+        engine.resume()
 
 
 @pytest.mark.skipif(not NGINX, reason="needs nginx: apt-get install nginx-light")

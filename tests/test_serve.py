@@ -17,7 +17,9 @@ import torch
 from tokenizers import Tokenizer
 
 from tests.checkpoints import CONFIGS, END_TOKEN, oracle
+from tests.server.harness import wait_until
 from tests.serving import COMMAND, launched, serving
+from warpdecode import cli
 from warpdecode.options import ServerOptions
 from warpdecode.serve import _allow_more_connections, _announce_port
 
@@ -29,11 +31,6 @@ RUNNING, WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
 
 def client_of(server):
     return openai.OpenAI(base_url=server.url, api_key="none", max_retries=0, timeout=60)
-
-
-def engine_of(server):
-    children = psutil.Process(server.process.pid).children()
-    return next(child for child in children if "spawn_main" in " ".join(child.cmdline()))
 
 
 def sent(server, body):
@@ -73,6 +70,23 @@ def fails(*arguments):
     )
     assert done.returncode and "Traceback" not in done.stderr
     return done.stderr.splitlines()[-1]
+
+
+@pytest.fixture
+def refused(monkeypatch, capsys):
+    """Like `fails`, but in this process, for a command that stops before it starts anything."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["warpdecode", *map(str, arguments)])
+        monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it.
+        monkeypatch.setattr(cli, "configure_logging", lambda: None)
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        errors = capsys.readouterr().err
+        assert stopped.value.code and "Traceback" not in errors
+        return errors.splitlines()[-1]
+
+    return run
 
 
 @pytest.fixture(scope="module")
@@ -203,17 +217,18 @@ def test_a_dead_engine_fails_its_streams_and_the_command(qwen):
         with httpx.stream("POST", f"{server.url}/completions", json=ENDLESS) as reply:
             lines = reply.iter_lines()
             next(lines)
-            engine_of(server).kill()
+            server.ranks()[0].kill()
             assert "engine was killed" in [line for line in lines if line][-1]
         assert server.process.wait(20) == 1
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGKILL, -9)])
-@pytest.mark.parametrize("moment", ["Loading", "Ready"])
-def test_the_engine_ends_with_the_server(qwen, moment, number, status):
+@pytest.mark.parametrize("is_ready", [False, True], ids=["loading", "ready"])
+def test_the_engine_ends_with_the_server(qwen, is_ready, number, status):
     with launched(qwen, "--device", "cpu") as server:
-        server.wait_for(moment)
-        engine = engine_of(server)
+        server.wait_for("Ready" if is_ready else "Listening")
+        [engine] = server.ranks()
+        wait_until(lambda: engine.num_threads() > 1, 60)  # It has begun to watch the server.
         engine.suspend()  # Like one that hangs, it cannot help by noticing anything.
         server.process.send_signal(number)
         assert server.process.wait(20) == status
@@ -231,6 +246,11 @@ def test_a_life_from_a_hub_cache_folder_to_sigterm_in_mid_stream(
     with launched(hub_cache_of(qwen, tmp_path), *flags, *LONG_CONTEXT) as own, ExitStack() as stack:
         url, key = own.wait_for(r"Listening at (\S+),")[1], {"x-api-key": "sk-secret"}
         http = stack.enter_context(httpx.Client(base_url=url, headers=key, timeout=60))
+        for number in (
+            signal.SIGINT,
+            signal.SIGTERM,
+        ):  # As a terminal or systemd sends them to all.
+            own.ranks()[0].send_signal(number)
         loading = http.post("/v1/completions", json=greedy)
         assert (loading.status_code, loading.headers["retry-after"]) == (503, "3")
         own.wait_for("Ready")
@@ -277,23 +297,24 @@ def test_an_empty_key_in_the_environment_does_not_open_the_server(qwen, monkeypa
     assert "WARPDECODE_API_KEY is empty" in fails("serve", qwen, "--port", 0)
 
 
-def test_start_up_failures_are_one_plain_message(qwen, tmp_path):
-    assert "is neither a folder nor" in fails("serve", tmp_path / "absent")
-    assert "is neither a folder nor" in fails("serve", "~nobody-at-all/model")
-    assert "qwen3_5_moe" in fails("serve", CONFIGS / "Qwen3.5-35B-A3B")
-    assert "not valid JSON" in fails("serve", qwen, "--hf-overrides", "{rope")
-    assert "above 0" in fails("serve", qwen, "--gpu-memory-utilization", "nan")
+def test_start_up_failures_are_one_plain_message(qwen, tmp_path, refused):
+    assert "is neither a folder nor" in refused("serve", tmp_path / "absent")
+    assert "is neither a folder nor" in refused("serve", "~nobody-at-all/model")
+    assert "qwen3_5_moe" in refused("serve", CONFIGS / "Qwen3.5-35B-A3B")
+    assert "not valid JSON" in refused("serve", qwen, "--hf-overrides", "{rope")
+    assert "above 0" in refused("serve", qwen, "--gpu-memory-utilization", "nan")
     deeper = ["--port", 0, "--hf-overrides", '{"num_hidden_layers": 3}']
     assert "layers.2.input_layernorm.weight is missing" in fails("serve", qwen, *deeper)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "already in use" in fails("serve", qwen, "--port", taken.getsockname()[1])
 
 
-def test_asking_for_a_missing_gpu_fails_plainly(qwen, monkeypatch):
+def test_asking_for_a_missing_gpu_fails_plainly(qwen, monkeypatch, refused):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("WARPDECODE_DEVICE", "cuda")
     assert "pass --device cpu" in fails("serve", qwen, "--port", 0)
-    assert "No CUDA GPU" in fails("check")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "No CUDA GPU" in refused("check")
 
 
 @pytest.mark.parametrize(
@@ -304,6 +325,6 @@ def test_asking_for_a_missing_gpu_fails_plainly(qwen, monkeypatch):
     ],
 )
 def test_neither_process_imports_the_others_libraries(modules, unwanted):
-    program = f"import sys, {modules}; print(*sys.modules)"
+    program = f"import os, sys, {modules}; print(*sys.modules, flush=True); os._exit(0)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not unwanted & set(loaded)
