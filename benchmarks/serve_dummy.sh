@@ -8,7 +8,8 @@ model=$(mktemp -d)
 cp tests/data/configs/Qwen3-Coder-30B-A3B-Instruct/*.json tests/data/qwen/tokenizer_config.json "$model"
 gunzip --stdout tests/data/qwen/tokenizer.json.gz >"$model/tokenizer.json"
 
-python -m warpdecode serve "$model" --load-format dummy --device cuda --port "$port" 2>"$model/log" &
+python -m warpdecode serve "$model" --load-format dummy --device cuda --port "$port" \
+    --max-draft-tokens 0 2>"$model/log" &
 server=$!
 trap 'kill $server || true; wait $server || true; rm -r "$model"' EXIT
 until grep --quiet Ready "$model/log"; do

@@ -156,7 +156,8 @@ def excerpt(module: str, function: str, max_lines: int) -> str:
 def time_edits(engine: Engine, folder: Path, max_lines: int) -> None:
     model, runs = load_served_model(ServerOptions(folder, "")), []
     for module, function, change in EDITS:
-        code = f"```python\n{excerpt(module, function, max_lines)}```"
+        source = excerpt(module, function, max_lines)
+        code = f"```python\n{source}```"
         task = f"{code}\n\n{change} Reply with the whole updated code and nothing else."
         body = {
             "messages": [{"role": "user", "content": task}],
@@ -167,7 +168,8 @@ def time_edits(engine: Engine, folder: Path, max_lines: int) -> None:
         request = replace(request, max_tokens=len(request.prediction) + 40)
         bare = [replace(request, prediction=[])]
         runs.append((decode(engine, bare, False), decode(engine, [request]), decode(engine, bare)))
-        report(f"{module}.{function}", *runs[-1])
+        is_copy = source in model.tokenizer.decode(runs[-1][0].outputs[0])
+        report(f"{module}.{function}{' (left unchanged)' * is_copy}", *runs[-1])
     report("all ten", *(sum(column[1:], column[0]) for column in zip(*runs, strict=True)))
 
 

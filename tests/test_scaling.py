@@ -112,7 +112,7 @@ def paused(server):
 
 @pytest.mark.skipif(not NGINX, reason="needs nginx: apt-get install nginx-light")
 def test_nginx_streams_keeps_sessions_and_passes_over_loading_and_draining_replicas(qwen, tmp_path):
-    flags = [*FLAGS, "--shutdown-timeout", 60]
+    flags = [*FLAGS, "--shutdown-timeout", 60, "--max-draft-tokens", 0]  # Streams must last.
     with launched(qwen, *flags) as other, launched(qwen, *flags) as own:
         with paused(own):
             for server in (own, other):

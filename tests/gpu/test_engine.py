@@ -102,7 +102,7 @@ def test_nothing_compiles_or_waits_for_the_gpu_once_ready(options, monkeypatch):
     [("warp", 1, "_warp"), ("warp", 64, "_warp_shared"), ("grouped", 1, "_grouped")],
 )
 def test_every_layer_decodes_through_the_chosen_kernels(moe_kernel, count, form):
-    engine = gpu_engine(moe_kernel=moe_kernel)
+    engine = gpu_engine(moe_kernel=moe_kernel, max_draft_tokens=0)
     for i, prompt in enumerate(rows(count, 4)):
         engine.add(Request(str(i), prompt, 9, GREEDY))
     engine.step()
