@@ -3,6 +3,7 @@
 Time is counted by the cost model, for the Qwen3-30B-A3B shape.
 """
 
+import gc
 import random
 from functools import cache
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ import torch
 
 from tests.checkpoints import CONFIGS
 from tests.driving import random_tokens, run, tokens_of
-from warpdecode.engine import lookup
+from warpdecode.engine import lookup, speculation
 from warpdecode.engine.costs import SPEEDS, StepCosts
 from warpdecode.engine.drafter import Drafter
 from warpdecode.engine.grammar import Grammars
@@ -147,6 +148,7 @@ def test_a_full_batch_gains_from_right_predictions_and_loses_little_to_poor_ones
 def guess_after(output, prompt, prediction=()):
     tokens = list(prompt)
     drafter = Drafter(tokens, list(prediction))
+    drafter.index()
     tokens += output
     drafter.advance()
     return drafter.guess(0, 4)[0]
@@ -169,3 +171,28 @@ def test_a_token_takes_few_comparisons_however_long_the_context(monkeypatch):
     prompt = [token for i in range(10_000) for token in (1, 2, 3, 10 + i)]
     guess_after([1, 2, 3], prompt)
     assert 0 < len(calls) <= 24
+
+
+def test_many_long_predictions_are_indexed_over_several_steps_with_short_ones_first(monkeypatch):
+    steps, index, prepare = [], Drafter.index, Speculator.prepare
+    monkeypatch.setattr(speculation, "INDEXED_PER_STEP", 1000)
+    monkeypatch.setattr(Speculator, "prepare", lambda *a: steps.append([]) or prepare(*a))
+    monkeypatch.setattr(Drafter, "index", lambda d: steps[-1].append(d.num_to_index) or index(d))
+    predictions = [OUTPUT[50:], OUTPUT, OUTPUT[:400], OUTPUT[:400], OUTPUT[:400], []]
+    result = play([OUTPUT[:200]] * len(predictions), predictions)
+    assert steps[:4] == [[3, 403, 403], [403], [953], [1003]] and not any(steps[4:])
+    assert result.num_predicted == 150
+
+
+def test_a_long_reply_leaves_the_garbage_collector_nothing_more_to_visit():
+    tokens, output = [1], text(5000)
+    drafter = Drafter(tokens, [])
+    gc.collect(1)
+    gc.disable()
+    try:
+        tokens += output
+        drafter.advance()
+        gc.collect(0)
+        assert len(gc.get_objects(1)) < len(output) // 10
+    finally:
+        gc.enable()

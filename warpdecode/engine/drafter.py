@@ -50,6 +50,12 @@ class Drafter:
         self._odds = {follower: Odds() for follower in (self._lookup, self._prediction) if follower}
         self._is_used = bytearray(len(prediction))
         self._num_credited = len(tokens)  # Earlier tokens can no longer count as predicted.
+        self.num_to_index = len(tokens) + len(prediction)
+
+    def index(self) -> None:
+        """Make the prompt and the prediction searchable, in time that grows with their length."""
+        for follower in self._odds:
+            follower.index()
 
     def advance(self) -> int:
         """Take in the new tokens, and return how many more of the prediction's have appeared."""

@@ -21,7 +21,8 @@ def _key(a: Any, b: Any, c: Any) -> Any:
 class Follower:
     """Guesses that `tokens` goes on as `source` does. The two may be the same, growing list.
 
-    The source is indexed once. After that, a token takes a bounded number of comparisons.
+    A token takes a bounded number of comparisons. Until `index`, no place is found in the source
+    as it was given, though one that is known is followed.
     """
 
     def __init__(self, source: list[int], tokens: list[int], match: int = 0) -> None:
@@ -29,10 +30,15 @@ class Follower:
         self.place = 0  # The index in the source of the next guess.
         self.match = match  # How many tokens before it agree. With none, there is no guess.
         self._anchor = len(source) if source is tokens else 0  # Where to search first.
-        ids = np.array(source, dtype=np.int64)
+        self._num_given = len(source)
+        self._index = memoryview(b"")  # Key and place together, at 8 bytes for each token.
+        # The garbage collector forgets a tuple of integers. A list for each token would stall it.
+        self._output_index: dict[int, tuple[int, ...]] = {}
+
+    def index(self) -> None:
+        ids = np.array(self.source[: self._num_given], dtype=np.int64)
         entries = _key(ids[:-2], ids[1:-1], ids[2:]) + np.arange(MIN_MATCH, len(ids) + 1)
-        self._index = np.sort(entries).data  # Key and place together, at 8 bytes for each token.
-        self._output_index: dict[int, list[int]] = {}
+        self._index = np.sort(entries).data
 
     @property
     def has_guess(self) -> bool:
@@ -52,7 +58,8 @@ class Follower:
             if not is_right:
                 self._search(key, end)
             if self.source is self._tokens:
-                self._output_index.setdefault(key, []).append(end)
+                earlier = self._output_index.get(key, ())
+                self._output_index[key] = (*earlier, end)[-_NUM_CANDIDATES:]
         if self.match >= _ANCHORING_MATCH:
             self._anchor = self.place
         return is_right
@@ -63,7 +70,7 @@ class Follower:
         middle = bisect_left(index, key + anchor)
         nearby = index[max(middle - _NUM_CANDIDATES, 0) : middle + _NUM_CANDIDATES]
         places = [entry - key for entry in nearby if key <= entry < key + 2**_PLACE_BITS]
-        places += self._output_index.get(key, [])[-_NUM_CANDIDATES:]
+        places += self._output_index.get(key, ())
         if places:
             match, *_, place = max(
                 (self._match_at(place, end), place >= anchor, -abs(place - anchor), place)

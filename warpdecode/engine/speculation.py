@@ -12,6 +12,7 @@ from warpdecode.engine.plan import Drafts, Sequence, StepPlan
 
 _MARGIN = 1.05  # Odds and costs are estimates, so drafts must promise this much of a gain.
 _MIN_CHANCE = 0.02
+INDEXED_PER_STEP = 2**16  # Tokens, or about 6 ms. A longer sequence has a step to itself.
 
 
 class Speculator:
@@ -20,12 +21,25 @@ class Speculator:
         seconds = [costs.seconds(num_rows) for num_rows in range(max_rows + 1)]
         self._log_plain = [math.log(s) for s in seconds]
         self._log_drafted = [math.log(_MARGIN * (s + costs.idle_s)) for s in seconds]
+        self._unindexed: dict[Sequence, Drafter] = {}
 
     def prepare(self, plan: StepPlan) -> None:
-        """Index the prompts that a launched step finishes, while the device works on it."""
+        """Index the prompts that launched steps have finished, while the device works."""
         for chunk in plan.chunks:
             if chunk.draw == 0 and (seq := chunk.seq).drafter is None:
-                seq.drafter = Drafter(seq.tokens, seq.request.prediction)
+                seq.drafter = self._unindexed[seq] = Drafter(seq.tokens, seq.request.prediction)
+        if self._unindexed:
+            self._index_some()
+
+    def _index_some(self) -> None:
+        """Shortest first, and few at a time: all the choices of a request may start in one step."""
+        self._unindexed = {seq: d for seq, d in self._unindexed.items() if not seq.ended}
+        num_indexed = 0
+        for seq, drafter in sorted(self._unindexed.items(), key=lambda item: item[1].num_to_index):
+            if num_indexed and num_indexed + drafter.num_to_index > INDEXED_PER_STEP:
+                return
+            self._unindexed.pop(seq).index()
+            num_indexed += drafter.num_to_index
 
     def propose(self, running: list[Sequence]) -> Drafts:
         """Maximise the geometric mean of the sequences' speed-ups, or return no drafts.
