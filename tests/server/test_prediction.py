@@ -15,11 +15,12 @@ def post(http, route, content, **fields):
 
 @pytest.fixture
 def predicts(engine, monkeypatch):
-    """Have the engine report every token but the end token as predicted."""
+    """Have the engine report every token as predicted, but for the end token and "!"."""
     submit = engine.submit
 
     def predicted(delta):
-        return delta._replace(num_predicted_tokens=sum(t != IM_END for t in delta.token_ids))
+        count = sum(token not in (IM_END, 0) for token in delta.token_ids)
+        return delta._replace(num_predicted_tokens=count)
 
     monkeypatch.setattr(engine, "submit", lambda r, send: submit(r, lambda d: send(predicted(d))))
 
@@ -61,6 +62,14 @@ def test_tokens_after_a_stop_string_do_not_count(http, engine, ids, predicts):
     reply = post(http, COMPLETIONS, " a b c d e", stop="b").json()
     assert (reply["choices"][0]["text"], reply["usage"]["completion_tokens"]) == (" a ", 2)
     assert list(reply["usage"]["completion_tokens_details"].values()) == [2, 3]
+
+
+def test_tokens_after_a_stop_string_do_not_stand_in_for_unpredicted_ones(
+    http, engine, ids, predicts
+):
+    engine.script, engine.tokens_per_delta = ids("!") * 5 + ids(" a b c d e"), 5
+    usage = post(http, COMPLETIONS, " a b c d e", stop="b").json()["usage"]
+    assert (usage["completion_tokens"], *usage["completion_tokens_details"].values()) == (7, 2, 3)
 
 
 @pytest.mark.parametrize(

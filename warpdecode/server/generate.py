@@ -127,7 +127,6 @@ class _Choice:
     def read(self, delta: TokenDelta) -> list[Event]:
         """Goes token by token, so that the result does not depend on how tokens were grouped."""
         self._num_cached_tokens += delta.num_cached_tokens
-        self._num_predicted_tokens += delta.num_predicted_tokens
         content: list[Content] = []
         num_read = 0
         for token_id in delta.token_ids:
@@ -140,6 +139,9 @@ class _Choice:
                 content += self._parser.feed(self._scan(self._detokenizer.add(token_id)))
             if self._has_stopped:
                 break
+        # A delta of many tokens is a run of right guesses, and a stop string may cut it short.
+        num_unread = len(delta.token_ids) - num_read
+        self._num_predicted_tokens += max(delta.num_predicted_tokens - num_unread, 0)
         ids, logprobs = delta.token_ids[:num_read], (delta.logprobs or [])[:num_read]
         tokens = Tokens(self._number, ids, logprobs, delta.prompt_logprobs or [])
         if self._has_stopped or delta.finish_reason:
@@ -165,7 +167,7 @@ class _Choice:
             self._num_reasoning_tokens,
             self._num_cached_tokens,
             self._stops.match,
-            min(self._num_predicted_tokens, self._num_tokens),  # A stop string may cut a delta.
+            self._num_predicted_tokens,
         )
         return [*content, done]
 
