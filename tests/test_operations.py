@@ -2,6 +2,8 @@
 
 import logging
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import httpx
@@ -103,6 +105,28 @@ def test_a_full_queue_spends_no_time_on_a_prompt_and_still_counts_tokens(folder,
         assert http.post(COMPLETIONS, json={"prompt": "refused"}).status_code == 503
         assert http.post("/tokenize", json={"prompt": "counted"}).status_code == 200
     assert texts == ["counted"]
+
+
+def test_bodies_that_are_being_tokenized_hold_places_in_the_queue(folder, monkeypatch):
+    texts, may_finish = [], threading.Event()
+
+    def encode(_, text, **__):
+        texts.append(text)
+        may_finish.wait(60 if text != "late" else 0)
+        return [1] if text else []
+
+    def status(prompt):
+        return http.post(COMPLETIONS, json={"prompt": prompt, "max_tokens": 1}).status_code
+
+    monkeypatch.setattr(Tokenizer, "encode", encode)
+    with served(folder, max_queued_requests=1) as (engine, http), ThreadPoolExecutor(3) as clients:
+        engine.script = [1]
+        held = clients.map(status, ["a", "b", ""])
+        harness.wait_until(lambda: len(texts) == 3)
+        refused = status("late")
+        may_finish.set()
+        assert (refused, *held) == (503, 200, 200, 400) and "late" not in texts
+        assert list(clients.map(status, "abc")) == [200] * 3
 
 
 def test_metrics_count_tokens_and_tell_endings_apart(folder):

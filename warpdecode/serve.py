@@ -61,7 +61,7 @@ def build_app(options: ServerOptions, engine: ReportingEngine) -> ASGIApp:
     """The API with its metrics, inside the key's guard, inside the request log."""
     metrics = Metrics(options.served_model_name, lambda: engine.stats)
     monitor = Monitor(engine, metrics, options.max_queued_requests)
-    app = create_app(options, monitor, monitor.require_room)
+    app = create_app(options, monitor, monitor.preparing)
     app.add_api_route("/metrics", metrics.scrape)
     return monitor.watch(app if options.api_key is None else KeyGuard(app, options.api_key))
 

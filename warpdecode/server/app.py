@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -21,6 +22,7 @@ from warpdecode.server.respond import GenerationResponse, json_response, shuttin
 # A handler returns the reply itself, or what to generate and how to write it.
 Handler = Callable[[Json, ServedModel, EngineInfo], Json | tuple[Job, Writer]]
 
+Admit = Callable[[], AbstractContextManager[None]]
 Routes = dict[str, tuple[Handler, list[type[Fields]]]]
 
 _GENERATING_ROUTES: Routes = {
@@ -37,11 +39,11 @@ _POST_ROUTES: Routes = _GENERATING_ROUTES | {
 
 
 def create_app(
-    options: ServerOptions, engine: EngineClient, require_room: Callable[[], None] | None = None
+    options: ServerOptions, engine: EngineClient, preparing: Admit = nullcontext
 ) -> FastAPI:
     """Raises `StartupError` if one of the checkpoint's text files is missing or damaged.
 
-    `require_room` may refuse a request for generation before its prompt is tokenized.
+    `preparing` surrounds the tokenizing of each request for generation, and may refuse it.
     """
     model = load_served_model(options)
     created = int(time.time())
@@ -49,7 +51,7 @@ def create_app(
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     for path, (handler, _) in _POST_ROUTES.items():
-        admit = require_room if path in _GENERATING_ROUTES else None
+        admit = preparing if path in _GENERATING_ROUTES else nullcontext
         app.post(path, summary=path)(_endpoint(handler, model, engine, admit))
 
     @app.get("/openapi.json", include_in_schema=False)
@@ -72,15 +74,14 @@ def create_app(
 
 
 def _endpoint(
-    handler: Handler, model: ServedModel, engine: EngineClient, admit: Callable[[], None] | None
+    handler: Handler, model: ServedModel, engine: EngineClient, admit: Admit
 ) -> Callable[[Request], Awaitable[Response]]:
     async def post(request: Request) -> Response:
         info = _ready(engine)
         try:
             raw = await read_body(request)
-            if admit:
-                admit()
-            result = await asyncio.to_thread(lambda: handler(parse_body(raw), model, info))
+            with admit():
+                result = await asyncio.to_thread(lambda: handler(parse_body(raw), model, info))
         except asyncio.CancelledError:
             raise shutting_down() from None
         if isinstance(result, dict):

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -49,6 +50,7 @@ class Monitor:
         self._engine, self._metrics, self._max_queued = engine, metrics, max_queued
         self._exchange: ContextVar[_Exchange] = ContextVar("exchange")
         self._open: set[str] = set()
+        self._num_preparing = 0
 
     @property
     def info(self) -> EngineInfo | None:
@@ -61,7 +63,7 @@ class Monitor:
     def submit(self, request: Request, deliver: Callable[[TokenDelta], None]) -> None:
         """Raises `ApiError` if the queue is full."""
         exchange, progress = self._exchange.get(), _Progress(len(request.prompt))
-        self.require_room(len(exchange.sequences))
+        self._require_room(len(self._open), len(exchange.sequences))
 
         def record_and_deliver(delta: TokenDelta) -> None:
             self._record(delta, progress, exchange)
@@ -86,13 +88,23 @@ class Monitor:
 
         return watched
 
-    def require_room(self, num_earlier_choices: int = 0) -> None:
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Hold one place until a body is tokenized, or raise `ApiError` if none is free."""
+        self._require_room(len(self._open) + self._num_preparing)
+        self._num_preparing += 1
+        try:
+            yield
+        finally:
+            self._num_preparing -= 1
+
+    def _require_room(self, num_held: int, num_earlier_choices: int = 0) -> None:
         """The engine's count is a step old, so a burst is held to the queue plus the batch."""
         stats, limit = self._engine.stats, f"--max-queued-requests is {self._max_queued}"
         capacity = self._max_queued + stats.num_slots
         if num_earlier_choices >= capacity:  # No retry would succeed.
             raise ApiError(f"n: this server holds at most {capacity} choices, as {limit}.", "n")
-        if len(self._open) >= capacity or stats.num_waiting >= self._max_queued:
+        if num_held >= capacity or stats.num_waiting >= self._max_queued:
             raise ApiError(f"The queue is full: {limit}.", status=503, code="queue_full")
 
     def _record(self, delta: TokenDelta, progress: _Progress, exchange: _Exchange) -> None:
