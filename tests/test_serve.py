@@ -328,3 +328,16 @@ def test_neither_process_imports_the_others_libraries(modules, unwanted):
     program = f"import os, sys, {modules}; print(*sys.modules, flush=True); os._exit(0)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not unwanted & set(loaded)
+
+
+def test_as_pid_1_sigterm_ends_the_command_from_its_first_import():
+    script = """
+import os, signal, sys, types
+from warpdecode.__main__ import main
+os.getpid = lambda: 1
+signal.signal(signal.SIGTERM, signal.SIG_IGN)  # As Linux treats the default there.
+stop = types.SimpleNamespace(find_spec=lambda *_: signal.raise_signal(signal.SIGTERM))
+sys.meta_path.insert(0, stop)
+main()
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 143

@@ -1,6 +1,16 @@
-"""`python -m warpdecode` is the `warpdecode` command."""
+"""The `warpdecode` command, and `python -m warpdecode`."""
 
-from warpdecode.cli import main
+import os
+import signal
+
+
+def main() -> None:
+    if os.getpid() == 1:  # In a container, Linux drops a SIGTERM for which there is no handler yet.
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
+    from warpdecode import cli
+
+    cli.main()
+
 
 if __name__ == "__main__":
     main()
