@@ -233,6 +233,21 @@ def test_short_requests_pass_a_long_one_that_waits_for_pages_but_never_starve_it
     assert sim.has_ended("long")
 
 
+@pytest.mark.parametrize("is_behind_another", [False, True])
+def test_the_choices_of_a_long_cached_prompt_start_a_few_at_a_time(monkeypatch, is_behind_another):
+    monkeypatch.setattr(scheduling, "ADMITTED_PAGES_PER_STEP", 6)
+    sim, request = Simulation(60, num_slots=8), fresh("a", 3 * PAGE_SIZE + 1, max_tokens=30)
+    sim.scheduler.add(request)
+    sim.scheduler.add(fresh("holds the pool", 20 * PAGE_SIZE + 1, max_tokens=30))
+    if is_behind_another:
+        sim.scheduler.add(fresh("blocked", 59 * PAGE_SIZE))
+    for _ in range(10):
+        sim.step()
+    for choice in range(5):
+        sim.scheduler.add(replace(request, id=str(choice)))
+    assert [len(sim.step()) for _ in range(3)] == [4, 6, 7]
+
+
 def test_decode_steps_do_not_look_up_a_blocked_request(monkeypatch):
     sim = Simulation(20)
     sim.scheduler.add(fresh("holds the pool", 200, max_tokens=100))

@@ -16,6 +16,9 @@ from warpdecode.protocol import EngineStats, FinishReason, Request, TokenDelta
 # Attending to this much context costs a token about as much as the rest of the model does
 # (Qwen3-30B-A3B on an H100).
 _CONTEXT_PER_TOKEN_COST = 8192
+# Each page of a new sequence is hashed and entered in its table, even if it is cached. Past this
+# many in a step the queue waits for the next, or the choices of a long prompt would stall the rest.
+ADMITTED_PAGES_PER_STEP = 8192
 _ARRIVAL = attrgetter("arrival")
 
 
@@ -156,7 +159,7 @@ class Scheduler:
 
     def _admit(self, plan: StepPlan) -> None:
         """Start sequences, oldest first, until slots or pages run out."""
-        while self.waiting and self.free_slots:
+        while self.waiting and self._has_room(plan):
             head = self.waiting[0]
             prefix = self._cached_pages(head, 0)
             num_wanted = pages_for(head.length) - self.pool.count_held(prefix)
@@ -173,8 +176,14 @@ class Scheduler:
         num_lent = sum(len(seq.pages) for seq in self.running if seq.arrival > head.arrival)
         if num_wanted > self.pool.num_free + num_lent:
             for seq in self.waiting[1:]:
-                if self.free_slots and pages_for(seq.length) <= self.pool.num_free:
+                if self._has_room(plan) and pages_for(seq.length) <= self.pool.num_free:
                     self._start(seq, self._cached_pages(seq, 0), plan)
+
+    def _has_room(self, plan: StepPlan) -> bool:
+        if plan.admissions and len(plan.new_pages) >= ADMITTED_PAGES_PER_STEP:
+            self._may_admit = True
+            return False
+        return bool(self.free_slots)
 
     def _start(self, seq: Sequence, prefix: list[int], plan: StepPlan) -> None:
         assert seq.length == len(seq.tokens)
