@@ -31,7 +31,8 @@ def tokens_per_s(generate: Callable[[int], object]) -> float:
 
 def ours(name: str) -> float:
     folder, fetch = find_model(name, None)
-    engine = start_engine(EngineOptions(folder, device="cpu", dtype="float32"), fetch)
+    options = EngineOptions(folder, device="cpu", dtype="float32", max_draft_tokens=0)
+    engine = start_engine(options, fetch)
 
     def generate(num_tokens: int) -> None:
         engine.add(Request("0", PROMPT, num_tokens, Sampling(temperature=0)))

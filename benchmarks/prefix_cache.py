@@ -74,7 +74,10 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     args = parser.parse_args()
     overrides = {"max_position_embeddings": args.tokens + 256}  # Random weights do not mind.
-    engine = start_engine(EngineOptions(args.model, overrides, args.device, load_format="dummy"))
+    options = EngineOptions(
+        args.model, overrides, args.device, load_format="dummy", max_draft_tokens=0
+    )
+    engine = start_engine(options)
     print(f"{engine.info.device}, {engine.info.kernel_path}")
     print_repeats(engine, args.tokens)
     print_neighbours(engine, args.tokens)
