@@ -70,7 +70,8 @@ def main() -> None:
         exact, outputs = in_float64(routing, experts), []
         for num_rows, num_decode in FORMS.values():
             outputs.append(x := torch.zeros(num_rows, H, device=device))
-            batch = Batch(ids, ids, ids, 1, ids, num_decode)  # The experts read only the count.
+            live = routing.ids.new_tensor([num_rows])
+            batch = Batch(ids, ids, ids, 1, live, num_decode)  # The experts read only the counts.
             kernels.experts_add(x, routing.rows(slice(num_rows)), experts, batch, 1.0)
         cells = [f"{error(x, exact):12.2e}" for x in outputs]
         if format is not PLAIN:

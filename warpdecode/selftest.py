@@ -1,6 +1,6 @@
 """`warpdecode check`: runs the kernel comparison on the GPU in hand, and prints its findings."""
 
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -71,8 +71,13 @@ def check_shape(
     kernels: "TritonKernels", shape: Shape, format: Format, device: torch.device
 ) -> dict[str, tuple[Step, Result]]:
     """Run every step, and return each op's worst."""
+    from warpdecode.kernels.precompile import compiling
+
     torch.manual_seed(0)
     rig = Rig(shape, device, format)
+    with compiling(kernels) as compilers:
+        for step in STEPS:
+            rig.layers(step)(compilers)
     results = [(step, result) for step in STEPS for result in rig.compare(kernels, step)]
     results += [(step, _overlapped(kernels, rig, step)) for step in STEPS]
     worst_last = sorted(results, key=lambda pair: (not pair[1].passed, pair[1].error))
@@ -81,15 +86,14 @@ def check_shape(
 
 def _overlapped(kernels: "TritonKernels", rig: Rig, step: Step) -> Result:
     """Kernels that overlap in a CUDA graph must give the bits of ones that run in turn."""
-    from warpdecode.kernels.launch import Launcher
+    from warpdecode.kernels.launch import run_kernel
 
-    class OneAtATime(Launcher):
-        def __call__(self, *args: Any, **constants: Any) -> None:
-            super().__call__(*args, **constants)
-            torch.cuda.synchronize()
+    def run_alone(*args: Any, **options: Any) -> None:
+        run_kernel(*args, **options)
+        torch.cuda.synchronize()
 
     layers = rig.layers(step)
-    expected = layers(replace(kernels, launch=OneAtATime(*astuple(kernels.launch))))
+    expected = layers(replace(kernels, launch=replace(kernels.launch, run=run_alone)))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         actual = layers(kernels)

@@ -1,6 +1,7 @@
 """Graphs, dependent launch, compilation and memory, on two layers of the Qwen3-30B-A3B shape."""
 
 import gc
+import random
 from collections import Counter
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ import torch
 from tests.checkpoints import CONFIGS
 from tests.driving import GREEDY, drain, forced_logits, random_tokens, run, tokens_of
 from warpdecode.engine.startup import start_engine
+from warpdecode.engine.warmup import precompile
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request, Sampling, StartupError
 
@@ -65,8 +67,41 @@ def test_dependent_launch_changes_no_bit(options):
     runner, kernels = engine.runner, engine.runner.model.kernels
     plain = replace(kernels, launch=replace(kernels.launch, pdl=False))
     runner.model, runner.graphs = replace(runner.model, kernels=plain), None
+    precompile(runner, 8192)
     for count, logits in fast.items():
         assert torch.equal(logits, forced_logits(engine, rows(count, 200), 100)), count
+
+
+def logit_bits_of_changing_batches(engine, num_steps):
+    """A checksum of each step's logits, as requests of many lengths come and go."""
+    rng, sums, sizes, draw = random.Random(0), [], set(), engine.runner.sampler.draw
+
+    def record(kernels, logits, *args):
+        sums.append(logits.view(torch.int32).sum())
+        sizes.add(len(logits))
+        return draw(kernels, logits, *args)
+
+    engine.runner.sampler.draw = record
+    for step in range(num_steps):
+        if step % 50 == 0 or not engine.has_work:
+            for i in range(rng.choice([1, 3, 8, 20, 40, 100])):
+                prompt = random_tokens(rng.randint(1, 200), step + i, VOCAB_SIZE)
+                engine.add(Request(f"{step} {i}", prompt, rng.randint(2, 60), GREEDY))
+        engine.step()
+    assert {1, 2, 3} <= sizes and len(sizes) > 40 and len(sums) >= 1000
+    return torch.stack(sums)
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization": "fp8"}, PACKED], ids=str)
+def test_dependent_launch_changes_no_bit_over_a_thousand_steps(options):
+    options = options | {"hf_overrides": {"num_hidden_layers": 4}, "max_draft_tokens": 0}
+    fast = logit_bits_of_changing_batches(gpu_engine(**options), 1100)
+    engine = gpu_engine(enforce_eager=True, **options)
+    runner, kernels = engine.runner, engine.runner.model.kernels
+    plain = replace(kernels, launch=replace(kernels.launch, pdl=False))
+    runner.model = replace(runner.model, kernels=plain)
+    precompile(runner, 8192)
+    assert torch.equal(fast, logit_bits_of_changing_batches(engine, 1100))
 
 
 @pytest.mark.parametrize("options", [{}, {"moe_kernel": "grouped"}, PACKED], ids=str)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from warpdecode.kernels.check import SHAPES, Rig, Step
-from warpdecode.kernels.ops import Cache
+from warpdecode.kernels.ops import Cache, Rope
 from warpdecode.selftest import check_shape
 from warpdecode.weights.weight import FORMATS
 
@@ -21,16 +21,15 @@ def test_every_kernel_matches_its_twin_at_full_size(shape, format, triton_kernel
 def test_pages_past_two_to_the_31_elements_are_reached(triton_kernels, triton_device):
     shape = replace(SHAPES[1], num_experts=8, vocab_size=16)
     rig = Rig(shape, triton_device)
-    batch, near = rig.batch(Step((100, 7), ((20, 90),)))
+    batch, near = rig.batch(Step((100, 7), ((20, 90), (9000, 1100))))
     shift = 2**31 // shape.head_dim  # Even the first head's offset overflows.
     far = Cache(near.entries.new_empty(8, shift + near.entries.shape[1], shape.head_dim))
     far.entries[:, shift:] = near.entries
     qkv = torch.randn(len(batch.slots), rig.qkv.shape[0], device=triton_device).bfloat16()
-    rotary = torch.randn(128, shape.head_dim, device=triton_device)
+    rope = Rope(torch.randn(10100, shape.head_dim, device=triton_device), rig.qk_norms)
 
     def attend(cache, batch):
-        q = triton_kernels.rope_and_cache(qkv, rig.qk_norms, rotary, cache, batch)
-        return triton_kernels.attend(q, cache, batch, 0.1)
+        return triton_kernels.attend(qkv, rope, cache, batch, 0.1)
 
     shifted = replace(batch, page_table=batch.page_table + shift // batch.page_size)
     assert torch.equal(attend(far, shifted), attend(near, batch))

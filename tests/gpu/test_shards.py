@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from warpdecode.kernels.check import SHAPES, TOLERANCE, Rig, Step, row_error
-from warpdecode.kernels.ops import Cache, Experts
+from warpdecode.kernels.ops import Cache, Experts, Rope
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.parallel import Rank
 from warpdecode.weights.weight import FORMATS, Weight
@@ -52,7 +52,7 @@ def layer(rig, step):
     batch, cache = rig.batch(step)
     device, shape = rig.device, rig.shape
     x = torch.randn(len(batch.slots), shape.hidden_size, device=device)
-    rotary = torch.randn(1024, shape.head_dim, device=device)
+    rope = Rope(torch.randn(1024, shape.head_dim, device=device), rig.qk_norms)
     routing = ReferenceKernels().route(x, rig.norm, rig.router, batch)  # No near-tie can differ.
     routing = replace(routing, hidden=routing.hidden.bfloat16())
 
@@ -61,10 +61,8 @@ def layer(rig, step):
         entries = cache.entries.unflatten(0, (2, -1))[:, heads.start : heads.stop]
         own, out = Cache(entries.clone().flatten(0, 1), cache.scales), x.new_zeros(2, *x.shape)
         projected = kernels.norm_project(x, rig.norm, qkv, torch.bfloat16)
-        q = kernels.rope_and_cache(projected, rig.qk_norms, rotary, own, batch)
-        kernels.project_add(
-            out[0], kernels.attend(q, own, batch, shape.head_dim**-0.5), output, 1.0
-        )
+        attended = kernels.attend(projected, rope, own, batch, shape.head_dim**-0.5)
+        kernels.project_add(out[0], attended, output, 1.0)
         kernels.experts_add(out[1], routing, experts, batch, 1.0)
         return out.flatten(0, 1)
 

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from unittest import mock
 
 import torch
@@ -18,39 +19,34 @@ from warpdecode.kernels import dequant
 from warpdecode.kernels.check import SHAPES, STEPS, Rig, Step
 from warpdecode.kernels.draws import Draws, DrawState
 from warpdecode.kernels.launch import Launcher
-from warpdecode.kernels.ops import Batch, Cache
+from warpdecode.kernels.ops import Batch, Cache, Rope
 from warpdecode.kernels.triton_ops import TritonKernels
 from warpdecode.weights.weight import E4M3, FORMATS, PLAIN
 
 # SMs, and bytes of shared memory for one program.
 CARDS = {89: (128, 99 << 10), 90: (132, 227 << 10), 100: (148, 227 << 10), 103: (148, 227 << 10)}
-FEW_STEPS = [Step((0,)), Step((0,) * 32, ((0, 8000),))]  # Each kernel once.
-
-
-class Compiler:
-    """Stands in for a kernel at its launch, so that Triton specialises it just as it would."""
-
-    def __init__(self, kernel, compiled):
-        self.kernel, self.compiled = kernel, compiled
-
-    def __getitem__(self, grid):
-        def compile_only(*args, **options):
-            binary = self.kernel.warmup(*args, grid=grid, **options)
-            self.compiled[binary.hash] = (binary, options)
-
-        return compile_only
+FEW_STEPS = [Step((0,)), Step((0,) * 32, ((0, 8000), (0, 600)))]  # Each kernel once.
 
 
 def launch_everything(kernels, rig, step):
-    shape, T = rig.shape, len(step.decode) + sum(length for _, length in step.prefill)
+    shape, T = rig.shape, sum(length for _, length in step.runs)
     rows = torch.empty(T, dtype=torch.int32)
-    batch = Batch(rows, rows, rows.new_empty(2, 9), 16, rows[:1], len(step.decode))
+    batch = Batch(
+        rows,
+        rows,
+        rows.new_empty(2, 9),
+        16,
+        rows[:1],
+        step.num_decode,
+        bool(step.num_drafts),
+        step.prefills,
+    )
     x, rotary = torch.empty(T, shape.hidden_size), torch.empty(1, shape.head_dim)
     dtype = torch.bfloat16 if rig.format is PLAIN else E4M3
     cache = Cache(torch.empty(2 * shape.num_kv_heads, 16, shape.head_dim, dtype=dtype))
-    qkv = kernels.norm_project(x, rig.norm, rig.qkv, torch.bfloat16)
-    q = kernels.rope_and_cache(qkv, rig.qk_norms, rotary, cache, batch)
-    kernels.project_add(x, kernels.attend(q, cache, batch, 1.0), rig.output, 1.0)
+    qkv = kernels.norm_project(x, rig.norm, rig.qkv, torch.bfloat16, 1.0, rig.output)
+    attended = kernels.attend(qkv, Rope(rotary, rig.qk_norms), cache, batch, 1.0)
+    kernels.project_add(x, attended, rig.output, 1.0, rig.qkv)
     routing = kernels.route(x, rig.norm, rig.router, batch)
     kernels.experts_add(x, routing, rig.experts, batch, 1.0)
     logits = kernels.norm_project(x[:256], rig.norm, rig.head, torch.float32)
@@ -84,20 +80,20 @@ def main(arch, cases):
     triton.runtime.driver.set_active(driver)
     compiled = {}
 
-    class Offline(Launcher):
-        def __call__(self, kernel, *args, **constants):
-            super().__call__(Compiler(kernel, compiled), *args, **constants)
+    def compile_only(kernel, grid, *args, **options):
+        binary = kernel.warmup(*args, grid=grid, **options)
+        compiled[binary.hash] = (binary, options)
 
-    kernels = TritonKernels(
-        Offline(*CARDS[arch], arch // 10, pdl=arch >= 90, native_fp4=arch >= 100)
-    )
-    with torch.device("meta"):
+    features = {"pdl": arch >= 90, "native_fp4": arch >= 100}
+    kernels = TritonKernels(Launcher(*CARDS[arch], arch // 10, **features, run=compile_only))
+    with torch.device("meta"), mock.patch.object(torch, "addmm"):  # cuBLAS has no meta twin.
         for name, format, *few in (case.split(":") for case in cases):
             shape = next(shape for shape in SHAPES if name in shape.name)
             rig = Rig(shape, torch.device("meta"), FORMATS[format])
             for step in FEW_STEPS if few else STEPS:
                 launch_everything(kernels, rig, step)
-    with mock.patch.object(dequant, "_decode_kernel", Compiler(dequant._decode_kernel, compiled)):
+    decode = dequant._decode_kernel
+    with mock.patch.object(dequant, "_decode_kernel", {(1,): partial(compile_only, decode, (1,))}):
         dequant.decode_every_byte(torch.device("cpu"), kernels.launch.native_fp4)
     print(json.dumps([describe(*variant) for variant in compiled.values()]))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from warpdecode.kernels.check import Rig, Shape, Step
+from warpdecode.kernels.check import TOLERANCE, Rig, Shape, Step, row_error
 from warpdecode.kernels.ops import Routing
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.weights.weight import FORMATS
@@ -23,6 +23,7 @@ CASES = {
     "two tokens at a page's edge": (PLAIN, Step((15, 16))),
     "three tokens": (AWKWARD, Step((63, 64, 1))),
     "padding rows": (EVEN, Step((9, 30, 0, 0), num_padding=2)),
+    "drafts beside plain rows": (AWKWARD, Step((130, 0, 70), num_drafts=4)),
     "shared rows": (PLAIN, Step(tuple(range(17)))),
     "one prefill token": (PLAIN, Step((), ((0, 1),))),
     "prefills that share tiles": (AWKWARD, Step((), ((0, 3), (130, 45), (64, 1), (0, 50)))),
@@ -52,10 +53,15 @@ def test_each_op_matches_its_twin_on_packed_weights(format, step, triton_kernels
     assert not failures(rig_for(PACKED, triton_device, format), triton_kernels, step)
 
 
+def test_a_narrow_tile_takes_the_tail_of_a_packed_group(triton_kernels, triton_device):
+    experts = rig_for(PACKED, triton_device, "fp8").ops(Step((), ((0, 110),)))["experts"]
+    assert row_error(*experts(triton_kernels), *experts(ReferenceKernels())) <= TOLERANCE
+
+
 @pytest.mark.parametrize(
     ("moe_kernel", "step"),
     [("grouped", Step((0, 0, 0))), ("warp", Step((0,) * 131)), ("warp", Step((), ((0, 530),)))],
-    ids=["grouped decode", "two token tiles of shared rows", "two rounds of grouping"],
+    ids=["grouped decode", "three token tiles of shared rows", "two rounds of grouping"],
 )
 def test_experts_match_their_twin(moe_kernel, step, triton_kernels, triton_device):
     experts = rig_for(EVEN, triton_device).ops(step)["experts"]
@@ -108,4 +114,4 @@ class Faulty(ReferenceKernels):
 def test_the_comparison_catches_faults():
     results = rig_for(EVEN, torch.device("cpu")).compare(Faulty(), Step(tuple(range(40))))
     failed = {result.op for result in results if not result.passed}
-    assert failed == {"attention", "routing", "output + residual"}
+    assert failed == {"rope + attention", "routing", "output + residual"}

@@ -124,13 +124,17 @@ class Runner:
         packed = upload(inputs.pack(columns), torch.int32, self.device)
         views = inputs.unpack(packed, map(len, columns))
         num_decode = sum(len(chunk.positions) for chunk in chunks if chunk.ids is None)
-        return self._forward(views[: len(forward)], num_decode, has_drafts), views[len(forward) :]
+        prefills = tuple(chunk.positions for chunk in chunks if chunk.ids is not None)
+        x = self._forward(views[: len(forward)], num_decode, has_drafts, prefills)
+        return x, views[len(forward) :]
 
     def _decode(self, size: int, has_drafts: bool) -> Tensor:
         columns = inputs.unpack(self._graph_inputs, (1, size, size, size))
-        return self._forward(columns, size, has_drafts)
+        return self._forward(columns, size, has_drafts, ())
 
-    def _forward(self, columns: list[Tensor], num_decode: int, has_drafts: bool) -> Tensor:
+    def _forward(
+        self, columns: list[Tensor], num_decode: int, has_drafts: bool, prefills: tuple[range, ...]
+    ) -> Tensor:
         num_live, positions, slots, given = columns
         ids = self.sampler.state.last_tokens.index_select(0, slots)
         if num_decode:
@@ -138,7 +142,9 @@ class Runner:
         if has_drafts or num_decode < len(ids):
             ids = torch.where(given == inputs.LAST_DRAWN, ids, given)
         table = self._page_table
-        batch = Batch(positions, slots, table, PAGE_SIZE, num_live, num_decode, has_drafts)
+        batch = Batch(
+            positions, slots, table, PAGE_SIZE, num_live, num_decode, has_drafts, prefills
+        )
         return self.model.forward(ids, batch, self.cache)
 
     def _score(self, x: Tensor, chunks: Chunks, score: Score) -> None:

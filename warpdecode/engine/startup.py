@@ -23,7 +23,7 @@ from warpdecode.engine.pages import PAGE_SIZE, PagePool
 from warpdecode.engine.runner import Runner
 from warpdecode.engine.scheduler import Scheduler
 from warpdecode.engine.speculation import Speculator
-from warpdecode.engine.warmup import warm_up
+from warpdecode.engine.warmup import precompile, warm_up
 from warpdecode.model import load
 from warpdecode.model.config import ModelConfig, load_config, require_divisible
 from warpdecode.model.parallel import Rank
@@ -65,6 +65,7 @@ def start_engine(
         if device.type == "cuda":
             logger.info("Compiling and warming up the kernels.")
             with explaining_triton_errors(device):
+                precompile(runner, max_step_tokens)
                 warm_up(runner, max_step_tokens)
         bytes_per_token = sum(layer.nbytes for layer in runner.cache) // PAGE_SIZE
         num_pages = budget.num_pages(bytes_per_token, context, num_slots)

@@ -3,13 +3,41 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import torch
+
 from warpdecode.engine.grammar import mask_bytes
+from warpdecode.engine.pages import PAGE_SIZE
 from warpdecode.engine.plan import Admission, Chunk, Sequence, StepPlan
 from warpdecode.engine.runner import Runner
+from warpdecode.kernels.draws import Draws
+from warpdecode.kernels.ops import Batch
 from warpdecode.protocol import MAX_TOP_LOGPROBS, Request, Sampling
 
 _GREEDY = Sampling(temperature=0)
 _COSTLIEST = Sampling(top_p=0.9, min_p=0.01, seed=0, frequency_penalty=1, logit_bias={0: 1})
+
+
+def precompile(runner: Runner, max_step_tokens: int) -> None:
+    """Compile the warm-up's kernels on every core, while this thread has cuDNN plan its shapes."""
+    from warpdecode.kernels import long_attention
+    from warpdecode.kernels.precompile import compiling
+    from warpdecode.kernels.triton_ops import TritonKernels
+
+    model, cache = runner.model, runner.cache[:2]
+    assert isinstance(model.kernels, TritonKernels)
+    zeros = torch.zeros(max_step_tokens, dtype=torch.int32, device=runner.device)
+    with compiling(model.kernels) as compilers:
+        weights = replace(model.weights, layers=model.weights.layers[:2])
+        short = replace(model, weights=weights, kernels=compilers)
+        for size in _sizes(max_step_tokens):
+            rows = zeros[:size]
+            prefill = Batch(rows, rows, zeros[None], PAGE_SIZE, zeros, 0, prefills=(range(size),))
+            x = short.forward(rows, prefill, cache)
+            if size <= runner.num_slots:
+                short.forward(rows, replace(prefill, num_decode=size, prefills=()), cache)
+                compilers.draw(short.logits(x), Draws(rows, rows, rows, rows), runner.sampler.state)
+        num_heads = len(model.rank.share(model.config.num_heads))
+        long_attention.plan(model.kernels.launch, max_step_tokens, num_heads, cache[0])
 
 
 def warm_up(runner: Runner, max_step_tokens: int) -> None:

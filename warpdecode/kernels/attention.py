@@ -1,184 +1,239 @@
-"""Paged causal attention. Decode splits the context over programs, then merges their results."""
+"""Paged causal attention. Few rows split their context over programs, then merge the results.
+
+qkv [T, HEADS + 2 * KV_HEADS, D], q and out [T, HEADS, D], cache [2 * KV_HEADS, capacity, D],
+parts [T, HEADS, splits, D] fp32, log_totals [T, HEADS, splits] fp32.
+"""
 
 import math
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels import tiles
-from warpdecode.kernels.launch import Launcher, release, wait
-from warpdecode.kernels.ops import Batch, Cache
-from warpdecode.kernels.products import dot, narrow
-
-
-@triton.jit
-def _absorb(
-    state, queries, query_positions, context, start, end, scale,
-    PAGE: tl.constexpr, TILE_KV: tl.constexpr, MASKED: tl.constexpr,
-):  # fmt: skip
-    """Fold positions [start, end) into an online softmax, in base 2.
-
-    Unless MASKED, the range is whole tiles that every query may see.
-    """
-    acc, peak, total = state
-    q, keys, values, pages = context
-    D: tl.constexpr = queries.shape[1]
-    for first in range(start, end, TILE_KV):
-        n = first + tl.arange(0, TILE_KV)
-        page = tl.load(pages + n // PAGE, n < end, 0)
-        at = (page.to(tl.int64) * PAGE + n % PAGE)[:, None] * D + tl.arange(0, D)[None, :]
-        if MASKED:  # Unwritten entries may hold NaN, which a zero weight would not cancel.
-            k = tl.load(keys + at, n[:, None] < end, 0.0)
-            v = tl.load(values + at, n[:, None] < end, 0.0)
-        else:
-            k, v = tl.load(keys + at), tl.load(values + at)
-        if k.dtype == tl.float8e4nv:
-            k, v = k.to(tl.float16).to(tl.bfloat16), v.to(tl.float16).to(tl.bfloat16)
-        scores = dot(queries, tl.trans(k), None) * scale
-        if MASKED:
-            scores = tl.where(n[None, :] <= query_positions[:, None], scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        acc = dot(narrow(weights, q), v, acc * decay[:, None])
-        peak, total = new_peak, total * decay + tl.sum(weights, 1)
-    return acc, peak, total
-
-
-@triton.jit
-def _empty_state(TILE_M: tl.constexpr, D: tl.constexpr):
-    peak = tl.full((TILE_M,), -1e30, tl.float32)  # Finite, so a row that sees nothing stays so.
-    return tl.zeros((TILE_M, D), tl.float32), peak, tl.zeros((TILE_M,), tl.float32)
-
-
-@triton.jit
-def _context(q, cache, page_table, slot, kv_head, capacity, table_width, KV_HEADS, D):
-    """Return pointers to the queries, one head's keys and values, and one sequence's pages."""
-    keys = cache + kv_head.to(tl.int64) * capacity * D
-    values = cache + (KV_HEADS + kv_head).to(tl.int64) * capacity * D
-    return q, keys, values, page_table + slot.to(tl.int64) * table_width
+from warpdecode.kernels import long_attention, rope, tiles
+from warpdecode.kernels.launch import Launcher, cdiv, release, wait
+from warpdecode.kernels.ops import Batch, Cache, Rope
+from warpdecode.kernels.products import narrow
+from warpdecode.kernels.rope import as_cached, load_turn, turn_heads
+from warpdecode.kernels.softmax import (
+    absorb,
+    absorb_entries,
+    context_of,
+    empty_state,
+    load_entries,
+    store_part,
+)
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "capacity", "table_width"])
-def _attend_split_kernel(
-    q, cache, positions, slots, page_table, parts, log_totals, scale, capacity, table_width,
+def _attend_token_kernel(
+    qkv, q_gain, k_gain, rotary, cache, positions, slots, page_table, parts, log_totals,
+    scale, eps, key_scale, value_scale, capacity, table_width,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    SPLITS: tl.constexpr, TILE_M: tl.constexpr, TILE_KV: tl.constexpr, PDL: tl.constexpr,
+    TILE_M: tl.constexpr, FIRST_KV: tl.constexpr, TILE_KV: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program (t, kv head, split) attends token t's heads of that group over a share of context.
+    """Program (kv head, t, split) attends token t's heads of that group over a share of context.
 
-    q [T, HEADS, D], parts [T, HEADS, SPLITS, D] fp32, log_totals [T, HEADS, SPLITS] fp32.
-    Shares follow the position, so one launch serves any length. An empty one has log total -inf.
+    Each sequence has one row, so all before it was cached by earlier steps, and loads early. The
+    first split is the token itself, which it also caches. The others' shares follow the position,
+    so one launch serves any length.
     """
     release(PDL)
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    t, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    m, d = tl.arange(0, TILE_M), tl.arange(0, D)[None, :]
-    row, real = t * HEADS + kv_head * GROUP + m, m < GROUP
+    kv_head, t, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    m, d, num_splits = tl.arange(0, TILE_M), tl.arange(0, D)[None, :], tl.num_programs(2)
     position, slot = tl.load(positions + t), tl.load(slots + t)
-    share = tl.cdiv(position + 1, SPLITS * TILE_KV) * TILE_KV
-    start, end = split * share, tl.minimum((split + 1) * share, position + 1)
-    context = _context(q, cache, page_table, slot, kv_head, capacity, table_width, KV_HEADS, D)
-    wait(PDL)
-    queries = tl.load(q + row[:, None] * D + d, real[:, None], 0.0)
-    acc, peak, total = _absorb(
-        _empty_state(TILE_M, D), queries, position + 0 * m, context, start, end, scale,
-        PAGE, TILE_KV, MASKED=True,
-    )  # fmt: skip
-    at = row * SPLITS + split
-    if start < end:
-        tl.store(parts + at[:, None] * D + d, acc / total[:, None], real[:, None])
-        tl.store(log_totals + at, peak + tl.log2(total), real)
+    context = context_of(qkv, cache, page_table, slot, kv_head, capacity, table_width, KV_HEADS, D)
+    heads = qkv + t * (HEADS + 2 * KV_HEADS) * D
+    head = kv_head * GROUP + tl.minimum(m, GROUP - 1)
+    at = (t * HEADS + head) * num_splits + split
+    if split == 0:
+        _, keys, values, pages = context
+        q_turn = load_turn(rotary, position, q_gain, D)
+        k_turn = load_turn(rotary, position, k_gain, D)
+        entry = (tl.load(pages + position // PAGE) * PAGE + position % PAGE).to(tl.int64) * D + d
+        own = heads + (HEADS + kv_head + tl.zeros((1, 1), tl.int32)) * D
+        wait(PDL)
+        v = as_cached(tl.load(own + KV_HEADS * D + d).to(tl.float32), value_scale, cache)
+        k = as_cached(turn_heads(own, k_turn, eps), key_scale, cache)
+        q = narrow(turn_heads(heads + head[:, None] * D, q_turn, eps), qkv)
+        tl.store(keys + entry, k)
+        tl.store(values + entry, v)
+        tl.store(parts + at[:, None] * D + d, v.to(tl.float32), m[:, None] < GROUP)
+        tl.store(log_totals + at, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, m < GROUP)
     else:
-        tl.store(log_totals + at, -float("inf"), real)
-
-
-@triton.jit
-def _merge_kernel(
-    parts, log_totals, out, value_scale, D: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr
-):
-    """Program i merges the splits of one (token, head) into out[i], for out [T * HEADS, D]."""
-    release(PDL)
-    row = tl.program_id(0)
-    at, d = row * SPLITS + tl.arange(0, SPLITS)[:, None], tl.arange(0, D)[None, :]
-    wait(PDL)
-    logs, part = tl.load(log_totals + at), tl.load(parts + at * D + d)
-    weights = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
-    # An empty split's part was never written.
-    merged = tl.sum(tl.where(logs == -float("inf"), 0.0, part * weights), 0, keep_dims=True)
-    merged *= value_scale / tl.sum(weights, 0, keep_dims=True)
-    tl.store(out + row * D + d, narrow(merged, out))
+        q_turn = load_turn(rotary, position, q_gain, D)
+        share = tl.cdiv(position, (num_splits - 1) * FIRST_KV) * FIRST_KV
+        start, end = (split - 1) * share, tl.minimum(split * share, position)
+        entries = load_entries(context, start, end, D, PAGE, FIRST_KV, True, "evict_first")
+        wait(PDL)
+        queries = narrow(turn_heads(heads + head[:, None] * D, q_turn, eps), qkv)
+        state, last_seen = empty_state(TILE_M, D), end - 1 + 0 * m
+        state = absorb_entries(state, queries, last_seen, context, entries, scale, True)
+        state = absorb(
+            state, queries, last_seen, context, start + FIRST_KV, end, scale,
+            PAGE, TILE_KV, True, "evict_first",
+        )  # fmt: skip
+        store_part(parts, log_totals, at, m < GROUP, state)
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "num_tokens", "capacity", "table_width"])
-def _attend_prefill_kernel(
-    q, cache, positions, slots, page_table, out, scale, value_scale,
+def _attend_rows_kernel(
+    q, cache, positions, slots, page_table, out, log_totals, scale, value_scale,
     num_tokens, capacity, table_width,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
     TILE_M: tl.constexpr, TILE_KV: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program (kv head, j) owns that group's heads for a run of tokens; q and out [T, HEADS, D].
+    """Program (kv head, j, split) owns that group's heads for a run of tokens: a prompt or drafts.
 
-    The run may cross from one sequence into the next: the program takes them in turn.
+    The run may cross from one sequence into the next: the program takes them in turn. With
+    `log_totals`, `out` is the parts.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TOKENS: tl.constexpr = TILE_M // GROUP
-    kv_head = tl.program_id(0)
+    kv_head, split, num_splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * TOKENS  # The longest contexts go first.
     last = tl.minimum(first + TOKENS, num_tokens)
-    m = tl.arange(0, TILE_M)
+    m, d = tl.arange(0, TILE_M), tl.arange(0, D)[None, :]
     t = first + m // GROUP
-    at = (t.to(tl.int64) * HEADS + kv_head * GROUP + m % GROUP)[:, None] * D + tl.arange(0, D)
+    row = t * HEADS + kv_head * GROUP + m % GROUP
     row_slots, row_positions = tl.load(slots + t, t < last, -1), tl.load(positions + t, t < last, 0)
     wait(PDL)
-    queries = tl.load(q + at, t[:, None] < last, 0.0)
+    queries = tl.load(q + row.to(tl.int64)[:, None] * D + d, t[:, None] < last, 0.0)
     while first < last:
         slot, position = tl.load(slots + first), tl.load(positions + first)
         mine = row_slots == slot
         count = tl.sum(mine.to(tl.int32)) // GROUP
-        context = _context(q, cache, page_table, slot, kv_head, capacity, table_width, KV_HEADS, D)
-        seen_by_all = position // TILE_KV * TILE_KV
-        state = _absorb(
-            _empty_state(TILE_M, D), queries, row_positions, context, 0, seen_by_all, scale,
-            PAGE, TILE_KV, MASKED=False,
+        context = context_of(
+            q, cache, page_table, slot, kv_head, capacity, table_width, KV_HEADS, D
+        )
+        share = tl.cdiv(position + count, num_splits * TILE_KV) * TILE_KV
+        start, end = split * share, tl.minimum((split + 1) * share, position + count)
+        seen_by_all = tl.maximum(tl.minimum(position, end) // TILE_KV * TILE_KV, start)
+        state = absorb(
+            empty_state(TILE_M, D), queries, row_positions, context, start, seen_by_all, scale,
+            PAGE, TILE_KV, False, "",
         )  # fmt: skip
-        acc, _, total = _absorb(
-            state, queries, row_positions, context, seen_by_all, position + count, scale,
-            PAGE, TILE_KV, MASKED=True,
-        )  # fmt: skip
-        tl.store(out + at, narrow(acc * (value_scale / total[:, None]), out), mine[:, None])
+        state = absorb(
+            state, queries, row_positions, context, seen_by_all, end, scale, PAGE, TILE_KV, True, ""
+        )
+        if log_totals is None:
+            result = narrow(state[0] * (value_scale / state[2][:, None]), out)
+            tl.store(out + row.to(tl.int64)[:, None] * D + d, result, mine[:, None])
+        else:
+            store_part(out, log_totals, row * num_splits + split, mine, state)
         first += count
 
 
-def attend(launch: Launcher, q: Tensor, cache: Cache, batch: Batch, scale: float) -> Tensor:
-    (T, num_heads, D), num_kv = q.shape, len(cache.entries) // 2
-    out, group, num_decode = torch.empty_like(q), num_heads // num_kv, batch.num_decode
-    sizes = {"HEADS": num_heads, "KV_HEADS": num_kv, "D": D, "PAGE": batch.page_size}
-    extents = (cache.entries.shape[1], batch.page_table.shape[1])
+@triton.jit
+def _merge_kernel(
+    parts, log_totals, out, value_scale,
+    D: tl.constexpr, SPLITS: tl.constexpr, TILE_D: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Program (i, j) merges the splits of TILE_D elements of one (token, head)."""
+    release(PDL)
+    row, d = tl.program_id(0), tl.program_id(1) * TILE_D + tl.arange(0, TILE_D)[None, :]
+    at = row * SPLITS + tl.arange(0, SPLITS)[:, None]
+    wait(PDL)
+    logs, part = tl.load(log_totals + at), tl.load(parts + at * D + d)
+    weights = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
+    merged = tl.sum(part * weights, 0, keep_dims=True)
+    merged *= value_scale / tl.sum(weights, 0, keep_dims=True)
+    tl.store(out + row * D + d, narrow(merged, out))
+
+
+def attend(
+    launch: Launcher, qkv: Tensor, turn: Rope, cache: Cache, batch: Batch, scale: float
+) -> Tensor:
+    num_cached_heads, _, D = cache.entries.shape
+    T = len(qkv)
+    out = qkv.new_empty(T, qkv.shape[1] // D - num_cached_heads, D)
     scale *= math.log2(math.e) * cache.scales.key
-    if num_decode:
-        tile = tiles.decode_attention(num_decode, num_kv, group, launch.num_sms)
-        parts = q.new_empty(num_decode, num_heads, tile.splits, D, dtype=torch.float32)
-        log_totals = parts.new_empty(parts.shape[:3])
-        launch(
-            _attend_split_kernel, (num_decode, num_kv, tile.splits), tile,
-            q, cache.entries, batch.positions, batch.slots, batch.page_table, parts, log_totals,
-            scale, *extents, **sizes, SPLITS=tile.splits, TILE_M=tile.rows, TILE_KV=tile.depth,
-        )  # fmt: skip
-        launch(
-            _merge_kernel, (num_decode * num_heads,), tiles.MERGE,
-            parts, log_totals, out, cache.scales.value, D=D, SPLITS=tile.splits,
-        )  # fmt: skip
-    if num_decode < T:
-        rest, tile = (
-            slice(num_decode, T),
-            tiles.prefill_attention(launch.generation, cache.entries.itemsize),
-        )
-        launch(
-            _attend_prefill_kernel, (num_kv, triton.cdiv(T - num_decode, tile.rows // group)), tile,
-            q[rest], cache.entries, batch.positions[rest], batch.slots[rest], batch.page_table,
-            out[rest], scale, cache.scales.value, T - num_decode, *extents,
-            **sizes, TILE_M=tile.rows, TILE_KV=tile.depth,
-        )  # fmt: skip
+    for form, start, stop in _forms(launch, batch, T, D):
+        if stop - start == T:
+            return form(launch, qkv, turn, cache, batch, scale, out).flatten(1)
+        if start < stop:
+            rows = slice(start, stop)
+            # Copying a tensor to itself does nothing.
+            out[rows] = form(launch, qkv[rows], turn, cache, batch.rows(rows), scale, out[rows])
     return out.flatten(1)
+
+
+def _forms(
+    launch: Launcher, batch: Batch, num_rows: int, head_dim: int
+) -> Iterator[tuple[Callable[..., Tensor], int, int]]:
+    """Divide the rows among the kernels. Each returns its result, in `out` if that is no copy."""
+    yield _attend_rows if batch.has_drafts else _attend_tokens, 0, batch.num_decode
+    start = stop = batch.num_decode
+    for positions in batch.prefills:
+        if long_attention.suits(launch, positions, head_dim):
+            yield _attend_rows, start, stop
+            start = stop + len(positions)
+            yield partial(long_attention.attend, positions), stop, start
+        stop += len(positions)
+    yield _attend_rows, start, num_rows
+
+
+def _attend_tokens(
+    launch: Launcher, qkv: Tensor, turn: Rope, cache: Cache, batch: Batch, scale: float, out: Tensor
+) -> Tensor:
+    (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
+    tile = launch.tile(
+        tiles.token_attention,
+        tiles.bucket(T),
+        num_kv,
+        num_heads // num_kv,
+        cache.entries.itemsize,
+        launch.num_sms,
+    )
+    parts, log_totals = _new_parts(out, tile.splits)
+    launch(
+        _attend_token_kernel, (num_kv, T, tile.splits), tile,
+        qkv, *turn.gains, turn.table, cache.entries, batch.positions, batch.slots, batch.page_table,
+        parts, log_totals, scale, turn.eps, cache.scales.key, cache.scales.value,
+        cache.entries.shape[1], batch.page_table.shape[1], HEADS=num_heads, KV_HEADS=num_kv, D=D,
+        PAGE=batch.page_size, TILE_M=tile.rows, FIRST_KV=tile.tokens, TILE_KV=tile.depth,
+    )  # fmt: skip
+    _merge(launch, parts, log_totals, out, cache)
+    return out
+
+
+def _attend_rows(
+    launch: Launcher, qkv: Tensor, turn: Rope, cache: Cache, batch: Batch, scale: float, out: Tensor
+) -> Tensor:
+    (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
+    q, group = torch.empty_like(out), num_heads // num_kv
+    rope.rope_and_cache(launch, qkv, turn, cache, batch, q)
+    tile = launch.tile(
+        tiles.rows_attention, tiles.bucket(T, 1, 1024), num_kv, group, cache.entries.itemsize,
+        launch.generation, launch.num_sms,
+    )  # fmt: skip
+    parts, log_totals = _new_parts(out, tile.splits) if tile.splits > 1 else (out, None)
+    launch(
+        _attend_rows_kernel, (num_kv, cdiv(T, tile.rows // group), tile.splits), tile,
+        q, cache.entries, batch.positions, batch.slots, batch.page_table, parts, log_totals,
+        scale, cache.scales.value, T, cache.entries.shape[1], batch.page_table.shape[1],
+        HEADS=num_heads, KV_HEADS=num_kv, D=D, PAGE=batch.page_size,
+        TILE_M=tile.rows, TILE_KV=tile.depth,
+    )  # fmt: skip
+    if log_totals is not None:
+        _merge(launch, parts, log_totals, out, cache)
+    return out
+
+
+def _new_parts(out: Tensor, num_splits: int) -> tuple[Tensor, Tensor]:
+    T, num_heads, D = out.shape
+    parts = out.new_empty(T, num_heads, num_splits, D, dtype=torch.float32)
+    return parts, parts.new_empty(T, num_heads, num_splits)
+
+
+def _merge(launch: Launcher, parts: Tensor, log_totals: Tensor, out: Tensor, cache: Cache) -> None:
+    T, num_heads, num_splits, D = parts.shape
+    tile = launch.tile(tiles.merge, num_splits, D)
+    launch(
+        _merge_kernel, (T * num_heads, D // tile.depth), tile,
+        parts, log_totals, out, cache.scales.value, D=D, SPLITS=num_splits, TILE_D=tile.depth,
+    )  # fmt: skip

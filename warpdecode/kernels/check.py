@@ -9,7 +9,17 @@ import torch
 from torch import Tensor
 
 from warpdecode.kernels.check_draws import DrawCase
-from warpdecode.kernels.ops import Batch, Cache, Experts, Kernels, KvScales, Norm, Router, Routing
+from warpdecode.kernels.ops import (
+    Batch,
+    Cache,
+    Experts,
+    Kernels,
+    KvScales,
+    Norm,
+    Rope,
+    Router,
+    Routing,
+)
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.weights.quantize import fill_random
 from warpdecode.weights.weight import E4M3, PLAIN, Format, Weight
@@ -48,9 +58,24 @@ class Step:
     decode: tuple[int, ...] = ()
     prefill: tuple[tuple[int, int], ...] = ()
     num_padding: int = 0
+    num_drafts: int = 0  # Further decode rows of the first sequence.
 
     def __str__(self) -> str:
-        return f"{len(self.decode)} decode + {sum(n for _, n in self.prefill)} prefill"
+        return f"{self.num_decode} decode + {sum(n for _, n in self.prefill)} prefill"
+
+    @property
+    def num_decode(self) -> int:
+        return len(self.decode) + self.num_drafts
+
+    @property
+    def prefills(self) -> tuple[range, ...]:
+        return tuple(range(start, start + length) for start, length in self.prefill)
+
+    @property
+    def runs(self) -> list[tuple[int, int]]:
+        """Each sequence's first position and number of rows."""
+        decode = [(start, 1 + self.num_drafts * (i == 0)) for i, start in enumerate(self.decode)]
+        return decode + list(self.prefill)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,8 +100,10 @@ STEPS = (
     Step((5000,)),
     *(Step(tuple(i * 997 % 1500 for i in range(n))) for n in (2, 3, 7, 16, 17, 64, 100, 130)),
     Step((40, 41, 0, 0), num_padding=2),
+    Step((3000, 15, 200), num_drafts=20),
     Step((15, 16, 700), ((0, 1), (3000, 37), (0, 150))),
     *(Step((), ((0, n), (64, 3))) for n in (5, 400, 900, 2000, 3000, 8000)),
+    Step((9,), ((0, 30), (13000, 5200), (2100, 1100))),
 )
 
 
@@ -89,8 +116,15 @@ def row_error(actual: Tensor, expected: Tensor) -> float:
 class Rig:
     """One random layer of a shape. Gains, scales and pages all differ, so that a mix-up shows."""
 
-    def __init__(self, shape: Shape, device: torch.device, format: Format = PLAIN) -> None:
-        """With packed weights, the cache is FP8."""
+    def __init__(
+        self,
+        shape: Shape,
+        device: torch.device,
+        format: Format = PLAIN,
+        fp8_cache: bool | None = None,
+    ) -> None:
+        """By default the cache is FP8 if the weights are packed."""
+        self.fp8_cache = format is not PLAIN if fp8_cache is None else fp8_cache
         self.shape, self.device, self.format = shape, device, format
         H, D, E, I = shape.hidden_size, shape.head_dim, shape.num_experts, shape.expert_width
         self.norm = self._norm(H)
@@ -120,12 +154,13 @@ class Rig:
     def _norm(self, size: int) -> Norm:
         return Norm(self._random(size, std=0.3) + 1, eps=0.25)
 
-    def _rotary(self, batch: Batch) -> Tensor:
-        return self._random(batch.page_table.shape[1] * _PAGE_SIZE, self.shape.head_dim).float()
+    def rope(self, batch: Batch) -> Rope:
+        table = self._random(batch.page_table.shape[1] * _PAGE_SIZE, self.shape.head_dim, std=0.7)
+        return Rope(table.float(), self.qk_norms)
 
     def batch(self, step: Step) -> tuple[Batch, Cache]:
         """Return a batch on shuffled pages, and a cache that is NaN wherever it is unwritten."""
-        runs = [(position, 1) for position in step.decode] + list(step.prefill)
+        runs = step.runs
         counts = [math.ceil((start + length) / _PAGE_SIZE) for start, length in runs]
         pages = torch.randperm(sum(counts)) + 1
         table = torch.zeros(len(runs), max(counts), dtype=torch.int32)
@@ -133,15 +168,24 @@ class Rig:
         for slot, (count, end) in enumerate(zip(counts, accumulate(counts), strict=True)):
             table[slot, :count] = pages[end - count : end]
             locations = table[slot, :count, None] * _PAGE_SIZE + torch.arange(_PAGE_SIZE)
-            written[locations.flatten()[: sum(runs[slot])]] = True
+            written[locations.flatten()[: runs[slot][0]]] = True
         cache = self._random(2 * self.shape.num_kv_heads, len(written), self.shape.head_dim)
         cache.masked_fill_(~written.to(self.device)[:, None], math.nan)
         rows = [(p, slot) for slot, (start, n) in enumerate(runs) for p in range(start, start + n)]
         positions, slots = torch.tensor(rows, dtype=torch.int32).T.contiguous().to(self.device)
         num_live = positions.new_tensor([len(rows) - step.num_padding])
         table = table.to(self.device)
-        batch = Batch(positions, slots, table, _PAGE_SIZE, num_live, len(step.decode))
-        if self.format is PLAIN:
+        batch = Batch(
+            positions,
+            slots,
+            table,
+            _PAGE_SIZE,
+            num_live,
+            step.num_decode,
+            bool(step.num_drafts),
+            step.prefills,
+        )
+        if not self.fp8_cache:
             return batch, Cache(cache)
         return batch, Cache((16 * cache).to(E4M3), KvScales(key=0.07, value=0.05))
 
@@ -150,11 +194,8 @@ class Rig:
         batch, cache = self.batch(step)
         shape, T = self.shape, len(batch.positions)
         x = self._random(T, shape.hidden_size, dtype=torch.float32)
-        qkv, q = (
-            self._random(T, self.qkv.shape[0]),
-            self._random(T, shape.num_heads, shape.head_dim),
-        )
-        rotary = self._rotary(batch)
+        qkv, attended = self._random(T, self.qkv.shape[0]), self._random(T, self.output.shape[1])
+        rope = self.rope(batch)
         ids = self._random(T, shape.num_experts).topk(shape.top_k).indices.int()
         gates = self._random(T, shape.top_k, dtype=torch.float32).softmax(-1)
         routing = Routing(self._random(T, shape.hidden_size), ids, gates)
@@ -162,16 +203,14 @@ class Rig:
         def added(op: Callable[..., None], *args: object) -> tuple[Tensor]:
             result = x.clone()
             op(result, *args)
-            return (result - x,)
+            return ((result - x)[: T - step.num_padding],)
 
-        def rope(k: Kernels) -> tuple[Tensor, Tensor]:
-            after = replace(
-                cache, entries=cache.entries.float().nan_to_num(1).to(cache.entries.dtype)
-            )
-            q = k.rope_and_cache(qkv, self.qk_norms, rotary, after, batch)
+        def attention(k: Kernels) -> tuple[Tensor, Tensor]:
+            after = replace(cache, entries=cache.entries.clone())
+            out = k.attend(qkv, rope, after, batch, 2 * shape.head_dim**-0.5)
             # In FP8 one value that rounds the other way can move its own row by a hundredth.
-            entries = after.entries.float()
-            return q, entries.transpose(0, 1) if self.format is PLAIN else entries[None]
+            entries = after.entries.float().nan_to_num(1)
+            return out, entries[None] if self.fp8_cache else entries.transpose(0, 1)
 
         def route(k: Kernels) -> tuple[Tensor, ...]:
             # Rounding may swap two experts in a near-tie. So the ids are judged by the
@@ -189,9 +228,8 @@ class Rig:
 
         return {
             "norm + qkv": lambda k: (k.norm_project(x, self.norm, self.qkv, torch.bfloat16),),
-            "rope + cache": rope,
-            "attention": lambda k: (k.attend(q, cache, batch, 2 * shape.head_dim**-0.5),),
-            "output + residual": lambda k: added(k.project_add, q.flatten(1), self.output, 0.7),
+            "rope + attention": attention,
+            "output + residual": lambda k: added(k.project_add, attended, self.output, 0.7),
             "routing": route,
             "experts": lambda k: added(k.experts_add, routing, self.experts, batch, 0.7),
             "norm + head": lambda k: (
@@ -203,14 +241,13 @@ class Rig:
         """Return three whole layers as a function of the implementation."""
         batch, cache = self.batch(step)
         start = self._random(len(batch.slots), self.shape.hidden_size, dtype=torch.float32)
-        rotary = self._rotary(batch)
+        rope = self.rope(batch)
 
         def run(k: Kernels) -> Tensor:
             x = start.clone()
             for _ in range(3):
-                qkv = k.norm_project(x, self.norm, self.qkv, torch.bfloat16)
-                q = k.rope_and_cache(qkv, self.qk_norms, rotary, cache, batch)
-                k.project_add(x, k.attend(q, cache, batch, 0.1), self.output, 1.0)
+                qkv = k.norm_project(x, self.norm, self.qkv, torch.bfloat16, 1.0, self.output)
+                k.project_add(x, k.attend(qkv, rope, cache, batch, 0.1), self.output, 1.0, self.qkv)
                 k.experts_add(
                     x, k.route(x, self.norm, self.router, batch), self.experts, batch, 1.0
                 )

@@ -11,6 +11,9 @@ import triton.language as tl
 
 from warpdecode.weights.weight import Weight
 
+# Triton's interpreter, which runs the tests, has no PTX or BF16 arithmetic, and truncates.
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 class Packed(NamedTuple):
     """A `Weight` as a kernel's argument. The pointers' types tell the format."""
@@ -42,11 +45,11 @@ def columns(like, start, COUNT: tl.constexpr, RUN: tl.constexpr):
 
     A load from them gives each thread at most RUN adjacent columns.
     """
-    k = start + tl.max_contiguous(tl.arange(0, COUNT), min(RUN, COUNT))
+    k = tl.max_contiguous(tl.arange(0, COUNT), min(RUN, COUNT))
     if len(like.shape) == 2:
-        return k[None, :]
+        return start + k[None, :]
     else:
-        return k[None, None, :]
+        return start + k[None, None, :]
 
 
 @triton.jit
@@ -83,25 +86,29 @@ def _to_front(values):
 def load_codes(
     weight, rows, start,
     WIDTH: tl.constexpr, TILE_K: tl.constexpr, RUN: tl.constexpr, EVICT: tl.constexpr,
+    WORDS: tl.constexpr = False,
 ):  # fmt: skip
-    """Load TILE_K columns of the numbered rows, still packed."""
-    PER: tl.constexpr = 8 if weight.data.dtype.element_ty == tl.int32 else 1
-    at = weight.data + rows * (WIDTH // PER)
+    """Load TILE_K columns of the numbered rows, still packed, and perhaps as 32-bit WORDS."""
+    ELEMENT: tl.constexpr = weight.data.dtype.element_ty
+    PER: tl.constexpr = (
+        8 if tl.int32 == ELEMENT else 32 // ELEMENT.primitive_bitwidth if WORDS else 1
+    )
+    at = (weight.data.to(tl.pointer_type(tl.int32)) if WORDS else weight.data) + rows * (
+        WIDTH // PER
+    )
     return load_columns(at, start // PER, WIDTH // PER, TILE_K // PER, RUN // PER, EVICT)
 
 
 @triton.jit
-def load_scales(
-    weight, rows, start, WIDTH: tl.constexpr, TILE_K: tl.constexpr, GROUP: tl.constexpr
-):
-    """Load the block scale of each GROUP of those columns, still packed. GROUP divides a block."""
+def load_scales(weight, rows, start, WIDTH: tl.constexpr, TILE_K: tl.constexpr, RUN: tl.constexpr):
+    """Load the scales of those columns, still packed: one a run, or one a block if shorter."""
     BLOCKS: tl.constexpr = (WIDTH + weight.BLOCK_COLUMNS - 1) // weight.BLOCK_COLUMNS
+    GROUP: tl.constexpr = min(RUN, weight.BLOCK_COLUMNS)
     at = weight.scales + rows // weight.BLOCK_ROWS * BLOCKS
-    block = columns(rows, start // GROUP, TILE_K // GROUP, TILE_K) // (
-        weight.BLOCK_COLUMNS // GROUP
-    )
+    group = columns(rows, start // GROUP, TILE_K // GROUP, RUN // GROUP)
+    block = group // (weight.BLOCK_COLUMNS // GROUP)
     mask = None if WIDTH % TILE_K == 0 else block < BLOCKS
-    return _load(at + block, mask, GROUP < weight.BLOCK_COLUMNS, "")
+    return _load(at + block, mask, RUN == GROUP and RUN < TILE_K, "")
 
 
 @triton.jit
@@ -118,16 +125,113 @@ def decode_codes(weight, codes):
 
 
 @triton.jit
-def decode_scales(weight, scales):
+def _scale_values(scales):
     if scales.dtype == tl.uint8:  # Byte 0, which means 2^-127, comes out as 0.
-        values = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        return (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif scales.dtype == tl.float8e4nv:
-        values = scales.to(tl.float16).to(tl.float32)
+        return scales.to(tl.float16).to(tl.float32)
     else:
-        values = scales
+        return scales
+
+
+@triton.jit
+def decode_scales(weight, scales):
+    values = _scale_values(scales)
     if weight.data.dtype.element_ty == tl.int32 and not weight.NATIVE_FP4:
         values *= 2.0**14
     return values
+
+
+@triton.jit
+def decode_bf16(weight, codes, scales):
+    """Return [rows, columns] of BF16 for the tensor cores: the codes times `scales`, if given.
+
+    That is exact for 8-bit scales: a product has at most six significant bits, and BF16 has eight.
+    """
+    WORDS: tl.constexpr = codes.dtype != weight.data.dtype.element_ty
+    if WORDS:
+        codes = _from_words(codes, weight.data.dtype.element_ty)
+    if codes.dtype == tl.bfloat16:
+        return codes
+    elif INTERPRETED or weight.NATIVE_FP4:
+        values = decode_codes(weight, codes)
+        if scales is not None:
+            values *= _spread(decode_scales(weight, scales), values.shape[1])
+        return values.to(tl.bfloat16)
+    else:
+        values = _e2m1_bf16(codes) if codes.dtype == tl.int32 else _e4m3_bf16(codes, WORDS)
+        if scales is not None:
+            factors = _spread(_scale_values(scales).to(tl.bfloat16), values.shape[1])
+            values = tl.inline_asm_elementwise(
+                "{.reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z;}",
+                "=r,r,r", [values, factors], tl.bfloat16, is_pure=True, pack=2,
+            )  # fmt: skip
+        return values
+
+
+@triton.jit
+def _from_words(words, TYPE: tl.constexpr):
+    parts = _halves(words)
+    if TYPE.primitive_bitwidth == 8:
+        parts = tl.join(parts.to(tl.int8), (parts >> 8).to(tl.int8))
+    return parts.reshape(words.shape[0], parts.numel // words.shape[0]).to(TYPE, bitcast=True)
+
+
+@triton.jit
+def _spread(scales, COUNT: tl.constexpr):
+    ROWS: tl.constexpr = scales.shape[0]
+    GROUPS: tl.constexpr = scales.shape[1]
+    return scales[:, :, None].broadcast_to(ROWS, GROUPS, COUNT // GROUPS).reshape(ROWS, COUNT)
+
+
+@triton.constexpr_function
+def _e4m3_pair(result, source, selector):
+    """PTX that moves two codes' bits to their places in BF16, then raises the exponent by 120."""
+    return f"""{{
+    .reg .b32 bits, bias, zero;
+    mov.b32 bias, 0x7B807B80; mov.b32 zero, 0x80008000;
+    prmt.b32 bits, {source}, 0, {selector}; shl.b32 bits, bits, 4; and.b32 bits, bits, 0x87F087F0;
+    fma.rn.bf16x2 {result}, bits, bias, zero;
+    }}"""
+
+
+@triton.jit
+def _e4m3_bf16(codes, FOURS: tl.constexpr):
+    """A register holds four codes if they were loaded as words, and two from shared memory."""
+    codes = codes.to(tl.int8, bitcast=True)
+    if FOURS:
+        PTX: tl.constexpr = _e4m3_pair("a", "$2", 0x9180) + _e4m3_pair("$1", "$2", 0xB3A2)
+        return tl.inline_asm_elementwise(
+            "{.reg .b32 a;" + PTX + "mov.b32 $0, a;}", "=r,=r,r", [codes], tl.bfloat16, True, 4
+        )
+    else:
+        PTX: tl.constexpr = _e4m3_pair("$0", "a", 0x9180)  # type: ignore[no-redef]
+        return tl.inline_asm_elementwise(
+            "{.reg .b32 a; cvt.u32.u16 a, $1;" + PTX + "}", "=r,h", [codes], tl.bfloat16, True, 2
+        )
+
+
+@triton.jit
+def _e2m1_bf16_pair(low, high, SELECTOR: tl.constexpr):
+    """One multiply copies a code to both the sign and the exponent, which is short by 2^126."""
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .b32 a, bias, zero;
+        mov.b32 bias, 0x7E807E80; mov.b32 zero, 0x80008000;
+        prmt.b32 a, $1, $2, $3; mul.lo.u32 a, a, 0x1040; and.b32 a, a, 0x81C081C0;
+        fma.rn.bf16x2 $0, a, bias, zero;
+        }""",
+        "=r,r,r,r", [low, high, tl.full(low.shape, SELECTOR, tl.int32)], tl.int32, True, 1,
+    )  # fmt: skip
+
+
+@triton.jit
+def _e2m1_bf16(words):
+    low, high = words & 0x0F0F0F0F, (words >> 4) & 0x0F0F0F0F
+    a, b = _e2m1_bf16_pair(low, high, 0x8480), _e2m1_bf16_pair(low, high, 0x8581)
+    c, d = _e2m1_bf16_pair(low, high, 0x8682), _e2m1_bf16_pair(low, high, 0x8783)
+    values = _in_order(a, b, c, d).reshape(words.shape[0], 8 * words.shape[1])
+    return values.to(tl.bfloat16, bitcast=True)
 
 
 @triton.jit

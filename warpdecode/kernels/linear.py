@@ -5,10 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels import tiles
+from warpdecode.kernels import fragments, tiles
 from warpdecode.kernels.dequant import columns, scale_rows
-from warpdecode.kernels.launch import Launcher, wait
+from warpdecode.kernels.fragments import finish_rows, start_rows
+from warpdecode.kernels.launch import Launcher, cdiv, prefetch, release, wait
 from warpdecode.kernels.ops import Norm
+from warpdecode.kernels.partials import sum_partials
 from warpdecode.kernels.products import dot_rows, dot_tile, load_inputs, load_rows, narrow, row_tile
 from warpdecode.weights.weight import Weight
 
@@ -34,6 +36,7 @@ def _store_normed(row, scaled, factor, H: tl.constexpr, TILE_K: tl.constexpr):
 @triton.jit
 def _norm_kernel(x, gain, out, eps, H: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr):
     """Program t writes out[t] = norm(x[t]), for x [T, H] fp32 and out [T, H] bf16."""
+    release(PDL)
     row = tl.full((1, 1), H, tl.int64) * tl.program_id(0)
     gains = load_inputs(gain + tl.zeros_like(row), H, TILE_K)
     wait(PDL)
@@ -41,17 +44,19 @@ def _norm_kernel(x, gain, out, eps, H: tl.constexpr, TILE_K: tl.constexpr, PDL: 
     _store_normed(out + row, scaled, factor, H, TILE_K)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["num_tokens", "share"])
 def _matvec_kernel(
-    x, weight, out, gain, normed, eps, scale, num_tokens,
+    x, weight, out, gain, normed, eps, scale, num_tokens, ahead, share,
     N: tl.constexpr, H: tl.constexpr, ADD: tl.constexpr,
     TILE_N: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Project a few tokens. A program owns TILE_N outputs of one token.
 
     x [T, H], weight [N, H], out [T, N]. With `gain`, x is normed first, and then also written to
-    `normed` [T, H] if that is given.
+    `normed` [T, H] if that is given. Memory idles in the kernels that follow, so each program
+    prefetches its `share` of the weights `ahead`.
     """
+    release(PDL)
     t, tile = tl.program_id(0) % num_tokens, tl.program_id(0) // num_tokens
     n, safe_n = row_tile(tile, N, TILE_N)
     row = tl.full((1, 1), H, tl.int32) * t
@@ -63,6 +68,7 @@ def _matvec_kernel(
     inputs = load_inputs(x + row, H, TILE_K)
     if ADD:
         residual = tl.load(out + t * N + n, n < N)
+    prefetch(ahead, share, PDL)
     if gain is not None:
         inputs, inverse_rms = _apply_norm(inputs, gains, eps, H)
         factor *= inverse_rms
@@ -75,23 +81,50 @@ def _matvec_kernel(
             _store_normed(normed + row, inputs, inverse_rms, H, TILE_K)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
-def _matmul_kernel(
-    x, weight, out, scale, num_tokens,
-    N: tl.constexpr, H: tl.constexpr, ADD: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """Project many tokens: x [T, H] bf16, weight [N, H], out [T, N]. A program owns one tile."""
-    n, safe_n = row_tile(tl.program_id(0), N, TILE_N)
-    t = (tl.program_id(1) * TILE_T + tl.arange(0, TILE_T)).to(tl.int64)
-    live = t < num_tokens
-    wait(PDL)
-    acc = tl.zeros((TILE_N, TILE_T), tl.float32)
-    acc = dot_tile(acc, weight, safe_n, x + t * H, live, H, TILE_K) * scale
-    at, mask = out + t[None, :] * N + n[:, None], live[None, :] & (n[:, None] < N)
+@triton.jit
+def _store_tile(out, acc, n, t, num_tokens, N: tl.constexpr, ADD: tl.constexpr):
+    at, mask = out + t[None, :] * N + n[:, None], (t[None, :] < num_tokens) & (n[:, None] < N)
     if ADD:
         acc += tl.load(at, mask)
     tl.store(at, narrow(acc, out), mask)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _fragments_kernel(
+    x, weight, out, scale, num_tokens,
+    N: tl.constexpr, H: tl.constexpr, ADD: tl.constexpr,
+    DEPTH: tl.constexpr, W: tl.constexpr, EVICT: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Project several tokens, for x [T, H] bf16. A program owns 16 outputs of 8 tokens."""
+    release(PDL)
+    num_groups = tl.cdiv(num_tokens, 8)
+    t = tl.program_id(0) % num_groups * 8 + tl.arange(0, 8)
+    n, safe_n = row_tile(tl.program_id(0) // num_groups, N, 16)
+    loaded = start_rows(weight, safe_n, H, DEPTH, W, EVICT)
+    factor = scale_rows(weight, safe_n[:, None], scale)
+    wait(PDL)
+    acc = finish_rows(weight, safe_n, loaded, x, tl.minimum(t, num_tokens - 1), H, DEPTH, W, EVICT)
+    _store_tile(out, acc * factor, n, t, num_tokens, N, ADD)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _matmul_kernel(
+    x, weight, out, scale, num_tokens,
+    N: tl.constexpr, H: tl.constexpr, ADD: tl.constexpr, SPLITS: tl.constexpr,
+    TILE_N: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Project many tokens: x [T, H] bf16, weight [N, H]. A program owns one tile and one split.
+
+    `out` is [T, SPLITS, N].
+    """
+    release(PDL)
+    ROW_TILES: tl.constexpr = (N + TILE_N - 1) // TILE_N
+    split, tile = tl.program_id(0) % SPLITS, tl.program_id(0) // SPLITS
+    n, safe_n = row_tile(tile % ROW_TILES, N, TILE_N)
+    t = (tile // ROW_TILES * TILE_T + tl.arange(0, TILE_T)).to(tl.int64)
+    wait(PDL)
+    acc = dot_tile(weight, safe_n, x + t * H, t < num_tokens, split, SPLITS, H, TILE_K)
+    _store_tile(out, acc * scale, n, t * SPLITS + split, num_tokens * SPLITS, N, ADD)
 
 
 def project(
@@ -103,28 +136,44 @@ def project(
     norm: Norm | None = None,
     normed: Tensor | None = None,
     add: bool = False,
+    upcoming: Weight | None = None,
 ) -> None:
     """Write or add `scale * norm(x) @ weight.T` to `out`, and keep `norm(x)` in `normed`."""
     (T, H), N = x.shape, weight.shape[0]
     assert weight.shape[1] == H and out.shape == (T, N)
     gain, eps = (norm.gain, norm.eps) if norm else (None, 0.0)
-    if tiles.max_matvec_tokens(weight.format) >= T:
-        tile = tiles.matvec(N, H, launch.num_sms)
+    tile = launch.tile(tiles.projection, tiles.bucket(T), N, H, weight.format, launch.num_sms)
+    num_programs = cdiv(T, tile.tokens) * cdiv(N, tile.rows) * tile.splits
+    grid, sizes = (num_programs,), {"N": N, "H": H, "ADD": add and tile.splits == 1}
+    if tile.form == "rows":
+        share = min(upcoming.data.nbytes, tile.ahead << 20) // grid[0] // 16 * 16 if upcoming else 0
+        ahead = upcoming.data if upcoming and share else None
         launch(
-            _matvec_kernel, (T * triton.cdiv(N, tile.rows),), tile,
-            x, launch.packed(weight), out, gain, normed, eps, scale, T,
-            N=N, H=H, ADD=add, TILE_N=tile.rows, TILE_K=tile.depth,
+            _matvec_kernel, grid, tile,
+            x, launch.packed(weight), out, gain, normed, eps, scale, T, ahead, share,
+            **sizes, TILE_N=tile.rows, TILE_K=tile.depth,
         )  # fmt: skip
         return
     if norm:
         if normed is None:
             normed = torch.empty_like(x, dtype=torch.bfloat16)
-        tile = tiles.rowwise(H)
-        launch(_norm_kernel, (T,), tile, x, gain, normed, eps, H=H, TILE_K=tile.depth)
+        row = launch.tile(tiles.norm, H)
+        launch(_norm_kernel, (T,), row, x, gain, normed, eps, H=H, TILE_K=row.depth)
         x = normed
-    tile = tiles.matmul(T, N, weight.format, launch.num_sms)
-    launch(
-        _matmul_kernel, (triton.cdiv(N, tile.rows), triton.cdiv(T, tile.tokens)), tile,
-        x, launch.packed(weight), out, scale, T,
-        N=N, H=H, ADD=add, TILE_N=tile.rows, TILE_T=tile.tokens, TILE_K=tile.depth,
-    )  # fmt: skip
+    if tile.form == "cublas":
+        wider = {} if out.dtype == x.dtype else {"out_dtype": out.dtype}
+        torch.addmm(out, x, weight.data.T, beta=int(add), alpha=scale, out=out, **wider)
+    elif tile.form == "fragments":
+        launch(
+            _fragments_kernel, grid, tile, x, launch.packed(weight), out, scale, T,
+            **sizes, DEPTH=tile.depth, W=tile.warps,
+            EVICT="evict_first" if T <= fragments.TOKENS else "",
+        )  # fmt: skip
+    else:
+        sums = out if tile.splits == 1 else x.new_empty(T, tile.splits, N, dtype=torch.float32)
+        launch(
+            _matmul_kernel, grid, tile, x, launch.packed(weight), sums, scale, T,
+            **sizes, SPLITS=tile.splits, TILE_N=tile.rows, TILE_T=tile.tokens, TILE_K=tile.depth,
+        )  # fmt: skip
+        if tile.splits > 1:
+            sum_partials(launch, out, sums, 1.0, add)

@@ -14,20 +14,16 @@ from torch import Tensor
 
 from warpdecode.kernels import tiles
 from warpdecode.kernels.dequant import scale_rows
-from warpdecode.kernels.launch import Launcher, wait
+from warpdecode.kernels.launch import Launcher, cdiv, release, wait
 from warpdecode.kernels.ops import Experts, Routing
-from warpdecode.kernels.partials import add_partials
 from warpdecode.kernels.products import (
     dot_rows,
-    dot_tile,
     load_inputs,
     load_rows,
     narrow,
     row_tile,
     swiglu,
-    swiglu_tile,
 )
-from warpdecode.kernels.routing import pairs_of
 
 
 @triton.jit
@@ -60,6 +56,7 @@ def _warp_down_kernel(
     TILE_N: tl.constexpr, TILE_K: tl.constexpr, EVICT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Program (t, j) owns TILE_N outputs of token t. It sums K experts, and writes once."""
+    release(PDL)
     t = tl.program_id(0)
     n, safe_n = row_tile(tl.program_id(1), H, TILE_N)
     rank = tl.arange(0, triton.next_power_of_2(K))[:, None]
@@ -73,46 +70,6 @@ def _warp_down_kernel(
     tl.store(x + t * H + n, residual + tl.sum(by_expert, 0), n < H)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
-def _warp_shared_gate_up_kernel(
-    hidden, gate_up, ids, gates, act, num_tokens, H: tl.constexpr, I: tl.constexpr, K: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """Program (i, j, e) owns TILE_N neurons of expert e, for each token of tile i that chose e."""
-    t, expert = tl.program_id(0) * TILE_T + tl.arange(0, TILE_T), tl.program_id(2)
-    n, safe_n = row_tile(tl.program_id(1), I, TILE_N)
-    wait(PDL)
-    pair, routed = pairs_of(ids, t, num_tokens, expert, K)
-    if tl.max(pair) >= 0:
-        rows = expert * 2 * I + safe_n
-        result = swiglu_tile(gate_up, rows, rows + I, hidden + t * H, routed, H, TILE_K)
-        result *= tl.load(gates + pair, routed, 0.0)[None, :]
-        mask = routed[None, :] & (n[:, None] < I)
-        tl.store(act + pair[None, :] * I + n[:, None], narrow(result, act), mask)
-
-
-@triton.jit(do_not_specialize=["num_tokens"])
-def _warp_shared_down_kernel(
-    act, down, ids, partials, num_tokens,
-    H: tl.constexpr, I: tl.constexpr, K: tl.constexpr, E: tl.constexpr, SPLITS: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """Program (i, j, s) owns TILE_N outputs of each token of tile i, over every SPLITS-th expert.
-
-    H / TILE_N programs could not fill the card, hence the split. partials is [T, SPLITS, H] fp32.
-    """
-    t, split = tl.program_id(0) * TILE_T + tl.arange(0, TILE_T), tl.program_id(2)
-    n, safe_n = row_tile(tl.program_id(1), H, TILE_N)
-    acc = tl.zeros((TILE_N, TILE_T), tl.float32)
-    wait(PDL)
-    for expert in range(split, E, SPLITS):
-        pair, routed = pairs_of(ids, t, num_tokens, expert, K)
-        if tl.max(pair) >= 0:
-            acc = dot_tile(acc, down, expert * H + safe_n, act + pair * I, routed, I, TILE_K)
-    mask = (t[None, :] < num_tokens) & (n[:, None] < H)
-    tl.store(partials + (t[None, :] * SPLITS + split) * H + n[:, None], acc, mask)
-
-
 def per_token(
     launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float
 ) -> None:
@@ -120,38 +77,15 @@ def per_token(
     (T, K), (_, H, I) = routing.ids.shape, experts.sizes
     act = routing.hidden.new_empty(T * K, I)
     evict = "evict_first" if T == 1 else ""  # A lone token's rows have no second reader.
-    tile = tiles.warp_gate_up(H, experts.gate_up.format)
+    tile = launch.tile(tiles.warp_gate_up, min(T, 2), H, experts.gate_up.format, launch.generation)
     launch(
-        _warp_gate_up_kernel, (T * K, triton.cdiv(I, tile.rows)), tile,
+        _warp_gate_up_kernel, (T * K, cdiv(I, tile.rows)), tile,
         routing.hidden, launch.packed(experts.gate_up), routing.ids, routing.gates, act,
         H=H, I=I, K=K, TILE_N=tile.rows, TILE_K=tile.depth, EVICT=evict,
     )  # fmt: skip
-    tile = tiles.warp_down(I, K, experts.down.format)
+    tile = launch.tile(tiles.warp_down, I, K, experts.down.format)
     launch(
-        _warp_down_kernel, (T, triton.cdiv(H, tile.rows)), tile,
+        _warp_down_kernel, (T, cdiv(H, tile.rows)), tile,
         act, launch.packed(experts.down), routing.ids, x, scale,
         H=H, I=I, K=K, TILE_N=tile.rows, TILE_K=tile.depth, EVICT=evict,
     )  # fmt: skip
-
-
-def shared_rows(
-    launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float
-) -> None:
-    """The form for many tokens: each row is read once for all of them, on tensor cores."""
-    (T, K), (E, H, I) = routing.ids.shape, experts.sizes
-    act = routing.hidden.new_empty(T * K, I)
-    tile = tiles.shared_gate_up(T, experts.gate_up.format)
-    launch(
-        _warp_shared_gate_up_kernel, (triton.cdiv(T, tile.tokens), triton.cdiv(I, tile.rows), E),
-        tile, routing.hidden, launch.packed(experts.gate_up), routing.ids, routing.gates, act, T,
-        H=H, I=I, K=K, TILE_N=tile.rows, TILE_T=tile.tokens, TILE_K=tile.depth,
-    )  # fmt: skip
-    tile = tiles.shared_down(T, H, E, experts.down.format, launch.num_sms)
-    partials = x.new_empty(T, tile.splits, H)
-    launch(
-        _warp_shared_down_kernel,
-        (triton.cdiv(T, tile.tokens), triton.cdiv(H, tile.rows), tile.splits),
-        tile, act, launch.packed(experts.down), routing.ids, partials, T, H=H, I=I, K=K, E=E,
-        SPLITS=tile.splits, TILE_N=tile.rows, TILE_T=tile.tokens, TILE_K=tile.depth,
-    )  # fmt: skip
-    add_partials(launch, x, partials, scale)

@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from warpdecode.kernels import tiles
-from warpdecode.kernels.launch import Launcher, wait
+from warpdecode.kernels.launch import Launcher, cdiv, wait
 from warpdecode.kernels.ops import Experts, Routing
-from warpdecode.kernels.partials import add_partials
+from warpdecode.kernels.partials import sum_partials
 from warpdecode.kernels.products import dot_tile, narrow, row_tile, swiglu_tile
 from warpdecode.kernels.routing import pairs_of
 
@@ -33,9 +33,9 @@ def _group_kernel(
 
 @triton.jit
 def _claim_tile(members, counts, num_tokens, E: tl.constexpr, TILE_T: tl.constexpr):
-    """Number every expert's tiles in a row, and return this program's: expert, pairs, live pairs.
+    """Number every expert's tiles in a row, and return this program's: expert, pairs, how many.
 
-    The grid is sized for the worst routing. A program past the last tile gets an expert >= E.
+    The grid is sized for the worst routing. A program past the last tile gets no pairs.
     """
     e = tl.arange(0, triton.next_power_of_2(E))
     sizes = tl.load(counts + e, e < E, 0)
@@ -43,45 +43,75 @@ def _claim_tile(members, counts, num_tokens, E: tl.constexpr, TILE_T: tl.constex
     before = tl.cumsum(num_tiles, 0) <= tl.program_id(1)
     expert = tl.sum(before.to(tl.int32))
     tile = tl.program_id(1) - tl.sum(tl.where(before, num_tiles, 0))
-    place = tile * TILE_T + tl.arange(0, TILE_T)
-    live = place < tl.sum(tl.where(e == expert, sizes, 0))
-    pair = tl.load(members + expert * num_tokens + place, live, 0)
-    return expert.to(tl.int64), pair.to(tl.int64), live
+    count = tl.sum(tl.where(e == expert, sizes, 0)) - tile * TILE_T
+    return expert.to(tl.int64), members + expert * num_tokens + tile * TILE_T, count
+
+
+@triton.jit
+def _gate_up_tile(
+    hidden, gate_up, gates, act, expert, pairs, count,
+    H: tl.constexpr, I: tl.constexpr, K: tl.constexpr,
+    TILE_N: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr,
+):  # fmt: skip
+    n, safe_n = row_tile(tl.program_id(0), I, TILE_N)
+    live = tl.arange(0, TILE_T) < count
+    pair, rows = (
+        tl.load(pairs + tl.arange(0, TILE_T), live, 0).to(tl.int64),
+        expert * 2 * I + safe_n,
+    )
+    result = swiglu_tile(gate_up, rows, rows + I, hidden + pair // K * H, live, H, TILE_K)
+    result *= tl.load(gates + pair)[None, :]
+    mask = live[None, :] & (n[:, None] < I)
+    tl.store(act + pair[None, :] * I + n[:, None], narrow(result, act), mask)
+
+
+@triton.jit
+def _down_tile(
+    act, down, partials, expert, pairs, count, H: tl.constexpr, I: tl.constexpr,
+    TILE_N: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr,
+):  # fmt: skip
+    n, safe_n = row_tile(tl.program_id(0), H, TILE_N)
+    live = tl.arange(0, TILE_T) < count
+    pair = tl.load(pairs + tl.arange(0, TILE_T), live, 0).to(tl.int64)
+    acc = dot_tile(down, expert * H + safe_n, act + pair * I, live, 0, 1, I, TILE_K)
+    mask = live[None, :] & (n[:, None] < H)
+    tl.store(partials + pair[None, :] * H + n[:, None], narrow(acc, partials), mask)
 
 
 @triton.jit(do_not_specialize=["gates", "num_tokens"])
 def _grouped_gate_up_kernel(
     hidden, gate_up, gates, members, counts, act, num_tokens,
     H: tl.constexpr, I: tl.constexpr, K: tl.constexpr, E: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
+    TILE_N: tl.constexpr, TILE_T: tl.constexpr, TAIL_T: tl.constexpr, TILE_K: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """Program (j, tile) owns TILE_N neurons of one expert, for TILE_T of its pairs."""
-    n, safe_n = row_tile(tl.program_id(0), I, TILE_N)
     wait(PDL)
-    expert, pair, live = _claim_tile(members, counts, num_tokens, E, TILE_T)
-    if expert < E:
-        rows = expert * 2 * I + safe_n
-        result = swiglu_tile(gate_up, rows, rows + I, hidden + pair // K * H, live, H, TILE_K)
-        result *= tl.load(gates + pair)[None, :]
-        mask = live[None, :] & (n[:, None] < I)
-        tl.store(act + pair[None, :] * I + n[:, None], narrow(result, act), mask)
+    expert, pairs, count = _claim_tile(members, counts, num_tokens, E, TILE_T)
+    if count > TAIL_T:
+        _gate_up_tile(
+            hidden, gate_up, gates, act, expert, pairs, count, H, I, K, TILE_N, TILE_T, TILE_K
+        )
+    elif TAIL_T > 0 and count > 0:
+        _gate_up_tile(
+            hidden, gate_up, gates, act, expert, pairs, count, H, I, K, TILE_N, TAIL_T, TILE_K
+        )
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _grouped_down_kernel(
     act, down, members, counts, partials, num_tokens,
     H: tl.constexpr, I: tl.constexpr, E: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
+    TILE_N: tl.constexpr, TILE_T: tl.constexpr, TAIL_T: tl.constexpr, TILE_K: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """Program (j, tile) owns TILE_N outputs of TILE_T pairs, in partials [T * K, H] bf16."""
-    n, safe_n = row_tile(tl.program_id(0), H, TILE_N)
     wait(PDL)
-    expert, pair, live = _claim_tile(members, counts, num_tokens, E, TILE_T)
-    if expert < E:
-        acc = tl.zeros((TILE_N, TILE_T), tl.float32)
-        acc = dot_tile(acc, down, expert * H + safe_n, act + pair * I, live, I, TILE_K)
-        mask = live[None, :] & (n[:, None] < H)
-        tl.store(partials + pair[None, :] * H + n[:, None], narrow(acc, partials), mask)
+    expert, pairs, count = _claim_tile(members, counts, num_tokens, E, TILE_T)
+    if count > TAIL_T:
+        _down_tile(act, down, partials, expert, pairs, count, H, I, TILE_N, TILE_T, TILE_K)
+    elif TAIL_T > 0 and count > 0:
+        _down_tile(act, down, partials, expert, pairs, count, H, I, TILE_N, TAIL_T, TILE_K)
 
 
 def grouped(launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float) -> None:
@@ -90,20 +120,22 @@ def grouped(launch: Launcher, x: Tensor, routing: Routing, experts: Experts, sca
     act, partials = routing.hidden.new_empty(T * K, I), routing.hidden.new_empty(T, K, H)
 
     def grid(tile: tiles.Tile, width: int) -> tuple[int, int]:
-        return triton.cdiv(width, tile.rows), T * K // tile.tokens + min(E, T * K)
+        return cdiv(width, tile.rows), T * K // tile.tokens + min(E, T * K)
 
-    tile = tiles.GROUP
+    group_size, tile = tiles.bucket(tiles.bucket(T) * K // E, 8, 512), tiles.GROUP
     launch(_group_kernel, (E,), tile, routing.ids, members, counts, T, K=K, TILE_T=tile.tokens)
-    tile = tiles.grouped_gate_up(T, K, E, experts.gate_up.format)
+    tile = launch.tile(tiles.grouped_gate_up, group_size, experts.gate_up.format)
     launch(
         _grouped_gate_up_kernel, grid(tile, I), tile,
         routing.hidden, launch.packed(experts.gate_up), routing.gates, members, counts, act, T,
-        H=H, I=I, K=K, E=E, TILE_N=tile.rows, TILE_T=tile.tokens, TILE_K=tile.depth,
+        H=H, I=I, K=K, E=E, TILE_N=tile.rows, TILE_T=tile.tokens, TAIL_T=tile.tail,
+        TILE_K=tile.depth,
     )  # fmt: skip
-    tile = tiles.grouped_down(T, K, E, experts.down.format)
+    tile = launch.tile(tiles.grouped_down, group_size, experts.down.format)
     launch(
         _grouped_down_kernel, grid(tile, H), tile,
         act, launch.packed(experts.down), members, counts, partials, T,
-        H=H, I=I, E=E, TILE_N=tile.rows, TILE_T=tile.tokens, TILE_K=tile.depth,
+        H=H, I=I, E=E, TILE_N=tile.rows, TILE_T=tile.tokens, TAIL_T=tile.tail,
+        TILE_K=tile.depth,
     )  # fmt: skip
-    add_partials(launch, x, partials, scale)
+    sum_partials(launch, x, partials, scale)

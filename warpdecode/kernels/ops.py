@@ -4,7 +4,7 @@ Shapes: T tokens, H hidden, I expert width, E experts, K experts per token, D he
 The residual stream `x` is FP32. Every other activation has the model's dtype.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -29,6 +29,10 @@ class Batch:
     num_live: Tensor  # [1] int32. Later rows pad a CUDA graph, and wake no expert of their own.
     num_decode: int  # The leading rows that decode. The rest are prefill.
     has_drafts: bool = False  # Whether a sequence may have several of the decoding rows.
+    prefills: tuple[range, ...] = ()  # Each prefilling sequence's positions, in the rows' order.
+
+    def rows(self, span: slice) -> "Batch":
+        return replace(self, positions=self.positions[span], slots=self.slots[span])
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +41,22 @@ class Norm:
 
     gain: Tensor
     eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class Rope:
+    """What q and k go through: their norms, if the model has them, and then the rotation."""
+
+    table: Tensor  # [positions, D] fp32: each position's cosines, then its sines.
+    norms: tuple[Norm, Norm] | None
+
+    @property
+    def gains(self) -> tuple[Tensor | None, Tensor | None]:
+        return (self.norms[0].gain, self.norms[1].gain) if self.norms else (None, None)
+
+    @property
+    def eps(self) -> float | None:
+        return self.norms[0].eps if self.norms else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,28 +112,28 @@ class Kernels(Protocol):
         """The kernel path, for the start-up log."""
 
     def norm_project(
-        self, x: Tensor, norm: Norm, weight: Weight, dtype: torch.dtype, scale: float = 1.0
+        self,
+        x: Tensor,
+        norm: Norm,
+        weight: Weight,
+        dtype: torch.dtype,
+        scale: float = 1.0,
+        upcoming: Weight | None = None,
     ) -> Tensor:
-        """Return `scale * norm(x) @ weight.T` as `dtype`."""
+        """Return `scale * norm(x) @ weight.T` as `dtype`. `upcoming` is a hint for the L2 cache."""
 
-    def project_add(self, x: Tensor, hidden: Tensor, weight: Weight, scale: float) -> None:
+    def project_add(
+        self,
+        x: Tensor,
+        hidden: Tensor,
+        weight: Weight,
+        scale: float,
+        upcoming: Weight | None = None,
+    ) -> None:
         """Add `scale * hidden @ weight.T` to x."""
 
-    def rope_and_cache(
-        self,
-        qkv: Tensor,
-        qk_norms: tuple[Norm, Norm] | None,
-        rotary: Tensor,
-        cache: Cache,
-        batch: Batch,
-    ) -> Tensor:
-        """Norm and rotate q and k, cache k and v, and return q as [T, heads, D].
-
-        `rotary` is [positions, D] fp32: each position's cosines, then its sines.
-        """
-
-    def attend(self, q: Tensor, cache: Cache, batch: Batch, scale: float) -> Tensor:
-        """Return causal attention over each row's own sequence, as [T, heads * D]."""
+    def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
+        """Cache k and v, and return causal attention within each sequence, as [T, heads * D]."""
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
         """Norm x and choose each row's experts."""
@@ -121,7 +141,7 @@ class Kernels(Protocol):
     def experts_add(
         self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float
     ) -> None:
-        """Add `scale` times each row's gated sum of its experts to x."""
+        """Add `scale` times each row's gated sum of its experts to x. Padding may get none."""
 
     def draw(self, logits: Tensor, draws: Draws, state: DrawState) -> Tensor:
         """Return each row's token or FAILED, as [R] int32, and record those that are accepted."""

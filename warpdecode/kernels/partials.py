@@ -1,31 +1,38 @@
-"""Adds a token's partial results to the residual stream, in a fixed order."""
+"""Sums a token's partial results, in a fixed order."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from warpdecode.kernels import tiles
-from warpdecode.kernels.launch import Launcher, wait
+from warpdecode.kernels.launch import Launcher, cdiv, release, wait
+from warpdecode.kernels.products import narrow
 
 
 @triton.jit
-def _add_partials_kernel(
-    x, partials, scale, H: tl.constexpr, PARTS: tl.constexpr, TILE_N: tl.constexpr,
-    PDL: tl.constexpr,
+def _sum_partials_kernel(
+    out, partials, scale, H: tl.constexpr, PARTS: tl.constexpr, ADD: tl.constexpr,
+    TILE_N: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program (t, j) owns TILE_N elements of x[t], for x [T, H] and partials [T, PARTS, H]."""
+    """Program (t, j) owns TILE_N elements of out[t], for out [T, H] and partials [T, PARTS, H]."""
+    release(PDL)
     t, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
     total = tl.zeros((TILE_N,), tl.float32)
     wait(PDL)
     for part in tl.static_range(PARTS):
         total += tl.load(partials + (t * PARTS + part) * H + n, n < H).to(tl.float32)
-    tl.store(x + t * H + n, tl.load(x + t * H + n, n < H) + scale * total, n < H)
+    total *= scale
+    if ADD:
+        total += tl.load(out + t * H + n, n < H)
+    tl.store(out + t * H + n, narrow(total, out), n < H)
 
 
-def add_partials(launch: Launcher, x: Tensor, partials: Tensor, scale: float) -> None:
+def sum_partials(
+    launch: Launcher, out: Tensor, partials: Tensor, scale: float, add: bool = True
+) -> None:
     T, num_parts, H = partials.shape
-    tile = tiles.ADD_PARTIALS
+    tile = launch.tile(tiles.sum_partials)
     launch(
-        _add_partials_kernel, (T, triton.cdiv(H, tile.rows)), tile,
-        x, partials, scale, H=H, PARTS=num_parts, TILE_N=tile.rows,
+        _sum_partials_kernel, (T, cdiv(H, tile.rows)), tile,
+        out, partials, scale, H=H, PARTS=num_parts, ADD=add, TILE_N=tile.rows,
     )  # fmt: skip

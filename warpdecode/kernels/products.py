@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 
 from warpdecode.kernels.dequant import (
+    INTERPRETED,
+    decode_bf16,
     decode_codes,
     decode_scales,
     in_groups,
@@ -17,8 +19,6 @@ from warpdecode.kernels.dequant import (
     scale_rows,
 )
 
-# Triton's interpreter, which runs the tests, has no BF16 arithmetic and truncates when it narrows.
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Adjacent columns that one thread multiplies. The same in every format, so that weights, scales and
 # inputs meet in the thread that loaded them, and not by way of shared memory.
 _RUN = tl.constexpr(8)
@@ -26,7 +26,7 @@ _RUN = tl.constexpr(8)
 
 @triton.jit
 def dot(a, b, acc):
-    if _INTERPRETED:
+    if INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, acc)
 
@@ -34,7 +34,7 @@ def dot(a, b, acc):
 @triton.jit
 def narrow(value, like):
     """Round an FP32 value to the nearest one of the type that `like` points to."""
-    if _INTERPRETED and like.dtype.element_ty != tl.float32:
+    if INTERPRETED and like.dtype.element_ty != tl.float32:
         DROPPED: tl.constexpr = 23 - like.dtype.element_ty.fp_mantissa_width
         bits = value.to(tl.uint32, bitcast=True)
         bits += 2 ** (DROPPED - 1) - 1 + ((bits >> DROPPED) & 1)
@@ -97,8 +97,8 @@ def _load_tokens(tokens, live, start, WIDTH: tl.constexpr, TILE_K: tl.constexpr)
 
 @triton.jit
 def _dot_decoded(weight, values, inputs, acc):
-    acc = dot(values.to(tl.bfloat16), inputs, acc)
-    if weight.HOPPER and not _INTERPRETED:
+    acc = dot(values, inputs, acc)
+    if weight.HOPPER and not INTERPRETED:
         # With an operand in registers, Triton 3.6 leaves the dot running into the next iteration,
         # and on an H100 the result then varies from run to run. Using it here makes it finish.
         acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, True, 1)
@@ -112,30 +112,39 @@ def _dot_slice(acc, weight, rows, inputs, start, WIDTH: tl.constexpr, TILE_K: tl
     if codes.dtype == tl.bfloat16:
         return dot(codes, inputs, acc)
     elif weight.scales is None:
-        return _dot_decoded(weight, decode_codes(weight, codes), inputs, acc)
+        return _dot_decoded(weight, decode_bf16(weight, codes, None), inputs, acc)
     elif weight.scales.dtype.element_ty == tl.float32:
         # BF16 cannot hold a value times such a scale. The slice is in one block: scale its sum.
-        sums = dot(decode_codes(weight, codes).to(tl.bfloat16), inputs, None)
+        tl.static_assert(weight.BLOCK_COLUMNS % TILE_K == 0)
+        sums = dot(decode_bf16(weight, codes, None), inputs, None)
         return acc + sums * load_scales(weight, rows, start, WIDTH, TILE_K, TILE_K)
     else:
-        BLOCK: tl.constexpr = weight.BLOCK_COLUMNS
-        scales = decode_scales(weight, load_scales(weight, rows, start, WIDTH, TILE_K, BLOCK))
-        values = in_groups(decode_codes(weight, codes), BLOCK) * scales[:, :, None]
-        # Exact: such a product has at most six significant bits, and BF16 holds eight.
-        return _dot_decoded(weight, values.reshape(rows.shape[0], TILE_K), inputs, acc)
+        scales = load_scales(weight, rows, start, WIDTH, TILE_K, TILE_K)
+        return _dot_decoded(weight, decode_bf16(weight, codes, scales), inputs, acc)
 
 
 @triton.jit
-def dot_tile(acc, weight, rows, tokens, live, WIDTH: tl.constexpr, TILE_K: tl.constexpr):
-    """Add to acc [rows, tokens] the dot product of each numbered row with each live token.
+def dot_tile(
+    weight,
+    rows,
+    tokens,
+    live,
+    split,
+    SPLITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_K: tl.constexpr,
+):
+    """Return [rows, tokens]: one split of the dot product of each numbered row with each token.
 
     `tokens` is a vector of pointers. A token that is not live is never read.
     """
-    sums = acc if weight.row_scales is None else tl.zeros_like(acc)
-    for start in range(0, WIDTH, TILE_K):
+    tl.static_assert(SPLITS == 1 or WIDTH % (SPLITS * TILE_K) == 0)
+    sums = tl.zeros((rows.shape[0], tokens.shape[0]), tl.float32)
+    for offset in range(0, WIDTH // SPLITS, TILE_K):
+        start = split * (WIDTH // SPLITS) + offset
         inputs = _load_tokens(tokens, live, start, WIDTH, TILE_K)
         sums = _dot_slice(sums, weight, rows, inputs, start, WIDTH, TILE_K)
-    return sums if weight.row_scales is None else acc + scale_rows(weight, rows[:, None], sums)
+    return scale_rows(weight, rows[:, None], sums)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warpdecode.kernels.draws import Draws, DrawState, draw
-from warpdecode.kernels.ops import Batch, Cache, Experts, Norm, Router, Routing
+from warpdecode.kernels.ops import Batch, Cache, Experts, Norm, Rope, Router, Routing
 from warpdecode.weights.weight import E4M3, Weight
 
 _QUERIES = 256  # Attended at a time, which bounds the memory for their scores.
@@ -39,27 +39,33 @@ class ReferenceKernels:
         return F.linear(hidden, matrix)
 
     def norm_project(
-        self, x: Tensor, norm: Norm, weight: Weight, dtype: torch.dtype, scale: float = 1.0
+        self,
+        x: Tensor,
+        norm: Norm,
+        weight: Weight,
+        dtype: torch.dtype,
+        scale: float = 1.0,
+        upcoming: Weight | None = None,
     ) -> Tensor:
         return self._project(_normed(x, norm), weight).to(dtype).mul_(scale)
 
-    def project_add(self, x: Tensor, hidden: Tensor, weight: Weight, scale: float) -> None:
+    def project_add(
+        self,
+        x: Tensor,
+        hidden: Tensor,
+        weight: Weight,
+        scale: float,
+        upcoming: Weight | None = None,
+    ) -> None:
         x.add_(self._project(hidden, weight), alpha=scale)
 
-    def rope_and_cache(
-        self,
-        qkv: Tensor,
-        qk_norms: tuple[Norm, Norm] | None,
-        rotary: Tensor,
-        cache: Cache,
-        batch: Batch,
-    ) -> Tensor:
+    def _rope_and_cache(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> Tensor:
         heads = qkv.float().unflatten(1, (-1, cache.entries.shape[2]))
         num_kv = len(cache.entries) // 2
         q, k, v = heads.split([heads.shape[1] - 2 * num_kv, num_kv, num_kv], dim=1)
-        if qk_norms:
-            q, k = _normed(q, qk_norms[0]), _normed(k, qk_norms[1])
-        cos, sin = rotary[batch.positions, None].chunk(2, dim=-1)
+        if rope.norms:
+            q, k = _normed(q, rope.norms[0]), _normed(k, rope.norms[1])
+        cos, sin = rope.table[batch.positions, None].chunk(2, dim=-1)
 
         def rotate(vectors: Tensor) -> Tensor:
             low, high = vectors.chunk(2, dim=-1)
@@ -70,9 +76,10 @@ class ReferenceKernels:
             entries = entries.clamp(-448, 448)
         locations = _locations(batch, batch.slots, batch.positions)
         cache.entries[:, locations] = entries.transpose(0, 1).to(cache.entries.dtype)
-        return rotate(q).to(self.dtype)
+        return rotate(q).to(qkv.dtype)
 
-    def attend(self, q: Tensor, cache: Cache, batch: Batch, scale: float) -> Tensor:
+    def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
+        q = self._rope_and_cache(qkv, rope, cache, batch)
         slots, counts = (t.tolist() for t in batch.slots.unique_consecutive(return_counts=True))
         outputs = []
         for slot, queries, positions in zip(

@@ -1,4 +1,4 @@
-"""The q and k norms, the rotary embedding and the KV write, in one kernel."""
+"""The q and k norms, the rotary embedding and the KV write."""
 
 import triton
 import triton.language as tl
@@ -6,13 +6,45 @@ from torch import Tensor
 
 from warpdecode.kernels import tiles
 from warpdecode.kernels.launch import Launcher, wait
-from warpdecode.kernels.ops import Batch, Cache, Norm
+from warpdecode.kernels.ops import Batch, Cache, Rope
 from warpdecode.kernels.products import narrow
 
 
 @triton.jit
-def _gains(q_gain, k_gain, d, is_q):
-    return tl.where(is_q, tl.load(q_gain + d).to(tl.float32), tl.load(k_gain + d).to(tl.float32))
+def _other_half(D: tl.constexpr):
+    d = tl.arange(0, D)[None, :]
+    return tl.max_contiguous(tl.multiple_of(d ^ (D // 2), [1, D // 2]), [1, D // 2])
+
+
+@triton.jit
+def load_turn(rotary, position, gain, D: tl.constexpr):
+    """Return the factors, [1, D], of each element of a head and of its partner, gains included."""
+    d = tl.arange(0, D)[None, :]
+    angles = rotary + position.to(tl.int64) * D + d % (D // 2)
+    own, other = tl.load(angles), tl.load(angles + D // 2) * tl.where(d < D // 2, -1.0, 1.0)
+    if gain is not None:
+        own *= tl.load(gain + d).to(tl.float32)
+        other *= tl.load(gain + _other_half(D)).to(tl.float32)
+    return own, other
+
+
+@triton.jit
+def turn_heads(heads, turn, eps):
+    """Load and rotate heads, from pointers [n, 1]. With an `eps`, they are normed first."""
+    own, other = turn
+    D: tl.constexpr = own.shape[1]
+    values = tl.load(heads + tl.arange(0, D)[None, :]).to(tl.float32)
+    turned = values * own + tl.load(heads + _other_half(D)).to(tl.float32) * other
+    if eps is not None:
+        turned *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / D + eps)
+    return turned
+
+
+@triton.jit
+def as_cached(values, scale, cache):
+    if cache.dtype.element_ty == tl.float8e4nv:
+        values = tl.clamp(values / scale, -448, 448, tl.PropagateNan.ALL)
+    return narrow(values, cache)
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "capacity", "table_width"])
@@ -20,65 +52,38 @@ def _rope_kernel(
     qkv, q_gain, k_gain, rotary, positions, slots, page_table, q, cache,
     eps, key_scale, value_scale, capacity, table_width,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    TILE_HEADS: tl.constexpr, PDL: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program (t, j) owns TILE_HEADS of token t's q, k and v heads, which lie in that order.
+    """Program (t, kv head) owns token t's q heads of that group, and its k and v.
 
     qkv [T, HEADS + 2 * KV_HEADS, D], q [T, HEADS, D], cache [2 * KV_HEADS, capacity, D].
     """
-    ALL: tl.constexpr = HEADS + 2 * KV_HEADS
-    t = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
-    d = tl.arange(0, D // 2)[None, :]
-    is_q, is_v, real = head < HEADS, head >= HEADS + KV_HEADS, head < ALL
-    position = tl.load(positions + t).to(tl.int64)
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    t, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    m, d = tl.arange(0, triton.next_power_of_2(GROUP))[:, None], tl.arange(0, D)[None, :]
+    position = tl.load(positions + t)
     page = tl.load(page_table + tl.load(slots + t).to(tl.int64) * table_width + position // PAGE)
-    cos, sin = tl.load(rotary + position * D + d), tl.load(rotary + position * D + D // 2 + d)
-    if q_gain is not None:
-        low_gain = _gains(q_gain, k_gain, d, is_q)
-        high_gain = _gains(q_gain, k_gain, D // 2 + d, is_q)
+    q_turn, k_turn = load_turn(rotary, position, q_gain, D), load_turn(rotary, position, k_gain, D)
+    heads, head = qkv + t * (HEADS + 2 * KV_HEADS) * D, kv_head * GROUP + tl.minimum(m, GROUP - 1)
+    own = heads + (HEADS + kv_head + tl.zeros((1, 1), tl.int32)) * D
     wait(PDL)
-    source = qkv + (t * ALL + head) * D + d
-    raw_low = tl.load(source, real, 0.0).to(tl.float32)
-    raw_high = tl.load(source + D // 2, real, 0.0).to(tl.float32)
-    low, high = raw_low, raw_high
-    if q_gain is not None:
-        factor = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / D + eps)
-        low, high = low * factor * low_gain, high * factor * high_gain
-    new_low = tl.where(is_v, raw_low, low * cos - high * sin)
-    new_high = tl.where(is_v, raw_high, high * cos + low * sin)
-    to_q = q + (t * HEADS + head) * D + d
-    tl.store(to_q, narrow(new_low, q), is_q)
-    tl.store(to_q + D // 2, narrow(new_high, q), is_q)
-    if cache.dtype.element_ty == tl.float8e4nv:
-        scale = tl.where(is_v, value_scale, key_scale)
-        new_low = tl.clamp(new_low / scale, -448, 448, tl.PropagateNan.ALL)
-        new_high = tl.clamp(new_high / scale, -448, 448, tl.PropagateNan.ALL)
-    location = page.to(tl.int64) * PAGE + position % PAGE
-    to_cache = cache + ((head - HEADS).to(tl.int64) * capacity + location) * D + d
-    tl.store(to_cache, narrow(new_low, cache), real & ~is_q)
-    tl.store(to_cache + D // 2, narrow(new_high, cache), real & ~is_q)
+    v = tl.load(own + KV_HEADS * D + d).to(tl.float32)
+    queries, k = turn_heads(heads + head * D, q_turn, eps), turn_heads(own, k_turn, eps)
+    tl.store(q + (t * HEADS + head) * D + d, narrow(queries, q), m < GROUP)
+    entry = cache + (page * PAGE + position % PAGE).to(tl.int64) * D + d
+    tl.store(entry + kv_head * capacity * D, as_cached(k, key_scale, cache))
+    tl.store(entry + (KV_HEADS + kv_head) * capacity * D, as_cached(v, value_scale, cache))
 
 
 def rope_and_cache(
-    launch: Launcher,
-    qkv: Tensor,
-    qk_norms: tuple[Norm, Norm] | None,
-    rotary: Tensor,
-    cache: Cache,
-    batch: Batch,
-) -> Tensor:
+    launch: Launcher, qkv: Tensor, turn: Rope, cache: Cache, batch: Batch, q: Tensor
+) -> None:
+    """Cache k and v, and write q."""
     num_cached_heads, capacity, D = cache.entries.shape
-    num_all = qkv.shape[1] // D
-    q = qkv.new_empty(len(qkv), num_all - num_cached_heads, D)
-    gains = (qk_norms[0].gain, qk_norms[1].gain) if qk_norms else (None, None)
-    eps = qk_norms[0].eps if qk_norms else 0.0
-    tile = tiles.ROPE
+    T, num_heads, num_kv = len(q), q.shape[1], num_cached_heads // 2
     launch(
-        _rope_kernel, (len(qkv), triton.cdiv(num_all, tile.rows)), tile,
-        qkv, *gains, rotary, batch.positions, batch.slots, batch.page_table, q, cache.entries,
-        eps, cache.scales.key, cache.scales.value, capacity, batch.page_table.shape[1],
-        HEADS=q.shape[1], KV_HEADS=num_cached_heads // 2, D=D, PAGE=batch.page_size,
-        TILE_HEADS=tile.rows,
+        _rope_kernel, (T, num_kv), launch.tile(tiles.rope, num_heads // num_kv),
+        qkv, *turn.gains, turn.table, batch.positions, batch.slots, batch.page_table, q,
+        cache.entries, turn.eps, cache.scales.key, cache.scales.value, capacity,
+        batch.page_table.shape[1], HEADS=num_heads, KV_HEADS=num_kv, D=D, PAGE=batch.page_size,
     )  # fmt: skip
-    return q

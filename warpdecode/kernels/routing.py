@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warpdecode.kernels import tiles
-from warpdecode.kernels.launch import Launcher, wait
+from warpdecode.kernels.launch import Launcher, release, wait
 from warpdecode.kernels.linear import project
 from warpdecode.kernels.ops import Batch, Norm, Router, Routing
 
@@ -20,6 +20,7 @@ def _top_k_kernel(
 
     A padding row copies the last live row's choice, so it wakes no further expert.
     """
+    release(PDL)
     t = tl.program_id(0)
     e = tl.arange(0, triton.next_power_of_2(E))
     rank = tl.arange(0, triton.next_power_of_2(K))
@@ -68,7 +69,8 @@ def route(launch: Launcher, x: Tensor, norm: Norm, router: Router, batch: Batch)
     routing = Routing(hidden, x.new_empty(T, K, dtype=torch.int32), x.new_empty(T, K))
     project(launch, x, router.weight, logits, norm=norm, normed=hidden)
     launch(
-        _top_k_kernel, (T,), tiles.TOP_K, logits, batch.num_live, routing.ids, routing.gates,
+        _top_k_kernel, (T,), launch.tile(tiles.top_k),
+        logits, batch.num_live, routing.ids, routing.gates,
         E=E, K=K, RENORMALIZE=router.renormalize,
     )  # fmt: skip
     return routing

@@ -1,11 +1,13 @@
-"""Chooses each kernel's tile from the shapes and the card's SM count. Swept on an H100.
+"""Rules that choose each kernel's tile from the shapes, the format and the card's SM count.
 
-A rule sees a token count only through the next power of two. So warming up each power of two
-compiles every variant, and a padded CUDA graph runs the same code as the unpadded step.
+A rule sees a token count only through `bucket`. So warming up each power of two compiles every
+variant, and a padded CUDA graph runs the same code as the unpadded step. The rules' constants were
+swept on an H100, and `warpdecode tune` replaces their choices with those that it measures.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from typing import Any, Literal
 
 import torch
 
@@ -16,43 +18,64 @@ from warpdecode.weights.weight import Format
 class Tile:
     rows: int = 1  # Weight rows, heads or queries that a program owns.
     depth: int = 1  # A slice of the axis that is summed over.
-    tokens: int = 1
+    tokens: int = 1  # In decode attention, those that load before the wait.
+    tail: int = 0  # A narrower tile of tokens, for the last few of a group.
     splits: int = 1  # Programs that share one sum.
     warps: int = 4
-    stages: int = 1  # Slices in flight, where shared memory allows.
+    stages: int = 1  # Slices in flight through shared memory.
     matrices: int = 1  # Gate and up are two.
+    early: bool = False  # Whether the next kernel may start before this one's inputs are ready.
+    ahead: int = 0  # MiB of weights to prefetch into L2.
+    # How it multiplies: whole rows on CUDA cores, `fragments`, tiles in shared memory, or cuBLAS.
+    form: Literal["rows", "fragments", "tiles", "cublas"] = "tiles"
 
-    @property
-    def stage_bytes(self) -> int:
-        return 2 * self.depth * (self.matrices * self.rows + self.tokens)
+    def within(self, shared_bytes: int) -> "Tile":
+        stage_bytes = 2 * self.depth * (self.matrices * self.rows + self.tokens)
+        return replace(self, stages=min(self.stages, max(shared_bytes // stage_bytes, 2)))
 
 
-ROPE = Tile(rows=4, warps=1)
-MERGE = Tile(warps=2)
-TOP_K = Tile(warps=1)
 GROUP = Tile(tokens=512, warps=8)
-ADD_PARTIALS = Tile(rows=512, warps=2)
+COPY_OUT = Tile(rows=32)
+FOLD = Tile(rows=16)
 
 
-def _power_of_two(n: int, low: int = 1, high: int = 2**30) -> int:
+def tile_name(rule: Callable[..., Tile], *args: Any) -> str:
+    words = (f"{a.name}/{a.block_columns}" if isinstance(a, Format) else str(a) for a in args)
+    return " ".join([rule.__name__, *words])
+
+
+def bucket(n: int, low: int = 1, high: int = 2**30) -> int:
     """Round n up to a power of two, then clamp it."""
     return min(max(1 << max(n - 1, 0).bit_length(), low), high)
 
 
+def _at_most(n: int, high: int) -> int:
+    """Round n down to a power of two, from 1 to `high`."""
+    return bucket(n + 1, 2, 2 * high) // 2
+
+
 def _slice_of(width: int, high: int) -> int:
     """The widest slice that divides a row, or for odd widths one that wastes little."""
-    return min(max(width & -width, _power_of_two(width // 8, 16)), high)
+    return min(max(width & -width, bucket(width // 8, 16)), high)
 
 
-def _in_registers(row_size: int, depth: int, per_thread: int, max_rows: int = 64) -> Tile:
+def _piece(width: int, format: Format, most_bytes: int) -> int:
+    """The columns that a warp loads at once: a multiple of 64 bytes, which wastes the least."""
+    unit = 512 // format.bits
+    count, most = -(-width // unit), min(most_bytes // 64, 512 // unit)
+    sizes = range(most, most // 2, -1) if count > most else [count]
+    return unit * min(sizes, key=lambda size: -count % size)
+
+
+def _in_registers(row_size: int, depth: int, per_thread: int) -> Tile:
     """A tile whose whole rows fit in registers, at about `per_thread` values for each thread."""
-    warps = _power_of_two(row_size // (32 * 96), 4, 16)
-    rows = _power_of_two(32 * warps * per_thread // row_size + 1) // 2
-    return Tile(rows=min(max(rows, 1), max_rows), depth=depth, warps=warps)
+    warps = bucket(row_size // (32 * 96), 4, 16)
+    rows = _at_most(32 * warps * per_thread // row_size, 64)
+    return Tile(rows=rows, depth=depth, warps=warps, form="rows")
 
 
 def _for_format(tile: Tile, format: Format) -> Tile:
-    """Fit a tensor-core tile to a packed format, whose decoding takes registers too."""
+    """Fit a tile in shared memory to a packed format, whose decoding takes registers too."""
     if format.bits == 16:
         return tile
     if tile.matrices == 2:
@@ -65,107 +88,142 @@ def _for_format(tile: Tile, format: Format) -> Tile:
     return tile if tile.tokens > 64 else replace(tile, depth=max(tile.depth, 128))
 
 
-def max_matvec_tokens(format: Format) -> int:
-    """Past this, a dense projection is faster on tensor cores."""
-    return 4 if format.bits == 16 else 8
+def norm(width: int) -> Tile:
+    return replace(_in_registers(width, _slice_of(width, 4096), 1), early=True)
 
 
-def max_per_token_tokens(format: Format) -> int:
-    """Past this, decoding each row once for all tokens beats reading it again from L2."""
-    return 16 if format.bits == 16 else 8
+def rope(group: int) -> Tile:
+    return Tile(warps=bucket(group // 8, 1, 8))
 
 
-@cache
-def rowwise(width: int) -> Tile:
-    return _in_registers(width, _slice_of(width, 4096), 1)
+def top_k() -> Tile:
+    return Tile(warps=1, early=True)
 
 
-@cache
-def matvec(num_rows: int, width: int, num_sms: int) -> Tile:
-    rows_for_each_sm = _power_of_two(num_rows // num_sms, 1, 64)
-    return _in_registers(width, _slice_of(width, 4096), 64, rows_for_each_sm)
+def sum_partials() -> Tile:
+    return Tile(rows=512, warps=2, early=True)
 
 
-@cache
-def matmul(num_tokens: int, num_rows: int, format: Format, num_sms: int) -> Tile:
-    padded, tokens = _power_of_two(num_tokens, 16), _power_of_two(num_tokens, 16, 128)
-    if num_rows * padded // tokens >= 96 * num_sms:
+def projection(num_tokens: int, num_rows: int, width: int, format: Format, num_sms: int) -> Tile:
+    is_router = num_rows <= 2 * num_sms
+    if num_tokens == 1 or (is_router and num_tokens <= 8):
+        tile = _in_registers(width, _slice_of(width, 4096), 64 if format.bits == 16 else 128)
+        rows = min(max(tile.rows, 2), bucket(num_rows // num_sms))
+        return replace(tile, rows=rows, early=is_router, ahead=4)
+    if num_tokens <= (128 if is_router else 16):
+        warps = 4 if num_rows >= 32 * num_sms else 8
+        at_once = (
+            warps == 8 and width <= 4096
+        )  # With no second round, a piece may be twice as wide.
+        depth = _piece(-(-width // warps), format, 512 if at_once else 256)
+        return Tile(rows=16, tokens=8, depth=depth, warps=warps, form="fragments")
+    if format.bits == 16 and num_tokens > 128 and num_rows * width >= 2**20 and not is_router:
+        return Tile(form="cublas")
+    return _matmul(num_tokens, num_rows, width, format, num_sms)
+
+
+def _matmul(num_tokens: int, num_rows: int, width: int, format: Format, num_sms: int) -> Tile:
+    tokens = min(num_tokens, 128)
+    if num_rows * num_tokens // tokens >= (96 if tokens > 64 else 256) * num_sms:
         rows = 128 if num_rows % 16 == 0 else 64  # Unaligned stores take more registers.
         tile = Tile(rows, depth=64, tokens=tokens, warps=8 if tokens > 64 else 4, stages=3)
         return _for_format(tile, format)
-    while tokens > 16 and num_rows * padded // tokens < 24 * num_sms:
-        tokens //= 2  # Too few programs to keep memory busy.
-    tile = Tile(rows=64, depth=min(8192 // tokens, 256), tokens=tokens, stages=4)
-    if format.bits < 16 and num_rows * padded // tokens < 36 * num_sms:
-        tile = replace(tile, rows=32)  # Decoding is work that more SMs can share.
-    return _for_format(tile, format)
+    tokens = min(tokens, 32 if num_rows % 64 else 64)
+    tile = _for_format(Tile(rows=64, depth=128, tokens=tokens, stages=3), format)
+    programs = -(-num_rows // tile.rows) * (num_tokens // tile.tokens)
+    slices = width // tile.depth if width % tile.depth == 0 else 1
+    splits = _at_most(4 * num_sms // programs, min(slices & -slices, 8))
+    return replace(tile, splits=splits)
 
 
-@cache
-def prefill_attention(generation: int, cache_itemsize: int) -> Tile:
+def rows_attention(
+    num_tokens: int, num_kv_heads: int, group: int, itemsize: int, generation: int, num_sms: int
+) -> Tile:
+    splits = _at_most(num_sms // (num_kv_heads * -(-num_tokens * group // 128)), 32)
     # The wide slice only just fits in Hopper's registers. It spills elsewhere, and for FP8.
-    depth = 128 if generation == 9 and cache_itemsize == 2 else 64
-    return Tile(rows=128, depth=depth, warps=8, stages=3)
+    depth = 128 if generation == 9 and itemsize == 2 and splits == 1 else 64
+    return Tile(rows=128, depth=depth, splits=splits, warps=8, stages=5 if depth == 128 else 3)
 
 
-@cache
-def decode_attention(num_tokens: int, num_kv_heads: int, group: int, num_sms: int) -> Tile:
+def token_attention(
+    num_tokens: int, num_kv_heads: int, group: int, itemsize: int, num_sms: int
+) -> Tile:
     # At least 8 splits, or one long context among short ones would hold up the whole batch.
-    splits = _power_of_two(3 * num_sms // (_power_of_two(num_tokens) * num_kv_heads), 8, 64)
-    return Tile(rows=_power_of_two(group, 16), depth=64, splits=splits, stages=2)
+    splits = bucket(3 * num_sms // (num_tokens * num_kv_heads), 8, 64)
+    # A few short contexts must spread over the whole card, and widening FP8 takes registers.
+    first = 32 if num_tokens <= 8 or itemsize == 1 else 64
+    return Tile(rows=bucket(group, 16), tokens=first, depth=64, splits=splits, stages=2, early=True)
 
 
-@cache
-def warp_gate_up(hidden_size: int, format: Format) -> Tile:
+def merge(num_splits: int, head_dim: int) -> Tile:
+    return Tile(depth=min(head_dim, bucket(1024 // num_splits, 16)), warps=1, early=True)
+
+
+def warp_form(num_tokens: int, width: int, format: Format) -> Tile:
+    """Past a few tokens, decoding each row once for all of them beats reading it again from L2."""
+    few = num_tokens <= (4 if format.bits == 4 else 8)
+    return Tile(form="rows" if few or width % 8 else "fragments")
+
+
+def warp_gate_up(num_tokens: int, hidden_size: int, format: Format, generation: int) -> Tile:
+    if format.bits == 16 and num_tokens == 1 and hidden_size <= 2048 and generation == 9:
+        # A lone warp needs no barrier. On Blackwell this one spills.
+        return Tile(rows=4, depth=_slice_of(hidden_size, 512), warps=1, form="rows")
     if format.bits == 16:
         return _in_registers(2 * hidden_size, _slice_of(hidden_size, 2048), 64)
-    warps = _power_of_two(hidden_size // 2048, 1, 16)  # Packed rows fit in fewer, so sum less.
-    return Tile(rows=2, depth=_slice_of(hidden_size, 512 * warps), warps=warps)
+    warps = bucket(hidden_size // 2048, 1, 16)  # Packed rows fit in fewer, so sum less.
+    return Tile(rows=2, depth=_slice_of(hidden_size, 512 * warps), warps=warps, form="rows")
 
 
-@cache
 def warp_down(width: int, top_k: int, format: Format) -> Tile:
-    tile = _in_registers(_power_of_two(top_k) * width, _slice_of(width, 256), 96)
+    tile = _in_registers(bucket(top_k) * width, _slice_of(width, 256), 96)
     if format.bits < 16 and tile.warps == 4:
         return replace(tile, rows=2 * tile.rows, warps=8)
     return tile
 
 
-@cache
-def shared_gate_up(num_tokens: int, format: Format) -> Tile:
-    tokens = _power_of_two(num_tokens, 16, 128)
-    depth, warps = 64 if tokens > 32 else 128, 8 if tokens > 64 else 4
-    tile = Tile(rows=64, depth=depth, tokens=tokens, warps=warps, stages=3, matrices=2)
-    return _for_format(tile, format)
+def roster(num_tokens: int) -> Tile:
+    return Tile(tokens=bucket(num_tokens, 8, 64), warps=8 if num_tokens > 32 else 4)
 
 
-@cache
+def shared_gate_up(num_tokens: int, hidden_size: int, format: Format) -> Tile:
+    depth = _piece(-(-hidden_size // 4), format, 128 if format.bits == 4 else 256)
+    return Tile(depth=depth, form="fragments")
+
+
 def shared_down(
-    num_tokens: int, hidden_size: int, num_experts: int, format: Format, num_sms: int
+    num_tokens: int, hidden_size: int, width: int, format: Format, num_sms: int
 ) -> Tile:
-    tokens = _power_of_two(num_tokens, 16, 128)
-    programs = num_sms * (2 if format.bits < 16 and tokens <= 32 else 1)
-    splits = _power_of_two(programs * 64 // hidden_size + 1, 1, min(num_experts, 16))
-    depth, stages = (64, 4) if tokens > 64 else (128, 3)
-    tile = Tile(rows=64, depth=depth, tokens=tokens, splits=splits, stages=stages)
-    return _for_format(tile, format)
+    """All programs should fit on the card at once: three to an SM with wide pieces, or four."""
+    programs = -(-hidden_size // 16)
+    splits = 3 * num_sms // programs
+    has_room = format.bits == 16 or (format.bits == 8 and num_tokens <= 32)
+    is_wide = has_room and splits * programs >= 2.5 * num_sms
+    splits = min(max(splits if is_wide else 4 * num_sms // programs, 1), 8)
+    return Tile(
+        depth=_piece(width, format, 256 if is_wide else 128), splits=splits, form="fragments"
+    )
 
 
-def _group_size(num_tokens: int, top_k: int, num_experts: int) -> int:
+def _group_size(mean: int) -> int:
     """A token tile that holds an average expert's whole group, with room for uneven routing."""
-    mean = _power_of_two(num_tokens) * top_k // num_experts
     return 16 if mean <= 8 else 64 if mean <= 64 else 128
 
 
-@cache
-def grouped_gate_up(num_tokens: int, top_k: int, num_experts: int, format: Format) -> Tile:
-    tokens = _group_size(num_tokens, top_k, num_experts)
+def _grouped(tile: Tile, format: Format) -> Tile:
+    """Packed weights leave the tensor cores no time to spare for padding."""
+    tail = 32 if format.bits < 16 and tile.tokens > 32 else 0
+    return replace(_for_format(tile, format), tail=tail)
+
+
+def grouped_gate_up(mean_group: int, format: Format) -> Tile:
+    tokens = _group_size(mean_group)
     tile = Tile(rows=64, depth=64, tokens=tokens, stages=3 if tokens == 128 else 4, matrices=2)
-    return _for_format(tile, format)
+    return _grouped(tile, format)
 
 
-@cache
-def grouped_down(num_tokens: int, top_k: int, num_experts: int, format: Format) -> Tile:
-    tokens = _group_size(num_tokens, top_k, num_experts)
-    tile = Tile(rows=128, depth=64, tokens=tokens, warps=8 if tokens == 128 else 4, stages=3)
-    return _for_format(tile, format)
+def grouped_down(mean_group: int, format: Format) -> Tile:
+    tokens = _group_size(mean_group)
+    rows = 64 if format.bits < 16 and tokens < 128 else 128
+    tile = Tile(rows, depth=64, tokens=tokens, warps=8 if tokens == 128 else 4, stages=3)
+    return _grouped(tile, format)

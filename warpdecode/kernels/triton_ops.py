@@ -1,19 +1,29 @@
 """The Triton implementation of the ops. Activations are BF16, and all tensors contiguous."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import torch
 import triton
 from torch import Tensor
 from triton.errors import TritonError
 
-from warpdecode.kernels import attention, linear, moe_decode, moe_prefill, rope, routing, tiles
+from warpdecode.kernels import (
+    attention,
+    linear,
+    moe_decode,
+    moe_prefill,
+    moe_shared,
+    routing,
+    tiles,
+)
 from warpdecode.kernels.dequant import decode_every_byte
 from warpdecode.kernels.draws import Draws, DrawState
 from warpdecode.kernels.launch import Launcher
-from warpdecode.kernels.ops import Batch, Cache, Experts, Norm, Router, Routing
+from warpdecode.kernels.ops import Batch, Cache, Experts, Norm, Rope, Router, Routing
 from warpdecode.kernels.sampling import draw
+from warpdecode.kernels.tuned import load_tuned, tuned_path
 from warpdecode.options import MoeKernel
 from warpdecode.weights.weight import Weight
 
@@ -35,35 +45,42 @@ class TritonKernels:
             generation=capability[0],
             pdl=capability >= (9, 0),
             native_fp4=capability >= (10, 0) and native_fp4_works(device),
+            tuned=load_tuned(tuned_path(torch.cuda.get_device_name(device))),
         )
         return cls(launch, moe_kernel)
+
+    def with_tiles(self, tuned: Mapping[str, tiles.Tile]) -> "TritonKernels":
+        return replace(self, launch=replace(self.launch, tuned=tuned))
 
     @property
     def name(self) -> str:
         return "Triton, warp decode" if self.moe_kernel == "warp" else "Triton, grouped experts"
 
     def norm_project(
-        self, x: Tensor, norm: Norm, weight: Weight, dtype: torch.dtype, scale: float = 1.0
+        self,
+        x: Tensor,
+        norm: Norm,
+        weight: Weight,
+        dtype: torch.dtype,
+        scale: float = 1.0,
+        upcoming: Weight | None = None,
     ) -> Tensor:
         out = x.new_empty(len(x), weight.shape[0], dtype=dtype)
-        linear.project(self.launch, x, weight, out, scale, norm)
+        linear.project(self.launch, x, weight, out, scale, norm, upcoming=upcoming)
         return out
 
-    def project_add(self, x: Tensor, hidden: Tensor, weight: Weight, scale: float) -> None:
-        linear.project(self.launch, hidden, weight, x, scale, add=True)
-
-    def rope_and_cache(
+    def project_add(
         self,
-        qkv: Tensor,
-        qk_norms: tuple[Norm, Norm] | None,
-        rotary: Tensor,
-        cache: Cache,
-        batch: Batch,
-    ) -> Tensor:
-        return rope.rope_and_cache(self.launch, qkv, qk_norms, rotary, cache, batch)
+        x: Tensor,
+        hidden: Tensor,
+        weight: Weight,
+        scale: float,
+        upcoming: Weight | None = None,
+    ) -> None:
+        linear.project(self.launch, hidden, weight, x, scale, add=True, upcoming=upcoming)
 
-    def attend(self, q: Tensor, cache: Cache, batch: Batch, scale: float) -> Tensor:
-        return attention.attend(self.launch, q, cache, batch, scale)
+    def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
+        return attention.attend(self.launch, qkv, rope, cache, batch, scale)
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
         return routing.route(self.launch, x, norm, router, batch)
@@ -72,13 +89,19 @@ class TritonKernels:
         self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float
     ) -> None:
         num_warp = batch.num_decode if self.moe_kernel == "warp" else 0
-        few = num_warp <= tiles.max_per_token_tokens(experts.gate_up.format)
-        for form, span in (
-            (moe_decode.per_token if few else moe_decode.shared_rows, slice(0, num_warp)),
-            (moe_prefill.grouped, slice(num_warp, len(x))),
-        ):
-            if span.start < span.stop:
-                form(self.launch, x[span], routing.rows(span), experts, scale)
+        if num_warp < len(x):
+            rest = slice(num_warp, None)
+            rows = (x[rest], routing.rows(rest)) if num_warp else (x, routing)
+            moe_prefill.grouped(self.launch, *rows, experts, scale)
+        if num_warp:
+            args = (self.launch, x[:num_warp], routing.rows(slice(num_warp)), experts, scale)
+            tile = self.launch.tile(
+                tiles.warp_form, tiles.bucket(num_warp), experts.sizes[2], experts.down.format
+            )
+            if tile.form == "rows":
+                moe_decode.per_token(*args)
+            else:
+                moe_shared.shared_rows(*args, batch.num_live)
 
     def draw(self, logits: Tensor, draws: Draws, state: DrawState) -> Tensor:
         return draw(self.launch, logits, draws, state)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from warpdecode.kernels.ops import Batch, Cache, Experts, Kernels, KvScales, Norm, Router
+from warpdecode.kernels.ops import Batch, Cache, Experts, Kernels, KvScales, Norm, Rope, Router
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.parallel import ALONE, Rank
 from warpdecode.weights.weight import E4M3, Weight
@@ -62,14 +62,16 @@ class Transformer:
         x = self.weights.embedding.index_select(0, ids).float()
         if config.embedding_scale != 1:
             x *= config.embedding_scale
-        for layer, entries in zip(self.weights.layers, cache, strict=True):
+        layers = self.weights.layers
+        upcoming = [layer.qkv[0] for layer in layers[1:]] + [self.weights.head]
+        for layer, entries, next_weight in zip(layers, cache, upcoming, strict=True):
             kv = Cache(entries, layer.kv_scales) if self.fp8_cache else Cache(entries)
-            parts = [kernels.norm_project(x, layer.attention_norm, w, dtype) for w in layer.qkv]
+            norm, rope = layer.attention_norm, Rope(self.rotary, layer.qk_norms)
+            parts = [kernels.norm_project(x, norm, w, dtype, 1.0, layer.output) for w in layer.qkv]
             qkv = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-            q = kernels.rope_and_cache(qkv, layer.qk_norms, self.rotary, kv, batch)
-            attended = kernels.attend(q, kv, batch, config.attention_scale)
+            attended = kernels.attend(qkv, rope, kv, batch, config.attention_scale)
             rank.start_sum(x)
-            kernels.project_add(x, attended, layer.output, config.residual_scale)
+            kernels.project_add(x, attended, layer.output, config.residual_scale, next_weight)
             rank.finish_sum(x)
             routing = kernels.route(x, layer.moe_norm, layer.router, batch)
             rank.start_sum(x)

@@ -1,0 +1,152 @@
+"""Attention for a long prefill, through cuDNN, which is half as fast again as our own kernel.
+
+cuDNN reads no pages, and takes 50 ms to plan each new shape. So the context is copied out in blocks
+of a few fixed sizes, which start-up has planned, and their results are folded together. The last
+block is causal: it holds the rows themselves, and the end of their prefix.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from warpdecode.kernels import rope, tiles
+from warpdecode.kernels.launch import Launcher, cdiv, wait
+from warpdecode.kernels.ops import Batch, Cache, Rope
+from warpdecode.kernels.products import narrow
+
+_UNIT = 1024
+_QUERY_UNITS, _PREFIX_UNITS = (8, 4, 1), (8, 2)
+
+
+@triton.jit(do_not_specialize=["slots", "start", "end", "capacity", "table_width"])
+def _copy_out_kernel(
+    cache, slots, page_table, block, start, end, capacity, table_width,
+    D: tl.constexpr, PAGE: tl.constexpr, TILE_KV: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Program (j, head) fills a tile of block [2 * KV heads, size, D], with zeros from `end` on."""
+    i, d = tl.program_id(0) * TILE_KV + tl.arange(0, TILE_KV)[:, None], tl.arange(0, D)[None, :]
+    n, head = start + i, tl.program_id(1).to(tl.int64)
+    page = tl.load(page_table + tl.load(slots).to(tl.int64) * table_width + n // PAGE, n < end, 0)
+    wait(PDL)
+    entries = tl.load(cache + (head * capacity + page * PAGE + n % PAGE) * D + d, n < end, 0.0)
+    size = tl.num_programs(0) * TILE_KV
+    tl.store(block + (head * size + i) * D + d, entries.to(tl.float32).to(tl.bfloat16))
+
+
+@triton.jit(
+    do_not_specialize=["logs", "log_total", "num_rows", "logs_stride", "is_first", "is_last"]
+)
+def _fold_kernel(
+    part, logs, total, log_total, out, value_scale, num_rows, logs_stride, is_first, is_last,
+    HEADS: tl.constexpr, D: tl.constexpr, TILE_M: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Fold a block's result into the running one, or if it is the last, both into `out`.
+
+    part, total and out are [T * HEADS, D], logs [HEADS, T] and log_total [T * HEADS].
+    """
+    row = tl.program_id(0) * TILE_M + tl.arange(0, TILE_M)[:, None]
+    at, live = row.to(tl.int64) * D + tl.arange(0, D)[None, :], row < num_rows
+    wait(PDL)
+    result = tl.load(part + at, live).to(tl.float32)
+    log = tl.load(logs + row % HEADS * logs_stride + row // HEADS, live)
+    if is_first == 0:
+        earlier = tl.load(log_total + row, live)
+        share = tl.sigmoid(log - earlier)
+        result = share * result + (1 - share) * tl.load(total + at, live)
+        log = tl.maximum(log, earlier) + tl.log(1 + tl.exp(-tl.abs(log - earlier)))
+    if is_last == 1:
+        tl.store(out + at, narrow(result * value_scale, out), live)
+    else:
+        tl.debug_barrier()  # Other threads read the log total too.
+        tl.store(total + at, result, live)
+        tl.store(log_total + row, log, live)
+
+
+def suits(launch: Launcher, positions: range, head_dim: int) -> bool:
+    """With less work than this, the copies and the padding would cost what cuDNN saves."""
+    enough = len(positions) >= _UNIT and len(positions) * positions.stop >= 8 * _UNIT**2
+    return enough and head_dim >= 64 and launch.generation >= 9
+
+
+def plan(launch: Launcher, max_rows: int, num_heads: int, cache: Tensor) -> None:
+    """Run each shape that a step of up to `max_rows` can need. cuDNN's plans are per thread."""
+    num_cached_heads, _, D = cache.shape
+    if not suits(launch, range(8 * _UNIT, 8 * _UNIT + max_rows), D):
+        return
+    shapes = [(q, kv, False) for q in _QUERY_UNITS for kv in _PREFIX_UNITS]
+    shapes = [shape for shape in shapes if shape[0] <= cdiv(max_rows, _UNIT)]
+    shapes += [(n, n, True) for n in range(1, cdiv(max_rows, _UNIT) + _PREFIX_UNITS[-1] + 1)]
+    for num_queries, num_keys, causal in shapes:
+        q = cache.new_zeros(num_queries * _UNIT, num_heads, D, dtype=torch.bfloat16)
+        _attend_block(q, q.new_zeros(num_cached_heads, num_keys * _UNIT, D), causal, 1.0)
+
+
+def attend(
+    positions: range,
+    launch: Launcher,
+    qkv: Tensor,
+    turn: Rope,
+    cache: Cache,
+    batch: Batch,
+    scale: float,
+    out: Tensor,
+) -> Tensor:
+    T, num_heads, D = out.shape
+    lead = positions.start % (_PREFIX_UNITS[-1] * _UNIT)  # Padding rows, for the prefix's end.
+    prefix, padded = positions.start - lead, cdiv(T, _UNIT) * _UNIT
+    causal = cdiv(lead + T, _UNIT) * _UNIT
+    q = qkv.new_empty(max(causal, lead + padded), num_heads, D)  # A row's junk stays in that row.
+    rope.rope_and_cache(launch, qkv, turn, cache, batch, q[lead : lead + T])
+    total = out.new_empty(out.shape, dtype=torch.float32)
+    log_total = total.new_empty(T, num_heads)
+
+    def copy_out(start: int, size: int) -> Tensor:
+        block, tile = q.new_empty(len(cache.entries), size, D), tiles.COPY_OUT
+        launch(
+            _copy_out_kernel, (size // tile.rows, len(block)), tile,
+            cache.entries, batch.slots, batch.page_table, block, start, positions.stop,
+            cache.entries.shape[1], batch.page_table.shape[1],
+            D=D, PAGE=batch.page_size, TILE_KV=tile.rows,
+        )  # fmt: skip
+        return block
+
+    def fold(part: Tensor, logs: Tensor, first_row: int, start: int) -> None:
+        num_rows, tile = min(len(part), T - first_row) * num_heads, tiles.FOLD
+        launch(
+            _fold_kernel, (cdiv(num_rows, tile.rows),), tile,
+            part, logs, total[first_row:], log_total[first_row:], out[first_row:],
+            cache.scales.value, num_rows, logs.stride(0), int(start == 0), int(start == prefix),
+            HEADS=num_heads, D=D, TILE_M=tile.rows,
+        )  # fmt: skip
+
+    for start, size in _blocks(prefix, _PREFIX_UNITS):
+        block = copy_out(start, size)
+        for row, count in _blocks(padded, _QUERY_UNITS):
+            fold(*_attend_block(q[lead + row :][:count], block, False, scale), row, start)
+    part, logs = _attend_block(q[:causal], copy_out(prefix, causal), True, scale)
+    if not prefix and cache.scales.value == 1:
+        return part[lead : lead + T]
+    fold(part[lead:], logs[:, lead:], 0, prefix)
+    return out
+
+
+def _blocks(length: int, units: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    """Cover a length with as few blocks as possible, and return each one's start and size."""
+    start = 0
+    for size in (count * _UNIT for count in units):
+        while start + size <= length:
+            yield start, size
+            start += size
+
+
+def _attend_block(q: Tensor, block: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    """Return the result, laid out like q, and the natural logs of its totals, [heads, T]."""
+    keys, values = block[None].chunk(2, dim=1)
+    part, logs, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        q.transpose(0, 1)[None], keys, values, None, True, 0.0, causal, scale=scale * math.log(2)
+    )
+    return part[0].transpose(0, 1).contiguous(), logs.reshape(q.shape[1], len(q))

@@ -1,0 +1,77 @@
+"""The online softmax over a paged context, inside the attention kernels. It works in base 2."""
+
+import triton
+import triton.language as tl
+
+from warpdecode.kernels.products import dot, narrow
+
+
+@triton.jit
+def context_of(q, cache, page_table, slot, kv_head, capacity, table_width, KV_HEADS, D):
+    """Return pointers to the queries, one head's keys and values, and one sequence's pages."""
+    keys = cache + kv_head.to(tl.int64) * capacity * D
+    values = cache + (KV_HEADS + kv_head).to(tl.int64) * capacity * D
+    return q, keys, values, page_table + slot.to(tl.int64) * table_width
+
+
+@triton.jit
+def empty_state(TILE_M: tl.constexpr, D: tl.constexpr):
+    peak = tl.full((TILE_M,), -1e30, tl.float32)  # Finite, so a row that sees nothing stays so.
+    return tl.zeros((TILE_M, D), tl.float32), peak, tl.zeros((TILE_M,), tl.float32)
+
+
+@triton.jit
+def load_entries(
+    context, first, end,
+    D: tl.constexpr, PAGE: tl.constexpr, TILE_KV: tl.constexpr, MASKED: tl.constexpr,
+    EVICT: tl.constexpr,
+):  # fmt: skip
+    """Return a tile's positions, keys and values. Unless MASKED, it lies wholly before `end`."""
+    _, keys, values, pages = context
+    n = first + tl.arange(0, TILE_KV)
+    page = tl.load(pages + n // PAGE, n < end, 0)
+    at = (page * PAGE + n % PAGE).to(tl.int64)[:, None] * D + tl.arange(0, D)[None, :]
+    if MASKED:  # Unwritten entries may hold NaN, which a zero weight would not cancel.
+        k = tl.load(keys + at, n[:, None] < end, 0.0, eviction_policy=EVICT)
+        v = tl.load(values + at, n[:, None] < end, 0.0, eviction_policy=EVICT)
+    else:
+        k, v = tl.load(keys + at), tl.load(values + at)
+    return n, k, v
+
+
+@triton.jit
+def absorb_entries(state, queries, last_seen, context, entries, scale, MASKED: tl.constexpr):
+    """Fold one tile in. If MASKED, each query sees the positions up to its `last_seen`."""
+    acc, peak, total = state
+    n, k, v = entries
+    if k.dtype == tl.float8e4nv:
+        k, v = k.to(tl.float16).to(tl.bfloat16), v.to(tl.float16).to(tl.bfloat16)
+    scores = dot(queries, tl.trans(k), None)
+    if MASKED:
+        scores = tl.where(n[None, :] <= last_seen[:, None], scores, -float("inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+    acc = dot(narrow(weights, context[0]), v, acc * decay[:, None])
+    return acc, new_peak, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def absorb(
+    state, queries, last_seen, context, start, end, scale,
+    PAGE: tl.constexpr, TILE_KV: tl.constexpr, MASKED: tl.constexpr, EVICT: tl.constexpr,
+):  # fmt: skip
+    """Fold positions [start, end) in."""
+    for first in range(start, end, TILE_KV):
+        entries = load_entries(context, first, end, queries.shape[1], PAGE, TILE_KV, MASKED, EVICT)
+        state = absorb_entries(state, queries, last_seen, context, entries, scale, MASKED)
+    return state
+
+
+@triton.jit
+def store_part(parts, log_totals, at, real, state):
+    """Keep one split's result for the merge. An empty one's is zero, with a log total of -inf."""
+    acc, peak, total = state
+    D: tl.constexpr = acc.shape[1]
+    part = acc * tl.where(total == 0, 0.0, 1 / total)[:, None]
+    tl.store(parts + at[:, None] * D + tl.arange(0, D)[None, :], part, real[:, None])
+    tl.store(log_totals + at, peak + tl.log2(total), real)
