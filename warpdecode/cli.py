@@ -13,6 +13,7 @@ from typer import Argument, Option
 from warpdecode.bench import BenchError, BenchOptions, format_json, format_table, run_bench
 from warpdecode.logs import configure_logging
 from warpdecode.options import (
+    DEFAULT_BATCHED_TOKENS,
     Device,
     DType,
     EngineOptions,
@@ -216,6 +217,36 @@ def check(
         raise typer.BadParameter("--tensor-parallel-size takes neither --shape nor --format.")
     elif not check_ranks(tensor_parallel_size, device):
         _fail(f"{tensor_parallel_size} ranks do not match one. Do not serve from them.")
+
+
+@app.command()
+def tune(
+    model: Annotated[str, Argument(help="As for serve. Only its config is read.")],
+    revision: Annotated[str | None, Option(help="As for serve, like the next three.")] = None,
+    quantization: Quantization | None = None,
+    kv_cache_dtype: KvCacheDType = EngineOptions.kv_cache_dtype,
+    tensor_parallel_size: Annotated[int, _ranks("One GPU tunes a rank's share.")] = 1,
+    rows: Annotated[
+        list[int] | None, _count("Only steps of this many rows. May be repeated.")
+    ] = None,
+) -> None:
+    """Find the fastest kernel tiles for a model on this GPU, which serve then uses."""
+    from warpdecode.engine.device import choose_device
+    from warpdecode.hub import find_model
+
+    if rows and max(rows) > DEFAULT_BATCHED_TOKENS["cuda"]:
+        raise typer.BadParameter(f"--rows must be at most {DEFAULT_BATCHED_TOKENS['cuda']}.")
+    if choose_device("auto").type != "cuda":
+        raise StartupError("No CUDA GPU was found, so there are no kernels to tune.")
+    from warpdecode.tune import run_tune
+
+    options = EngineOptions(
+        find_model(model, revision)[0],
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
+        tensor_parallel_size=tensor_parallel_size,
+    )
+    run_tune(options, rows or [1 << n for n in range(14)])
 
 
 @app.command()

@@ -1,0 +1,30 @@
+import math
+
+import pytest
+import torch
+
+from tests.checkpoints import CONFIGS
+from warpdecode import tune
+from warpdecode.kernels import tiles, triton_ops
+from warpdecode.options import EngineOptions
+from warpdecode.weights.weight import PLAIN
+
+pytestmark = pytest.mark.gpu
+
+
+def test_the_winning_tile_is_checked_saved_and_then_used(tmp_path, monkeypatch):
+    """Every candidate really runs, but the winner is rigged, so no timing decides this test."""
+    num_sms = torch.cuda.get_device_properties().multi_processor_count
+    rule = (tiles.shared_down, 32, 2048, 768, PLAIN, num_sms)
+    name, measure = tiles.tile_name(*rule), tune._Timer.measure
+
+    def rigged(timer, tuned):
+        wanted = name in tuned and tuned[name].warps == 2
+        return math.inf if math.isinf(measure(timer, tuned)) else 1 if wanted else 2
+
+    monkeypatch.setattr(tune._Timer, "measure", rigged)
+    for module in (tune, triton_ops):
+        monkeypatch.setattr(module, "tuned_path", lambda _: tmp_path / "tiles.json")
+    tune.run_tune(EngineOptions(CONFIGS / "Qwen3-30B-A3B"), [32])
+    launch = triton_ops.TritonKernels.for_gpu(torch.device("cuda")).launch
+    assert launch.tuned.keys() == {name} and launch.tile(*rule).warps == 2

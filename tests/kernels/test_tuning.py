@@ -1,0 +1,73 @@
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from tests.checkpoints import CONFIGS
+from warpdecode.cli import app
+from warpdecode.kernels import tiles, tuned
+from warpdecode.kernels.tiles import Tile, tile_name
+from warpdecode.kernels.tuned import load_tuned, save_tuned, tuned_path
+from warpdecode.tune import improve
+from warpdecode.weights.weight import FORMATS
+
+DOWN = (tiles.warp_down, 768, 8, FORMATS["fp8"])
+WINNERS = {tile_name(*DOWN): Tile(rows=16, depth=64, warps=2, form="rows")}
+
+
+def test_saved_tiles_replace_the_rules_for_their_own_shape_alone(tmp_path, triton_kernels):
+    save_tuned(tmp_path / "new" / "tiles.json", WINNERS)
+    launch = triton_kernels.with_tiles(load_tuned(tmp_path / "new" / "tiles.json")).launch
+    assert launch.tile(*DOWN) == WINNERS[tile_name(*DOWN)]
+    assert launch.tile(*DOWN[:-1], FORMATS["nvfp4"]) == DOWN[0](*DOWN[1:-1], FORMATS["nvfp4"])
+    assert tuned_path("NVIDIA B200") != tuned_path("NVIDIA H100 80GB HBM3")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:40],
+        lambda text: text.replace(b'"rows": 16', b'"rows": 17'),
+        lambda _: b"[]",
+        lambda _: b"{}",
+        lambda _: b"\xff\xfe\x00",
+    ],
+    ids=["cut off", "edited", "a list", "no keys", "not text"],
+)
+def test_a_damaged_file_is_ignored_aloud(damage, tmp_path, caplog):
+    save_tuned(path := tmp_path / "tiles.json", WINNERS)
+    path.write_bytes(damage(path.read_bytes()))
+    with caplog.at_level(logging.WARNING):
+        assert load_tuned(path) == {}
+    assert "is damaged" in caplog.text and str(path) in caplog.text
+
+
+def test_a_stale_file_is_ignored_aloud_and_a_missing_one_quietly(tmp_path, caplog, monkeypatch):
+    path = tmp_path / "tiles.json"
+    assert load_tuned(path) == {} and not caplog.text
+    save_tuned(path, WINNERS)
+    monkeypatch.setattr(tuned.triton, "__version__", "0.1")
+    assert load_tuned(path) == {} and "another version" in caplog.text
+
+
+def test_the_search_walks_to_the_fastest_tile_and_passes_over_those_that_fail():
+    name, start = tile_name(*DOWN), Tile(rows=2, warps=4, form="rows")
+
+    def used(tiles):
+        return {name: tiles.get(name, start)}
+
+    def measure(tiles):
+        tile = used(tiles)[name]
+        return float("inf") if tile.warps > 8 else 10 + abs(tile.rows - 16) + 16 / tile.warps
+
+    found = improve({}, used, lambda _: None, measure, settled=set())
+    assert found == {name: replace(start, rows=16, warps=8)}
+    assert improve({}, used, lambda _: None, measure, settled={name}) == {}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_tune_says_that_it_needs_a_gpu():
+    result = CliRunner().invoke(app, ["tune", str(CONFIGS / "Qwen3-30B-A3B")])
+    assert "No CUDA GPU was found" in str(result.exception)

@@ -1,0 +1,155 @@
+"""`warpdecode tune`: times other tiles on the GPU in hand, and keeps those that win."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from triton.errors import TritonError
+
+from warpdecode.engine.device import (
+    choose_device,
+    choose_kernels,
+    describe,
+    explaining_triton_errors,
+)
+from warpdecode.engine.trial import Trial, graph_microseconds
+from warpdecode.kernels.check import Rig, Shape, Step
+from warpdecode.kernels.ops import Kernels
+from warpdecode.kernels.precompile import compiling
+from warpdecode.kernels.tiles import Tile, tile_name
+from warpdecode.kernels.triton_ops import TritonKernels
+from warpdecode.kernels.tuned import save_tuned, tuned_path
+from warpdecode.model.config import load_config, require_divisible
+from warpdecode.model.load import target_format
+from warpdecode.options import EngineOptions
+from warpdecode.protocol import StartupError
+
+Tiles = Mapping[str, Tile]
+
+_CONTEXT = 2048
+_PREFILL_FROM = 256  # Steps of this many rows are tuned as prefill.
+_GAIN = 0.995  # A smaller one is noise.
+# The sizes that each rule's kernel can take other values of. A projection's go by its form.
+_SIZES = {
+    "rows": ("rows", "warps", "ahead"),
+    "fragments": ("depth", "warps"),
+    "tiles": ("rows", "tokens", "depth", "splits", "warps", "stages"),
+    "token_attention": ("depth", "splits", "warps"),
+    "rows_attention": ("depth", "warps", "stages"),
+    "warp_gate_up": ("rows", "depth", "warps"),
+    "warp_down": ("rows", "warps"),
+    "shared_gate_up": ("depth", "warps"),
+    "shared_down": ("depth", "splits", "warps"),
+    "grouped_gate_up": ("rows", "tokens", "warps", "stages"),
+    "grouped_down": ("rows", "tokens", "warps", "stages"),
+}
+
+
+def neighbours(name: str, tile: Tile) -> Iterator[Tile]:
+    """The tiles that differ in one size. Those that a kernel cannot take do not compile."""
+    rule, *args = name.split()
+    if rule == "warp_form" and int(args[1]) % 8 == 0:
+        yield replace(tile, form="fragments" if tile.form == "rows" else "rows")
+    for size in _SIZES.get(tile.form if rule == "projection" else rule, ()):
+        now = getattr(tile, size)
+        values = (now - 1, now + 1) if size == "stages" else (now // 2, 2 * now or 2)
+        low = {"ahead": 0, "depth": 16, "tokens": 16, "stages": 2}.get(size, 1)
+        low = 8 if (rule, size) == ("token_attention", "splits") else low
+        for value in values:
+            if value != now and low <= value <= (16 if size == "warps" else 4096):
+                yield replace(tile, **{size: value})  # type: ignore[arg-type]
+
+
+def improve(
+    tuned: Tiles,
+    used: Callable[[Tiles], Tiles],
+    prepare: Callable[[list[Tiles]], None],
+    measure: Callable[[Tiles], float],
+    settled: set[str],
+) -> Tiles:
+    """Move each tile that a step uses to its best neighbour, until none is better.
+
+    Tiles that steps share are `settled` by the first of them.
+    """
+    while unsettled := {name: tile for name, tile in used(tuned).items() if name not in settled}:
+        prepare(
+            [{**tuned, name: t} for name, now in unsettled.items() for t in neighbours(name, now)]
+        )
+        for name, now in unsettled.items():
+            best = min(
+                ({**tuned, name: t} for t in neighbours(name, now)), key=measure, default=None
+            )
+            if best and measure(best) < _GAIN * measure(tuned):  # Again, or luck would win.
+                tuned = best
+            else:
+                settled.add(name)
+    return tuned
+
+
+class _Timer:
+    """Runs one step of the trial with any tiles."""
+
+    def __init__(
+        self, kernels: TritonKernels, step: Callable[[Kernels], Tensor], repeats: int
+    ) -> None:
+        self._kernels, self._step, self._repeats = kernels, step, repeats
+
+    def used(self, tuned: Tiles) -> Tiles:
+        self._step(kernels := self._kernels.with_tiles(tuned))
+        return {tile_name(*key): tile for key, tile in kernels.launch.chosen.items()}
+
+    def prepare(self, candidates: list[Tiles]) -> None:
+        with compiling(self._kernels) as compilers:
+            for tuned in candidates:
+                self._step(compilers.with_tiles(tuned))
+
+    def measure(self, tuned: Tiles) -> float:
+        try:
+            run = partial(self._step, self._kernels.with_tiles(tuned))
+            return graph_microseconds(run, self._repeats)
+        except TritonError:  # The kernel or the card cannot take that tile.
+            return float("inf")
+
+
+def run_tune(options: EngineOptions, row_counts: list[int]) -> None:
+    config = load_config(options.model, options.hf_overrides)
+    require_divisible(config, options.tensor_parallel_size)
+    device = choose_device("cuda")
+    kernels = choose_kernels(config, device, torch.bfloat16, options)
+    assert isinstance(kernels, TritonKernels)
+    format, fp8_cache = target_format(config, options.quantization), options.kv_cache_dtype == "fp8"
+    try:
+        trial = Trial(config, format, kernels, device, options.tensor_parallel_size, fp8_cache)
+    except torch.OutOfMemoryError:
+        raise StartupError(f"The {describe(device)} has no room for the trial's layers.") from None
+    tuned, settled = kernels.launch.tuned, set[str]()
+    print(f"{describe(device)}, µs a layer:")
+    for count in row_counts:
+        prefill = count >= _PREFILL_FROM
+        step = Step((), ((_CONTEXT, count),)) if prefill else Step((_CONTEXT,) * count)
+        timer = _Timer(kernels, trial.step(count, _CONTEXT, prefill), max(4 // count, 1))
+        with explaining_triton_errors(device):
+            timer.prepare([tuned])
+            better = improve(tuned, timer.used, timer.prepare, timer.measure, settled)
+            before, after = (timer.measure(tiles) / trial.num_layers for tiles in ({}, better))
+            _verify(trial, kernels.with_tiles(better), step)
+        print(f"{step!s:>26}: {before:8.1f} by rule, {after:8.1f} tuned", flush=True)
+        save_tuned(path := tuned_path(describe(device)), dict(tuned := better))
+    print(f"Saved {len(tuned)} tiles in {path}, where `serve` will find them.")
+
+
+def _verify(trial: Trial, kernels: TritonKernels, step: Step) -> None:
+    """No tile is kept until its kernel has matched the twin, on this rank's shapes."""
+    model = trial.model
+    config, layer = model.config, model.weights.layers[0]
+    (E, H, I), D = layer.experts.sizes, config.head_dim
+    heads = layer.output.shape[1] // D, len(model.rank.share(config.num_kv_heads))
+    shape = Shape("", H, *heads, D, E, config.top_k, I, 1024, layer.qk_norms is not None)
+    rig = Rig(shape, model.rotary.device, layer.experts.down.format, model.fp8_cache)
+    if failed := [result.op for result in rig.compare(kernels, step) if not result.passed]:
+        raise StartupError(
+            f"With the fastest tiles at {step}, {' and '.join(failed)} did not match the twin, so "
+            "they were not saved. Run `warpdecode check`."
+        )
