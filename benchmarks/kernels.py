@@ -1,0 +1,138 @@
+"""Times one expert layer in each format, and the dense and prefill GEMMs beside cuBLAS's.
+
+python -m benchmarks.kernels [--shape 235B] [--formats bf16 fp8]
+
+Calls take turns over enough copies of the weights that each is read from memory, not from L2.
+"""
+
+import argparse
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.table.floor import read_rate
+from warpdecode.engine.device import choose_device, describe, gpu_kernels
+from warpdecode.engine.trial import graph_microseconds
+from warpdecode.kernels.check import SHAPES, Shape
+from warpdecode.kernels.ops import Batch, Experts, Kernels, Routing
+from warpdecode.weights.quantize import fill_random
+from warpdecode.weights.weight import FORMATS, PLAIN, Format, Weight
+
+DECODE_ROWS, PREFILL_ROWS = (1, 4, 8, 32, 64, 128), (1024, 8192)
+_COLD_BYTES = 256 << 20  # Read between two uses of the same weights.
+
+
+def random_weight(format: Format, num_rows: int, width: int) -> Weight:
+    weight = Weight.empty(format, num_rows, width, torch.bfloat16, torch.device("cuda"))
+    fill_random(weight, 0.02)
+    return weight
+
+
+def size_of(*weights: Weight) -> int:
+    return sum(tensor.nbytes for weight in weights for tensor in weight.tensors)
+
+
+def copies_of(weight: Weight, count: int) -> list[Weight]:
+    parts = {
+        n: t for n in ("data", "scales", "row_scales") if (t := getattr(weight, n)) is not None
+    }
+    return [replace(weight, **{n: t.clone() for n, t in parts.items()}) for _ in range(count)]
+
+
+def in_turn(call: Callable[[Any], object], arguments: list[Any]) -> float:
+    return graph_microseconds(lambda: [call(each) for each in arguments]) / len(arguments)
+
+
+def routings(shape: Shape, num_rows: int, expert_bytes: float) -> list[Routing]:
+    """Uniform choices. A lone token's take each expert in turn, so that none is met again soon."""
+    E, K = shape.num_experts, shape.top_k
+    hidden = torch.randn(num_rows, shape.hidden_size, device="cuda").bfloat16()
+    gates = torch.full((num_rows, K), 1 / K, device="cuda")
+    ids = torch.rand(num_rows, E, device="cuda").topk(K).indices
+    if len(woken := ids.unique()) * expert_bytes >= _COLD_BYTES:
+        return [Routing(hidden, ids.int(), gates)] * 2
+    dense = torch.searchsorted(woken, ids.contiguous())
+    turns = range(0, max(E - len(woken), 0) + 1, len(woken))
+    return [Routing(hidden, (dense + first).int(), gates) for first in turns]
+
+
+def time_experts(kernels: Kernels, shape: Shape, format: Format, rate: float) -> list[str]:
+    E, H, I = shape.num_experts, shape.hidden_size, shape.expert_width
+    gate_up, down = random_weight(format, E * 2 * I, H), random_weight(format, E * H, I)
+    count = math.ceil(2 * _COLD_BYTES / size_of(gate_up, down))
+    layers = list(map(Experts, copies_of(gate_up, count), copies_of(down, count)))
+    expert_bytes = size_of(gate_up, down) / E
+
+    def cell(num_rows: int) -> str:
+        x, live = torch.zeros(num_rows, H, device="cuda"), torch.tensor([num_rows]).int().cuda()
+        batch = Batch(live, live, live, 1, live, num_rows * (num_rows in DECODE_ROWS))
+        turns = [(r, layer) for r in routings(shape, num_rows, expert_bytes) for layer in layers]
+        time = in_turn(lambda turn: kernels.experts_add(x, *turn, batch, 1.0), turns)
+        floor = len(turns[0][0].ids.unique()) * expert_bytes / rate * 1e6
+        return f"{time:.1f} ({floor:.1f})" if batch.num_decode else f"{time:.0f}"
+
+    return [cell(num_rows) for num_rows in DECODE_ROWS + PREFILL_ROWS]
+
+
+def time_grouped_gemms(shape: Shape, num_rows: int) -> float:
+    """PyTorch's two grouped GEMMs alone, on tokens that are already sorted."""
+    E, H, I = shape.num_experts, shape.hidden_size, shape.expert_width
+    gate_up, down = (
+        random_weight(PLAIN, E * n, k).data.view(E, n, k) for n, k in ((2 * I, H), (H, I))
+    )
+    hidden, act = (gate_up.new_empty(num_rows * shape.top_k, n).normal_() for n in (H, I))
+    ends = torch.randint(E, (len(act),), device="cuda").bincount(minlength=E).cumsum(0).int()
+    pairs = [(hidden, gate_up.mT), (act, down.mT)]
+    return 2 * in_turn(lambda pair: F.grouped_mm(*pair, offs=ends), pairs)
+
+
+def time_dense(shape: Shape, format: Format, project: Callable[..., object]) -> list[str]:
+    """The attention's output projection, added to the residual stream."""
+    weight = random_weight(format, shape.hidden_size, shape.num_heads * shape.head_dim)
+    weights = copies_of(weight, math.ceil(_COLD_BYTES / size_of(weight)))
+
+    def cell(num_rows: int) -> str:
+        x = torch.zeros(num_rows, weight.shape[0], device="cuda")
+        hidden = torch.randn(num_rows, weight.shape[1], device="cuda").bfloat16()
+        return f"{in_turn(partial(project, x, hidden), weights):.1f}"
+
+    return [cell(num_rows) for num_rows in DECODE_ROWS + PREFILL_ROWS]
+
+
+def cublas(x: Tensor, hidden: Tensor, weight: Weight) -> None:
+    torch.addmm(x, hidden, weight.data.T, out_dtype=x.dtype, out=x)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=["granite", "30B", "235B", "480B"], default="30B")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=[*FORMATS])
+    args = parser.parse_args()
+    shape = next(shape for shape in SHAPES if args.shape in shape.name)
+    device = choose_device("cuda")
+    kernels, rate = gpu_kernels(device), read_rate("cuda")
+    torch.manual_seed(0)
+
+    def show(label: str, cells: list[Any]) -> None:
+        print(f"| {label} | {' | '.join(map(str, cells))} |", flush=True)
+
+    print(f"{describe(device)}, {rate / 1e12:.2f} TB/s, {shape.name}. µs (the memory floor):")
+    show("Rows", [*DECODE_ROWS, *PREFILL_ROWS])
+    for name in args.formats:
+        show(f"Experts, `{name}`", time_experts(kernels, shape, FORMATS[name], rate))
+    grouped = [f"{time_grouped_gemms(shape, num_rows):.0f}" for num_rows in PREFILL_ROWS]
+    show("PyTorch's grouped GEMMs alone", [""] * len(DECODE_ROWS) + grouped)
+    for name in args.formats:
+        ours = partial(kernels.project_add, scale=1.0)
+        show(f"Output projection, `{name}`", time_dense(shape, FORMATS[name], ours))
+    show("Output projection, cuBLAS", time_dense(shape, PLAIN, cublas))
+
+
+if __name__ == "__main__":
+    main()
