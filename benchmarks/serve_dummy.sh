@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Serves the Qwen3-30B-A3B shape with random weights and Qwen's own tokenizer and sampling defaults,
-# then runs `warpdecode bench` against it: greedy, and then sampled. Arguments go to `bench`.
+# then runs `warpdecode bench` against it: greedy and sampled, with 1 client and with 32.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 port=${PORT:-8000}
@@ -17,7 +17,15 @@ until grep --quiet Ready "$model/log"; do
     sleep 0.2
 done
 cat "$model/log"
-echo "Ready after $SECONDS s. Greedy:"
-python -m warpdecode bench "http://127.0.0.1:$port" --temperature 0 "$@"
+echo "Ready after $SECONDS s."
+
+bench() { python -m warpdecode bench "http://127.0.0.1:$port" "$@"; }
+# With their prompts cached, the 32 start together, and no prefill holds up a stream.
+crowd=(--concurrency 32 --num-requests 32 --seed 1)
+bench "${crowd[@]}" --max-tokens 1 >/dev/null
+echo "Greedy:"
+bench --num-requests 3 --temperature 0
+bench "${crowd[@]}" --max-tokens 128 --temperature 0
 echo "With the checkpoint's sampling defaults:"
-python -m warpdecode bench "http://127.0.0.1:$port" "$@"
+bench --num-requests 3
+bench "${crowd[@]}" --max-tokens 128

@@ -1,12 +1,14 @@
 """The real engine on the CPU, in float32: no request is changed by its neighbours."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.checkpoints import oracle
 from tests.driving import GREEDY, cpu_engine, drain, random_tokens, replay_on_cpu, run, tokens_of
+from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.protocol import Request, Sampling, StartupError
 
 SAMPLINGS = [
@@ -169,3 +171,19 @@ def test_the_context_defaults_to_the_longest_that_fits(qwen):
 def test_sizes_that_cannot_work_stop_start_up(qwen, options, message):
     with pytest.raises(StartupError, match=message):
         cpu_engine(qwen, **options)
+
+
+def test_the_kernels_are_told_each_prefills_positions(qwen):
+    engine, batches = cpu_engine(qwen, max_num_batched_tokens=24), []
+    attend = ReferenceKernels.attend
+
+    def recording(kernels, qkv, rope, cache, batch, scale):
+        batches.append(batch)
+        return attend(kernels, qkv, rope, cache, batch, scale)
+
+    with mock.patch.object(ReferenceKernels, "attend", recording):
+        run(engine, *(Request(str(n), random_tokens(n), 6, GREEDY) for n in (3, 40, 70)))
+    assert any(batch.num_decode and len(batch.prefills) == 2 for batch in batches)
+    for batch in batches:
+        told = [position for positions in batch.prefills for position in positions]
+        assert told == batch.positions[batch.num_decode :].tolist()

@@ -153,9 +153,9 @@ def test_warm_up_covers_every_kind_of_step_that_a_graph_holds(qwen):
     runner, seen = cpu_engine(qwen, max_draft_tokens=20).runner, set()
     forward = runner._forward
 
-    def recording(columns, num_decode, has_drafts):
+    def recording(columns, num_decode, has_drafts, prefills):
         seen.add((num_decode, has_drafts))
-        return forward(columns, num_decode, has_drafts)
+        return forward(columns, num_decode, has_drafts, prefills)
 
     runner._forward = recording
     warm_up(runner, 32)

@@ -7,6 +7,7 @@ import torch
 
 from warpdecode.kernels.check import SHAPES, TOLERANCE, Rig, Step, row_error
 from warpdecode.kernels.ops import Cache, Experts, Rope
+from warpdecode.kernels.precompile import compiling
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.parallel import Rank
 from warpdecode.weights.weight import FORMATS, Weight
@@ -75,6 +76,10 @@ def test_the_shards_sum_to_the_whole_layer(shape, format, triton_kernels, triton
     torch.manual_seed(0)
     rig = Rig(replace(shape, vocab_size=128), triton_device, FORMATS[format])
     layers = [layer(rig, step) for step in STEPS]
+    with compiling(triton_kernels) as compilers:
+        for added in layers:
+            added(compilers, RANKS[0], *shards_of(rig, RANKS[0]))
+            added(compilers, Rank(), rig.qkv, rig.output, rig.experts)
     sums = [0] * len(layers)
     for rank in RANKS:
         shards = shards_of(rig, rank)

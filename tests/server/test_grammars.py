@@ -52,7 +52,8 @@ class Follower:
         [self.request], _ = self.grammars.take_compiled(60)
 
     def allowed(self):
-        bits = np.frombuffer(self.grammars.mask(self.request), np.uint8)
+        [mask] = self.grammars.masks(self.request, ())
+        bits = np.frombuffer(mask, np.uint8)
         return np.flatnonzero(np.unpackbits(bits, bitorder="little"))
 
     def take(self, token):
