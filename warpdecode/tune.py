@@ -147,7 +147,10 @@ def _verify(trial: Trial, kernels: TritonKernels, step: Step) -> None:
     (E, H, I), D = layer.experts.sizes, config.head_dim
     heads = layer.output.shape[1] // D, len(model.rank.share(config.num_kv_heads))
     shape = Shape("", H, *heads, D, E, config.top_k, I, 1024, layer.qk_norms is not None)
-    rig = Rig(shape, model.rotary.device, layer.experts.down.format, model.fp8_cache)
+    rig = Rig(shape, model.rotary.device, fp8_cache=model.fp8_cache)
+    rig.output, rig.experts = layer.output, layer.experts  # Each in its own format.
+    if len(layer.qkv) == 1:
+        [rig.qkv] = layer.qkv
     if failed := [result.op for result in rig.compare(kernels, step) if not result.passed]:
         raise StartupError(
             f"With the fastest tiles at {step}, {' and '.join(failed)} did not match the twin, so "

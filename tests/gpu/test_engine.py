@@ -37,7 +37,7 @@ def rows(count, length):
 
 def mixed_traffic(engine):
     """Arrivals into a running batch, so that most steps mix decode and prefill, in odd sizes."""
-    lengths = [1, 2, 3, 9, 17, 33, 70, 130, 300, 700, 1500, 3000, 9000, *range(1, 140)]
+    lengths = [1, 2, 3, 9, 17, 33, 70, 130, 300, 700, 1500, 3000, 13000, *range(1, 140)]
     for i, length in enumerate(lengths):
         prompt = random_tokens(length, i, VOCAB_SIZE)
         scoring = {"num_logprobs": i % 21, "score_prompt": length < 400} if i % 4 == 0 else {}

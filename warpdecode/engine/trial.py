@@ -66,6 +66,7 @@ def graph_microseconds(run: Callable[[], object], repeats: int = 1, replays: int
     run()
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
+    torch.cuda.empty_cache()  # Nothing else frees the memory of earlier graphs.
     with torch.cuda.stream(stream):
         graph.capture_begin()
         for _ in range(repeats):

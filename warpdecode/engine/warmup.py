@@ -31,10 +31,12 @@ def precompile(runner: Runner, max_step_tokens: int) -> None:
         short = replace(model, weights=weights, kernels=compilers)
         for size in _sizes(max_step_tokens):
             rows = zeros[:size]
-            prefill = Batch(rows, rows, zeros[None], PAGE_SIZE, zeros, 0, prefills=(range(size),))
+            late = (range(8192, 8192 + size),)  # A long prefix takes kernels of its own.
+            prefill = Batch(rows, rows, zeros[None], PAGE_SIZE, zeros, 0)
+            short.forward(rows, replace(prefill, prefills=late), cache)
             x = short.forward(rows, prefill, cache)
             if size <= runner.num_slots:
-                short.forward(rows, replace(prefill, num_decode=size, prefills=()), cache)
+                short.forward(rows, replace(prefill, num_decode=size), cache)
                 compilers.draw(short.logits(x), Draws(rows, rows, rows, rows), runner.sampler.state)
         num_heads = len(model.rank.share(model.config.num_heads))
         long_attention.plan(model.kernels.launch, max_step_tokens, num_heads, cache[0])

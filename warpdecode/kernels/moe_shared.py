@@ -165,7 +165,7 @@ def shared_rows(
     launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float, num_live: Tensor
 ) -> None:
     (T, K), (E, H, I) = routing.ids.shape, experts.sizes
-    tile = launch.tile(tiles.roster, tiles.bucket(T))
+    tile = launch.tile(tiles.roster, tiles.bucket(T), K)
     size, num_tiles = tile.tokens, cdiv(T, tile.tokens)
     most_pairs = min(tiles.bucket(T), size) * K
     lines = min(most_pairs, (most_pairs + (fragments.TOKENS - 1) * E) // fragments.TOKENS)

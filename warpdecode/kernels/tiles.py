@@ -182,8 +182,9 @@ def warp_down(width: int, top_k: int, format: Format) -> Tile:
     return tile
 
 
-def roster(num_tokens: int) -> Tile:
-    return Tile(tokens=bucket(num_tokens, 8, 64), warps=8 if num_tokens > 32 else 4)
+def roster(num_tokens: int, top_k: int) -> Tile:
+    most = bucket(512 // bucket(top_k), 8, 64)  # A tile's pairs must fit in shared memory.
+    return Tile(tokens=bucket(num_tokens, 8, most), warps=8 if num_tokens > 32 else 4)
 
 
 def shared_gate_up(num_tokens: int, hidden_size: int, format: Format) -> Tile:
