@@ -128,6 +128,7 @@ def test_nginx_streams_keeps_sessions_and_passes_over_loading_and_draining_repli
             assert {tried(http) for _ in range(30)} == {(a,), (b,)}
             assert tried(http, user="x" * 2**21)  # Past nginx's default limit on a body.
             assert stop_in_mid_stream(http, sessions[a, b], own) == {(a,), (a, b)}
+            assert crash_under_a_request(http, sessions[b,], other) == (500, b)  # Not retried.
 
 
 def stop_in_mid_stream(http, session, replica):
@@ -151,3 +152,14 @@ def stop_in_mid_stream(http, session, replica):
         received += letters
     assert len(received) == 300 and replica.process.wait(30) == 0
     return {route.result() for route in routes} | {tried(http, session)}
+
+
+def crash_under_a_request(http, session, replica):
+    """Kill the engine before a reply has begun, and return its status and the replicas tried."""
+    body, before = ENDLESS | {"stream": False}, replica.metrics()[GENERATED]
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(http.post, "/completions", json=body, headers={"X-Session-Id": session})
+        while replica.metrics()[GENERATED] == before and not reply.done():
+            time.sleep(0.02)
+        replica.ranks()[0].kill()
+    return reply.result().status_code, reply.result().headers["x-tried"]
