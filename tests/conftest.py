@@ -1,3 +1,4 @@
+import functools
 import os
 
 # Tests and their servers share a few cores, where OpenMP's spinning threads starve each other.
@@ -55,11 +56,32 @@ def triton_device():
 
 
 @pytest.fixture(scope="session")
-def triton_kernels(triton_device):
+def quick_interpreter():
+    """Triton patches its language at each nested call, which is half of an interpreted launch.
+
+    The patches last until the launch ends, so once for each function in a launch is enough.
+    """
+    from triton.runtime import interpreter
+
+    patch, launch = functools.cache(interpreter._patch_lang), interpreter.GridExecutor.__call__
+
+    def launch_afresh(*args, **named):
+        patch.cache_clear()
+        return launch(*args, **named)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(interpreter, "_patch_lang", patch)
+        monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        yield
+
+
+@pytest.fixture(scope="session")
+def triton_kernels(request, triton_device):
     """The Triton kernels: compiled on a GPU, and otherwise in Triton's interpreter."""
     from warpdecode.kernels.launch import Launcher
     from warpdecode.kernels.triton_ops import TritonKernels
 
     if triton_device.type == "cuda":
         return TritonKernels.for_gpu(triton_device)
+    request.getfixturevalue("quick_interpreter")
     return TritonKernels(Launcher(num_sms=2, shared_bytes=2**17, generation=9, pdl=False))
