@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.table.floor import read_rate
+from benchmarks.table.floor import read_rate, size_of
 from warpdecode.engine.device import choose_device, describe, gpu_kernels
 from warpdecode.engine.trial import graph_microseconds
 from warpdecode.kernels.check import SHAPES, Shape
@@ -32,10 +32,6 @@ def random_weight(format: Format, num_rows: int, width: int) -> Weight:
     weight = Weight.empty(format, num_rows, width, torch.bfloat16, torch.device("cuda"))
     fill_random(weight, 0.02)
     return weight
-
-
-def size_of(*weights: Weight) -> int:
-    return sum(tensor.nbytes for weight in weights for tensor in weight.tensors)
 
 
 def copies_of(weight: Weight, count: int) -> list[Weight]:

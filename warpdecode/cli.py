@@ -234,8 +234,9 @@ def tune(
     from warpdecode.engine.device import choose_device
     from warpdecode.hub import find_model
 
-    if rows and max(rows) > DEFAULT_BATCHED_TOKENS["cuda"]:
-        raise typer.BadParameter(f"--rows must be at most {DEFAULT_BATCHED_TOKENS['cuda']}.")
+    most = DEFAULT_BATCHED_TOKENS["cuda"]
+    if rows and max(rows) > most:
+        raise typer.BadParameter(f"--rows must be at most {most}.")
     if choose_device("auto").type != "cuda":
         raise StartupError("No CUDA GPU was found, so there are no kernels to tune.")
     from warpdecode.tune import run_tune
@@ -246,7 +247,7 @@ def tune(
         kv_cache_dtype=kv_cache_dtype,
         tensor_parallel_size=tensor_parallel_size,
     )
-    run_tune(options, rows or [1 << n for n in range(14)])
+    run_tune(options, rows or [1 << n for n in range(most.bit_length())])
 
 
 @app.command()

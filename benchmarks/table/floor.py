@@ -44,13 +44,13 @@ def uniform_experts(model: Transformer, batch: int) -> float:
 
 def step_bytes(model: Transformer, num_experts: float, num_cached: float) -> float:
     """Every dense matrix, `num_experts` of each layer, and the KV of `num_cached` tokens."""
-    total = _size(model.weights.head) + num_cached * sum(kv.nbytes for kv in model.new_cache(1))
+    total = size_of(model.weights.head) + num_cached * sum(kv.nbytes for kv in model.new_cache(1))
     for layer in model.weights.layers:
-        total += _size(*layer.qkv, layer.output, layer.router.weight)
-        experts = _size(layer.experts.gate_up, layer.experts.down)
+        total += size_of(*layer.qkv, layer.output, layer.router.weight)
+        experts = size_of(layer.experts.gate_up, layer.experts.down)
         total += experts * num_experts / model.config.num_experts
     return total
 
 
-def _size(*weights: Weight) -> int:
+def size_of(*weights: Weight) -> int:
     return sum(tensor.nbytes for weight in weights for tensor in weight.tensors)

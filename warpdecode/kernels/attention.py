@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warpdecode.kernels import long_attention, rope, tiles
-from warpdecode.kernels.launch import Launcher, cdiv, release, wait
+from warpdecode.kernels.launch import Launcher, release, wait
 from warpdecode.kernels.ops import Batch, Cache, Rope
 from warpdecode.kernels.products import narrow
 from warpdecode.kernels.rope import as_cached, load_turn, turn_heads
@@ -26,6 +26,7 @@ from warpdecode.kernels.softmax import (
     load_entries,
     store_part,
 )
+from warpdecode.kernels.tiles import cdiv
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "capacity", "table_width"])

@@ -18,11 +18,6 @@ from warpdecode.kernels.tiles import Tile, tile_name
 from warpdecode.weights.weight import Weight
 
 
-def cdiv(a: int, b: int) -> int:
-    """Triton's own takes microseconds on the host, and a short prefill is bound by its launches."""
-    return -(-a // b)
-
-
 def run_kernel(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     kernel.run(*args, grid=grid, warmup=False, **options)
 

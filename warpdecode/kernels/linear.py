@@ -8,10 +8,11 @@ from torch import Tensor
 from warpdecode.kernels import fragments, tiles
 from warpdecode.kernels.dequant import columns, scale_rows
 from warpdecode.kernels.fragments import finish_rows, start_rows
-from warpdecode.kernels.launch import Launcher, cdiv, prefetch, release, wait
+from warpdecode.kernels.launch import Launcher, prefetch, release, wait
 from warpdecode.kernels.ops import Norm
 from warpdecode.kernels.partials import sum_partials
 from warpdecode.kernels.products import dot_rows, dot_tile, load_inputs, load_rows, narrow, row_tile
+from warpdecode.kernels.tiles import cdiv
 from warpdecode.weights.weight import Weight
 
 

@@ -14,9 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from warpdecode.kernels import rope, tiles
-from warpdecode.kernels.launch import Launcher, cdiv, wait
+from warpdecode.kernels.launch import Launcher, wait
 from warpdecode.kernels.ops import Batch, Cache, Rope
 from warpdecode.kernels.products import narrow
+from warpdecode.kernels.tiles import cdiv
 
 _UNIT = 1024
 _QUERY_UNITS, _PREFIX_UNITS = (8, 4, 1), (8, 2)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from warpdecode.kernels import tiles
 from warpdecode.kernels.dequant import scale_rows
-from warpdecode.kernels.launch import Launcher, cdiv, release, wait
+from warpdecode.kernels.launch import Launcher, release, wait
 from warpdecode.kernels.ops import Experts, Routing
 from warpdecode.kernels.products import (
     dot_rows,
@@ -24,6 +24,7 @@ from warpdecode.kernels.products import (
     row_tile,
     swiglu,
 )
+from warpdecode.kernels.tiles import cdiv
 
 
 @triton.jit

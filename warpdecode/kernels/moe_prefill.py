@@ -9,11 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from warpdecode.kernels import tiles
-from warpdecode.kernels.launch import Launcher, cdiv, wait
+from warpdecode.kernels.launch import Launcher, wait
 from warpdecode.kernels.ops import Experts, Routing
 from warpdecode.kernels.partials import sum_partials
 from warpdecode.kernels.products import dot_tile, narrow, row_tile, swiglu_tile
 from warpdecode.kernels.routing import pairs_of
+from warpdecode.kernels.tiles import cdiv
 
 
 @triton.jit(do_not_specialize=["ids", "num_tokens"])

@@ -23,11 +23,12 @@ from warpdecode.kernels.fragments import (
     load_tokens,
     start_rows,
 )
-from warpdecode.kernels.launch import Launcher, cdiv, release, wait
+from warpdecode.kernels.launch import Launcher, release, wait
 from warpdecode.kernels.ops import Experts, Routing
 from warpdecode.kernels.partials import sum_partials
 from warpdecode.kernels.products import dot, narrow, row_tile, swiglu
 from warpdecode.kernels.routing import pairs_of
+from warpdecode.kernels.tiles import cdiv
 
 
 @triton.jit(do_not_specialize=["num_live", "num_tokens"])

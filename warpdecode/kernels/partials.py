@@ -5,8 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from warpdecode.kernels import tiles
-from warpdecode.kernels.launch import Launcher, cdiv, release, wait
+from warpdecode.kernels.launch import Launcher, release, wait
 from warpdecode.kernels.products import narrow
+from warpdecode.kernels.tiles import cdiv
 
 
 @triton.jit

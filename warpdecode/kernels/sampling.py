@@ -11,7 +11,7 @@ from torch import Tensor
 
 from warpdecode.kernels.draws import FAILED, MAX_TOP_K, SPLITMIX, Draws, DrawState, Settings
 from warpdecode.kernels.launch import Launcher, wait
-from warpdecode.kernels.tiles import Tile
+from warpdecode.kernels.tiles import Tile, cdiv
 
 _GROUP = tl.constexpr(64)
 _MAX_TOP_K, _FAILED = tl.constexpr(MAX_TOP_K), tl.constexpr(FAILED)
@@ -171,13 +171,13 @@ def _accept_kernel(
 def draw(launch: Launcher, logits: Tensor, draws: Draws, state: DrawState) -> Tensor:
     assert logits.is_contiguous() and logits.dtype == torch.float32
     R, V = logits.shape
-    G, tile = -(-V // _GROUP.value), Tile(rows=16, warps=4)
+    G, tile = cdiv(V, _GROUP.value), Tile(rows=16, warps=4)
     maxima, drawn = logits.new_empty(R, G, dtype=torch.int64), draws.slots.new_empty(R)
     shared = (
         *(logits, draws.slots, draws.indices, draws.depths, draws.drafts),
         *(state.settings, state.seeds, state.history, maxima),
     )
-    launch(_group_maxima_kernel, (R, -(-G // tile.rows)), tile, *shared, V=V, G=G, TILE_G=tile.rows)
+    launch(_group_maxima_kernel, (R, cdiv(G, tile.rows)), tile, *shared, V=V, G=G, TILE_G=tile.rows)
     launch(_pick_kernel, (R,), Tile(warps=8), *shared, drawn, V=V, G=G)
     launch(
         _accept_kernel, (R,), Tile(warps=1),

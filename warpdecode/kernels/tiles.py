@@ -44,6 +44,11 @@ def tile_name(rule: Callable[..., Tile], *args: Any) -> str:
     return " ".join([rule.__name__, *words])
 
 
+def cdiv(a: int, b: int) -> int:
+    """Triton's own takes microseconds on the host, and a short prefill is bound by its launches."""
+    return -(-a // b)
+
+
 def bucket(n: int, low: int = 1, high: int = 2**30) -> int:
     """Round n up to a power of two, then clamp it."""
     return min(max(1 << max(n - 1, 0).bit_length(), low), high)
@@ -62,7 +67,7 @@ def _slice_of(width: int, high: int) -> int:
 def _piece(width: int, format: Format, most_bytes: int) -> int:
     """The columns that a warp loads at once: a multiple of 64 bytes, which wastes the least."""
     unit = 512 // format.bits
-    count, most = -(-width // unit), min(most_bytes // 64, 512 // unit)
+    count, most = cdiv(width, unit), min(most_bytes // 64, 512 // unit)
     sizes = range(most, most // 2, -1) if count > most else [count]
     return unit * min(sizes, key=lambda size: -count % size)
 
@@ -112,10 +117,9 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, num_s
         return replace(tile, rows=rows, early=is_router, ahead=4)
     if num_tokens <= (128 if is_router else 16):
         warps = 4 if num_rows >= 32 * num_sms else 8
-        at_once = (
-            warps == 8 and width <= 4096
-        )  # With no second round, a piece may be twice as wide.
-        depth = _piece(-(-width // warps), format, 512 if at_once else 256)
+        # With no second round, a piece may be twice as wide.
+        at_once = warps == 8 and width <= 4096
+        depth = _piece(cdiv(width, warps), format, 512 if at_once else 256)
         return Tile(rows=16, tokens=8, depth=depth, warps=warps, form="fragments")
     if format.bits == 16 and num_tokens > 128 and num_rows * width >= 2**20 and not is_router:
         return Tile(form="cublas")
@@ -130,7 +134,7 @@ def _matmul(num_tokens: int, num_rows: int, width: int, format: Format, num_sms:
         return _for_format(tile, format)
     tokens = min(tokens, 32 if num_rows % 64 else 64)
     tile = _for_format(Tile(rows=64, depth=128, tokens=tokens, stages=3), format)
-    programs = -(-num_rows // tile.rows) * (num_tokens // tile.tokens)
+    programs = cdiv(num_rows, tile.rows) * (num_tokens // tile.tokens)
     slices = width // tile.depth if width % tile.depth == 0 else 1
     splits = _at_most(4 * num_sms // programs, min(slices & -slices, 8))
     return replace(tile, splits=splits)
@@ -139,7 +143,7 @@ def _matmul(num_tokens: int, num_rows: int, width: int, format: Format, num_sms:
 def rows_attention(
     num_tokens: int, num_kv_heads: int, group: int, itemsize: int, generation: int, num_sms: int
 ) -> Tile:
-    splits = _at_most(num_sms // (num_kv_heads * -(-num_tokens * group // 128)), 32)
+    splits = _at_most(num_sms // (num_kv_heads * cdiv(num_tokens * group, 128)), 32)
     # The wide slice only just fits in Hopper's registers. It spills elsewhere, and for FP8.
     depth = 128 if generation == 9 and itemsize == 2 and splits == 1 else 64
     return Tile(rows=128, depth=depth, splits=splits, warps=8, stages=5 if depth == 128 else 3)
@@ -188,7 +192,7 @@ def roster(num_tokens: int, top_k: int) -> Tile:
 
 
 def shared_gate_up(num_tokens: int, hidden_size: int, format: Format) -> Tile:
-    depth = _piece(-(-hidden_size // 4), format, 128 if format.bits == 4 else 256)
+    depth = _piece(cdiv(hidden_size, 4), format, 128 if format.bits == 4 else 256)
     return Tile(depth=depth, form="fragments")
 
 
@@ -196,7 +200,7 @@ def shared_down(
     num_tokens: int, hidden_size: int, width: int, format: Format, num_sms: int
 ) -> Tile:
     """All programs should fit on the card at once: three to an SM with wide pieces, or four."""
-    programs = -(-hidden_size // 16)
+    programs = cdiv(hidden_size, 16)
     splits = 3 * num_sms // programs
     has_room = format.bits == 16 or (format.bits == 8 and num_tokens <= 32)
     is_wide = has_room and splits * programs >= 2.5 * num_sms
