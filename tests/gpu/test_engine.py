@@ -35,6 +35,14 @@ def rows(count, length):
     return [random_tokens(length, seed, VOCAB_SIZE) for seed in range(count)]
 
 
+def launch_in_turn(engine):
+    """Turn off dependent launch, and the graphs that were captured with it."""
+    runner, kernels = engine.runner, engine.runner.model.kernels
+    plain = replace(kernels, launch=replace(kernels.launch, pdl=False))
+    runner.model, runner.graphs = replace(runner.model, kernels=plain), None
+    precompile(runner, 8192)
+
+
 def mixed_traffic(engine):
     """Arrivals into a running batch, so that most steps mix decode and prefill, in odd sizes."""
     lengths = [1, 2, 3, 9, 17, 33, 70, 130, 300, 700, 1500, 3000, 13000, *range(1, 140)]
@@ -64,10 +72,7 @@ def test_graph_replay_equals_eager_at_every_batch_size():
 def test_dependent_launch_changes_no_bit(options):
     engine = gpu_engine(**options)
     fast = {count: forced_logits(engine, rows(count, 200), 100) for count in (1, 2, 5, 16, 40)}
-    runner, kernels = engine.runner, engine.runner.model.kernels
-    plain = replace(kernels, launch=replace(kernels.launch, pdl=False))
-    runner.model, runner.graphs = replace(runner.model, kernels=plain), None
-    precompile(runner, 8192)
+    launch_in_turn(engine)
     for count, logits in fast.items():
         assert torch.equal(logits, forced_logits(engine, rows(count, 200), 100)), count
 
@@ -97,10 +102,7 @@ def test_dependent_launch_changes_no_bit_over_a_thousand_steps(options):
     options = options | {"hf_overrides": {"num_hidden_layers": 4}, "max_draft_tokens": 0}
     fast = logit_bits_of_changing_batches(gpu_engine(**options), 1100)
     engine = gpu_engine(enforce_eager=True, **options)
-    runner, kernels = engine.runner, engine.runner.model.kernels
-    plain = replace(kernels, launch=replace(kernels.launch, pdl=False))
-    runner.model = replace(runner.model, kernels=plain)
-    precompile(runner, 8192)
+    launch_in_turn(engine)
     assert torch.equal(fast, logit_bits_of_changing_batches(engine, 1100))
 
 

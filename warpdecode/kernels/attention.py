@@ -17,12 +17,13 @@ from warpdecode.kernels import long_attention, rope, tiles
 from warpdecode.kernels.launch import Launcher, release, wait
 from warpdecode.kernels.ops import Batch, Cache, Rope
 from warpdecode.kernels.products import narrow
-from warpdecode.kernels.rope import as_cached, load_turn, turn_heads
+from warpdecode.kernels.rope import cache_token, load_turn, turn_heads
 from warpdecode.kernels.softmax import (
     absorb,
     absorb_entries,
     context_of,
     empty_state,
+    entry_of,
     load_entries,
     store_part,
 )
@@ -52,17 +53,12 @@ def _attend_token_kernel(
     head = kv_head * GROUP + tl.minimum(m, GROUP - 1)
     at = (t * HEADS + head) * num_splits + split
     if split == 0:
-        _, keys, values, pages = context
         q_turn = load_turn(rotary, position, q_gain, D)
         k_turn = load_turn(rotary, position, k_gain, D)
-        entry = (tl.load(pages + position // PAGE) * PAGE + position % PAGE).to(tl.int64) * D + d
-        own = heads + (HEADS + kv_head + tl.zeros((1, 1), tl.int32)) * D
+        entry, key = entry_of(context, position, D, PAGE), heads + (HEADS + kv_head) * D
         wait(PDL)
-        v = as_cached(tl.load(own + KV_HEADS * D + d).to(tl.float32), value_scale, cache)
-        k = as_cached(turn_heads(own, k_turn, eps), key_scale, cache)
         q = narrow(turn_heads(heads + head[:, None] * D, q_turn, eps), qkv)
-        tl.store(keys + entry, k)
-        tl.store(values + entry, v)
+        k, v = cache_token(context, entry, key, k_turn, eps, key_scale, value_scale, KV_HEADS)
         tl.store(parts + at[:, None] * D + d, v.to(tl.float32), m[:, None] < GROUP)
         tl.store(log_totals + at, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, m < GROUP)
     else:

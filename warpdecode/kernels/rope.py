@@ -8,6 +8,7 @@ from warpdecode.kernels import tiles
 from warpdecode.kernels.launch import Launcher, wait
 from warpdecode.kernels.ops import Batch, Cache, Rope
 from warpdecode.kernels.products import narrow
+from warpdecode.kernels.softmax import context_of, entry_of
 
 
 @triton.jit
@@ -41,10 +42,24 @@ def turn_heads(heads, turn, eps):
 
 
 @triton.jit
-def as_cached(values, scale, cache):
+def _as_cached(values, scale, cache):
     if cache.dtype.element_ty == tl.float8e4nv:
         values = tl.clamp(values / scale, -448, 448, tl.PropagateNan.ALL)
     return narrow(values, cache)
+
+
+@triton.jit
+def cache_token(context, entry, key, turn, eps, key_scale, value_scale, KV_HEADS: tl.constexpr):
+    """Cache the k that `key` points to in qkv, and its v. Return both as they are stored."""
+    _, keys, values, _ = context
+    D: tl.constexpr = entry.shape[1]
+    key += tl.zeros((1, 1), tl.int32)
+    v = tl.load(key + KV_HEADS * D + tl.arange(0, D)[None, :]).to(tl.float32)
+    k = _as_cached(turn_heads(key, turn, eps), key_scale, keys)
+    v = _as_cached(v, value_scale, values)
+    tl.store(keys + entry, k)
+    tl.store(values + entry, v)
+    return k, v
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "capacity", "table_width"])
@@ -61,18 +76,15 @@ def _rope_kernel(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     t, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     m, d = tl.arange(0, triton.next_power_of_2(GROUP))[:, None], tl.arange(0, D)[None, :]
-    position = tl.load(positions + t)
-    page = tl.load(page_table + tl.load(slots + t).to(tl.int64) * table_width + position // PAGE)
+    position, slot = tl.load(positions + t), tl.load(slots + t)
+    context = context_of(qkv, cache, page_table, slot, kv_head, capacity, table_width, KV_HEADS, D)
+    entry = entry_of(context, position, D, PAGE)
     q_turn, k_turn = load_turn(rotary, position, q_gain, D), load_turn(rotary, position, k_gain, D)
     heads, head = qkv + t * (HEADS + 2 * KV_HEADS) * D, kv_head * GROUP + tl.minimum(m, GROUP - 1)
-    own = heads + (HEADS + kv_head + tl.zeros((1, 1), tl.int32)) * D
     wait(PDL)
-    v = tl.load(own + KV_HEADS * D + d).to(tl.float32)
-    queries, k = turn_heads(heads + head * D, q_turn, eps), turn_heads(own, k_turn, eps)
+    queries, key = turn_heads(heads + head * D, q_turn, eps), heads + (HEADS + kv_head) * D
+    cache_token(context, entry, key, k_turn, eps, key_scale, value_scale, KV_HEADS)
     tl.store(q + (t * HEADS + head) * D + d, narrow(queries, q), m < GROUP)
-    entry = cache + (page * PAGE + position % PAGE).to(tl.int64) * D + d
-    tl.store(entry + kv_head * capacity * D, as_cached(k, key_scale, cache))
-    tl.store(entry + (KV_HEADS + kv_head) * capacity * D, as_cached(v, value_scale, cache))
 
 
 def rope_and_cache(

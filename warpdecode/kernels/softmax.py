@@ -15,6 +15,13 @@ def context_of(q, cache, page_table, slot, kv_head, capacity, table_width, KV_HE
 
 
 @triton.jit
+def entry_of(context, position, D: tl.constexpr, PAGE: tl.constexpr):
+    """Return the offsets, [1, D], of one position in the keys or the values."""
+    page = tl.load(context[3] + position // PAGE)
+    return (page * PAGE + position % PAGE).to(tl.int64) * D + tl.arange(0, D)[None, :]
+
+
+@triton.jit
 def empty_state(TILE_M: tl.constexpr, D: tl.constexpr):
     peak = tl.full((TILE_M,), -1e30, tl.float32)  # Finite, so a row that sees nothing stays so.
     return tl.zeros((TILE_M, D), tl.float32), peak, tl.zeros((TILE_M,), tl.float32)
