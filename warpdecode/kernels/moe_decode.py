@@ -26,11 +26,14 @@ from warpdecode.kernels.products import (
 )
 from warpdecode.kernels.tiles import cdiv
 
+# The tokens that share a row read it at the same time, so it need not stay in L2.
+_EVICT = tl.constexpr("evict_first")
+
 
 @triton.jit
 def _warp_gate_up_kernel(
     hidden, gate_up, ids, gates, act, H: tl.constexpr, I: tl.constexpr, K: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_K: tl.constexpr, EVICT: tl.constexpr, PDL: tl.constexpr,
+    TILE_N: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Program (pair, j) owns TILE_N neurons of one (token, expert) pair.
 
@@ -41,8 +44,8 @@ def _warp_gate_up_kernel(
     n, safe_n = row_tile(tl.program_id(1), I, TILE_N)
     wait(PDL)
     rows = tl.load(ids + pair).to(tl.int64) * 2 * I + safe_n
-    gate_rows = load_rows(gate_up, rows, H, TILE_K, EVICT)
-    up_rows = load_rows(gate_up, rows + I, H, TILE_K, EVICT)
+    gate_rows = load_rows(gate_up, rows, H, TILE_K, _EVICT)
+    up_rows = load_rows(gate_up, rows + I, H, TILE_K, _EVICT)
     share = tl.load(gates + pair)
     gate, up = scale_rows(gate_up, rows, 1.0), scale_rows(gate_up, rows + I, 1.0)
     inputs = load_inputs(hidden + tl.full((1, 1), H, tl.int32) * (pair // K), H, TILE_K)
@@ -54,7 +57,7 @@ def _warp_gate_up_kernel(
 @triton.jit
 def _warp_down_kernel(
     act, down, ids, x, scale, H: tl.constexpr, I: tl.constexpr, K: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_K: tl.constexpr, EVICT: tl.constexpr, PDL: tl.constexpr,
+    TILE_N: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Program (t, j) owns TILE_N outputs of token t. It sums K experts, and writes once."""
     release(PDL)
@@ -63,7 +66,7 @@ def _warp_down_kernel(
     rank = tl.arange(0, triton.next_power_of_2(K))[:, None]
     pair = t * K + tl.minimum(rank, K - 1)
     rows = tl.load(ids + pair).to(tl.int64) * H + safe_n[None, :]
-    loaded, factor = load_rows(down, rows, I, TILE_K, EVICT), scale_rows(down, rows, scale)
+    loaded, factor = load_rows(down, rows, I, TILE_K, _EVICT), scale_rows(down, rows, scale)
     wait(PDL)
     inputs = load_inputs(act + pair[:, :, None] * I, I, TILE_K)
     residual = tl.load(x + t * H + n, n < H)
@@ -77,16 +80,15 @@ def per_token(
     """The form for a few tokens: each reads its own experts' rows, on CUDA cores."""
     (T, K), (_, H, I) = routing.ids.shape, experts.sizes
     act = routing.hidden.new_empty(T * K, I)
-    evict = "evict_first" if T == 1 else ""  # A lone token's rows have no second reader.
     tile = launch.tile(tiles.warp_gate_up, min(T, 2), H, experts.gate_up.format, launch.generation)
     launch(
         _warp_gate_up_kernel, (T * K, cdiv(I, tile.rows)), tile,
         routing.hidden, launch.packed(experts.gate_up), routing.ids, routing.gates, act,
-        H=H, I=I, K=K, TILE_N=tile.rows, TILE_K=tile.depth, EVICT=evict,
+        H=H, I=I, K=K, TILE_N=tile.rows, TILE_K=tile.depth,
     )  # fmt: skip
     tile = launch.tile(tiles.warp_down, I, K, experts.down.format)
     launch(
         _warp_down_kernel, (T, cdiv(H, tile.rows)), tile,
         act, launch.packed(experts.down), routing.ids, x, scale,
-        H=H, I=I, K=K, TILE_N=tile.rows, TILE_K=tile.depth, EVICT=evict,
+        H=H, I=I, K=K, TILE_N=tile.rows, TILE_K=tile.depth,
     )  # fmt: skip
