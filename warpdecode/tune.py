@@ -34,7 +34,7 @@ _GAIN = 0.995  # A smaller one is noise.
 # The sizes that each rule's kernel can take other values of. A projection's go by its form.
 _SIZES = {
     "rows": ("rows", "warps", "ahead"),
-    "fragments": ("depth", "warps"),
+    "fragments": ("depth", "warps", "ahead"),
     "tiles": ("rows", "tokens", "depth", "splits", "warps", "stages"),
     "token_attention": ("depth", "splits", "warps"),
     "rows_attention": ("depth", "warps", "stages"),

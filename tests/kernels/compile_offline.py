@@ -47,7 +47,7 @@ def launch_everything(kernels, rig, step):
     qkv = kernels.norm_project(x, rig.norm, rig.qkv, torch.bfloat16, 1.0, rig.output)
     attended = kernels.attend(qkv, Rope(rotary, rig.qk_norms), cache, batch, 1.0)
     kernels.project_add(x, attended, rig.output, 1.0, rig.qkv)
-    routing = kernels.route(x, rig.norm, rig.router, batch)
+    routing = kernels.route(x, rig.norm, rig.router, batch, rig.experts.gate_up)
     kernels.experts_add(x, routing, rig.experts, batch, 1.0)
     logits = kernels.norm_project(x[:256], rig.norm, rig.head, torch.float32)
     kernels.draw(logits, Draws(*[rows] * 4), DrawState.empty(1, shape.vocab_size, x.device))

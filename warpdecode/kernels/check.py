@@ -216,10 +216,8 @@ class Rig:
             # Rounding may swap two experts in a near-tie. So the ids are judged by the
             # probability that the twin gives them, and a repeated id by the count of them.
             every = replace(self.router, top_k=shape.num_experts)
-            full, ours = (
-                _TWIN.route(x, self.norm, every, batch),
-                k.route(x, self.norm, self.router, batch),
-            )
+            full = _TWIN.route(x, self.norm, every, batch)
+            ours = k.route(x, self.norm, self.router, batch, self.experts.gate_up)
             by_id = torch.zeros_like(full.gates).scatter_(1, full.ids.long(), full.gates)
             distinct = (
                 torch.zeros_like(by_id).scatter_(1, ours.ids.long(), 1.0).sum(1, keepdim=True)
@@ -248,9 +246,8 @@ class Rig:
             for _ in range(3):
                 qkv = k.norm_project(x, self.norm, self.qkv, torch.bfloat16, 1.0, self.output)
                 k.project_add(x, k.attend(qkv, rope, cache, batch, 0.1), self.output, 1.0, self.qkv)
-                k.experts_add(
-                    x, k.route(x, self.norm, self.router, batch), self.experts, batch, 1.0
-                )
+                routing = k.route(x, self.norm, self.router, batch, self.experts.gate_up)
+                k.experts_add(x, routing, self.experts, batch, 1.0)
             return x
 
         return run

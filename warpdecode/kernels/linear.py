@@ -90,13 +90,16 @@ def _store_tile(out, acc, n, t, num_tokens, N: tl.constexpr, ADD: tl.constexpr):
     tl.store(at, narrow(acc, out), mask)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["num_tokens", "share"])
 def _fragments_kernel(
-    x, weight, out, scale, num_tokens,
+    x, weight, out, scale, num_tokens, ahead, share,
     N: tl.constexpr, H: tl.constexpr, ADD: tl.constexpr,
     DEPTH: tl.constexpr, W: tl.constexpr, EVICT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Project several tokens, for x [T, H] bf16. A program owns 16 outputs of 8 tokens."""
+    """Project several tokens, for x [T, H] bf16. A program owns 16 outputs of 8 tokens.
+
+    It prefetches as `_matvec_kernel` does.
+    """
     release(PDL)
     num_groups = tl.cdiv(num_tokens, 8)
     t = tl.program_id(0) % num_groups * 8 + tl.arange(0, 8)
@@ -104,6 +107,7 @@ def _fragments_kernel(
     loaded = start_rows(weight, safe_n, H, DEPTH, W, EVICT)
     factor = scale_rows(weight, safe_n[:, None], scale)
     wait(PDL)
+    prefetch(ahead, share, PDL)
     acc = finish_rows(weight, safe_n, loaded, x, tl.minimum(t, num_tokens - 1), H, DEPTH, W, EVICT)
     _store_tile(out, acc * factor, n, t, num_tokens, N, ADD)
 
@@ -146,9 +150,9 @@ def project(
     tile = launch.tile(tiles.projection, tiles.bucket(T), N, H, weight.format, launch.num_sms)
     num_programs = cdiv(T, tile.tokens) * cdiv(N, tile.rows) * tile.splits
     grid, sizes = (num_programs,), {"N": N, "H": H, "ADD": add and tile.splits == 1}
+    share = min(upcoming.data.nbytes, tile.ahead << 20) // grid[0] // 16 * 16 if upcoming else 0
+    ahead = upcoming.data if upcoming and share else None
     if tile.form == "rows":
-        share = min(upcoming.data.nbytes, tile.ahead << 20) // grid[0] // 16 * 16 if upcoming else 0
-        ahead = upcoming.data if upcoming and share else None
         launch(
             _matvec_kernel, grid, tile,
             x, launch.packed(weight), out, gain, normed, eps, scale, T, ahead, share,
@@ -166,7 +170,7 @@ def project(
         torch.addmm(out, x, weight.data.T, beta=int(add), alpha=scale, out=out, **wider)
     elif tile.form == "fragments":
         launch(
-            _fragments_kernel, grid, tile, x, launch.packed(weight), out, scale, T,
+            _fragments_kernel, grid, tile, x, launch.packed(weight), out, scale, T, ahead, share,
             **sizes, DEPTH=tile.depth, W=tile.warps,
             EVICT="evict_first" if T <= fragments.TOKENS else "",
         )  # fmt: skip

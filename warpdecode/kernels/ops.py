@@ -135,7 +135,9 @@ class Kernels(Protocol):
     def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
         """Cache k and v, and return causal attention within each sequence, as [T, heads * D]."""
 
-    def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
+    def route(
+        self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None
+    ) -> Routing:
         """Norm x and choose each row's experts."""
 
     def experts_add(

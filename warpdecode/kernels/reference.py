@@ -96,7 +96,9 @@ class ReferenceKernels:
                 outputs.append(out[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs).mul_(cache.scales.value)
 
-    def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
+    def route(
+        self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None
+    ) -> Routing:
         hidden = _normed(x, norm)
         source = torch.arange(len(x), device=x.device).minimum(batch.num_live - 1)
         logits = F.linear(hidden[source], router.weight.dequantize(torch.float32))

@@ -9,6 +9,7 @@ from warpdecode.kernels import tiles
 from warpdecode.kernels.launch import Launcher, release, wait
 from warpdecode.kernels.linear import project
 from warpdecode.kernels.ops import Batch, Norm, Router, Routing
+from warpdecode.weights.weight import Weight
 
 
 @triton.jit(do_not_specialize=["num_live"])
@@ -63,11 +64,13 @@ def pairs_of(ids, t, num_tokens, expert, K: tl.constexpr):
     return pair, pair >= 0
 
 
-def route(launch: Launcher, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
+def route(
+    launch: Launcher, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None
+) -> Routing:
     T, E, K = len(x), router.weight.shape[0], router.top_k
     hidden, logits = torch.empty_like(x, dtype=torch.bfloat16), x.new_empty(T, E)
     routing = Routing(hidden, x.new_empty(T, K, dtype=torch.int32), x.new_empty(T, K))
-    project(launch, x, router.weight, logits, norm=norm, normed=hidden)
+    project(launch, x, router.weight, logits, norm=norm, normed=hidden, upcoming=upcoming)
     launch(
         _top_k_kernel, (T,), launch.tile(tiles.top_k),
         logits, batch.num_live, routing.ids, routing.gates,

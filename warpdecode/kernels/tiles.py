@@ -114,13 +114,15 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, num_s
     if num_tokens == 1 or (is_router and num_tokens <= 8):
         tile = _in_registers(width, _slice_of(width, 4096), 64 if format.bits == 16 else 128)
         rows = min(max(tile.rows, 2), bucket(num_rows // num_sms))
-        return replace(tile, rows=rows, early=is_router, ahead=4)
+        return replace(tile, rows=rows, early=is_router, ahead=0 if is_router else 4)
     if num_tokens <= (128 if is_router else 16):
         warps = 4 if num_rows >= 32 * num_sms else 8
         # With no second round, a piece may be twice as wide.
         at_once = warps == 8 and width <= 4096
         depth = _piece(cdiv(width, warps), format, 512 if at_once else 256)
-        return Tile(rows=16, tokens=8, depth=depth, warps=warps, form="fragments")
+        # This many tokens wake nearly every expert, so the first few can load before the choice.
+        ahead = 16 if num_tokens >= 32 else 0
+        return Tile(rows=16, tokens=8, depth=depth, warps=warps, ahead=ahead, form="fragments")
     if format.bits == 16 and num_tokens > 128 and num_rows * width >= 2**20 and not is_router:
         return Tile(form="cublas")
     return _matmul(num_tokens, num_rows, width, format, num_sms)

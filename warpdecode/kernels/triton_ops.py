@@ -82,8 +82,10 @@ class TritonKernels:
     def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
         return attention.attend(self.launch, qkv, rope, cache, batch, scale)
 
-    def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
-        return routing.route(self.launch, x, norm, router, batch)
+    def route(
+        self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None
+    ) -> Routing:
+        return routing.route(self.launch, x, norm, router, batch, upcoming)
 
     def experts_add(
         self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float

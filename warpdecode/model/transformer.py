@@ -73,7 +73,7 @@ class Transformer:
             rank.start_sum(x)
             kernels.project_add(x, attended, layer.output, config.residual_scale, next_weight)
             rank.finish_sum(x)
-            routing = kernels.route(x, layer.moe_norm, layer.router, batch)
+            routing = kernels.route(x, layer.moe_norm, layer.router, batch, layer.experts.gate_up)
             rank.start_sum(x)
             kernels.experts_add(x, routing, layer.experts, batch, config.residual_scale)
             rank.finish_sum(x)
