@@ -111,7 +111,7 @@ class Method:
 
 
 def _repeat(run: Callable[[], tuple[float, list[Reply]]]) -> list[tuple[float, list[Reply]]]:
-    runs = [run()]
+    runs = [run(), run()]  # Or the slower engine alone would get no second chance.
     while sum(seconds for seconds, _ in runs) < _ENOUGH_S and len(runs) < _MOST_RUNS:
         runs.append(run())
     return runs
