@@ -7,11 +7,11 @@ from typer.testing import CliRunner
 
 from tests.checkpoints import CONFIGS
 from warpdecode.cli import app
-from warpdecode.kernels import tiles, tuned
+from warpdecode.kernels import linear, tiles, tuned
 from warpdecode.kernels.tiles import Tile, tile_name
 from warpdecode.kernels.tuned import load_tuned, save_tuned, tuned_path
 from warpdecode.tune import improve
-from warpdecode.weights.weight import FORMATS
+from warpdecode.weights.weight import FORMATS, Weight
 
 DOWN = (tiles.warp_down, 768, 8, FORMATS["fp8"])
 WINNERS = {tile_name(*DOWN): Tile(rows=16, depth=64, warps=2, form="rows")}
@@ -68,6 +68,24 @@ def test_the_search_walks_to_the_fastest_tile_and_passes_over_those_that_fail():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+@pytest.mark.parametrize(("num_experts", "expected"), [(128, 2**19), (64, 2**20 - 16)])
+def test_a_programs_prefetch_stays_under_the_instructions_limit(
+    num_experts, expected, triton_kernels
+):
+    shares = []
+
+    def record(kernel, grid, *args, **options):
+        shares.append(args[kernel.arg_names.index("share")])
+
+    launch = replace(triton_kernels.launch, num_sms=132, run=record)
+    with torch.device("meta"):
+        x, router, experts = (torch.empty(n, 2048).bfloat16() for n in (32, num_experts, 2**16))
+        linear.project(
+            launch, x, Weight(router), torch.empty(32, num_experts), upcoming=Weight(experts)
+        )
+    assert shares == [expected]
+
+
 def test_tune_says_that_it_needs_a_gpu():
     result = CliRunner().invoke(app, ["tune", str(CONFIGS / "Qwen3-30B-A3B")])
     assert "No CUDA GPU was found" in str(result.exception)

@@ -151,6 +151,7 @@ def project(
     num_programs = cdiv(T, tile.tokens) * cdiv(N, tile.rows) * tile.splits
     grid, sizes = (num_programs,), {"N": N, "H": H, "ADD": add and tile.splits == 1}
     share = min(upcoming.data.nbytes, tile.ahead << 20) // grid[0] // 16 * 16 if upcoming else 0
+    share = min(share, 2**20 - 16)  # The instruction takes its size modulo 1 MiB.
     ahead = upcoming.data if upcoming and share else None
     if tile.form == "rows":
         launch(

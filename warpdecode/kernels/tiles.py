@@ -120,7 +120,7 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, num_s
         # With no second round, a piece may be twice as wide.
         at_once = warps == 8 and width <= 4096
         depth = _piece(cdiv(width, warps), format, 512 if at_once else 256)
-        # This many tokens wake nearly every expert, so the first few can load before the choice.
+        # This many tokens wake most experts, so the first few can load before the choice.
         ahead = 16 if num_tokens >= 32 else 0
         return Tile(rows=16, tokens=8, depth=depth, warps=warps, ahead=ahead, form="fragments")
     if format.bits == 16 and num_tokens > 128 and num_rows * width >= 2**20 and not is_router:
