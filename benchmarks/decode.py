@@ -10,6 +10,7 @@ JSON as soon as it is measured, and the file keeps whatever this run does not me
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,8 @@ from dataclasses import asdict, replace
 from fnmatch import fnmatch
 from importlib.machinery import PathFinder
 from pathlib import Path
+
+import triton
 
 from benchmarks.table import results
 from benchmarks.table.report import markdown
@@ -72,6 +75,13 @@ def environment(job: Job, vllm_path: Path | None, caches: Path | None) -> dict[s
     return settings
 
 
+def copy_tuned(folder: Path) -> None:
+    """`warpdecode tune` keeps its tiles in Triton's cache, so an empty one would drop them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in Path(triton.knobs.cache.dir).glob("warpdecode-*.json"):
+        shutil.copy(path, folder)
+
+
 def run(jobs: list[tuple[str, Job]], vllm_path: Path | None) -> list[str]:
     """Return the jobs that failed. If start-up is timed, the compilers' caches begin empty."""
     is_cold, failures = any("start-cold" in job.rows for _, job in jobs), []
@@ -81,6 +91,8 @@ def run(jobs: list[tuple[str, Job]], vllm_path: Path | None) -> list[str]:
             fields = json.dumps(asdict(replace(job, launch_time_s=start_s)))
             command = [sys.executable, "-m", f"benchmarks.table.{module}", fields]
             settings = environment(job, vllm_path, Path(caches) if is_cold else None)
+            if is_cold and job.engine != "vllm":
+                copy_tuned(Path(settings["TRITON_CACHE_DIR"]))
             if subprocess.run(command, cwd=ROOT, env=settings).returncode:
                 failures.append(f"{job.engine} in {job.format}")
             print(f"{job.engine} {job.format} took {time.time() - start_s:.0f} s", flush=True)

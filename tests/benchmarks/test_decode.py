@@ -16,6 +16,7 @@ from benchmarks.table import floor, method, ours, profiling, report
 from benchmarks.table.rows import TARGETS, Row
 from tests.checkpoints import CONFIGS
 from tests.driving import cpu_engine
+from warpdecode.kernels.tuned import save_tuned, tuned_path
 from warpdecode.model.config import load_config
 from warpdecode.model.load import dummy_weights
 from warpdecode.model.transformer import Transformer
@@ -48,6 +49,23 @@ def test_the_default_is_the_whole_table(tmp_path):
         ("warpdecode", "nvfp4", ["decode-8x1k", "prefill-2k"]),
         ("vllm", "fp8", ["decode-8x1k", "prefill-2k"]),
     ]
+
+
+def test_a_cold_start_empties_the_cache_of_all_but_the_tuned_tiles(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    save_tuned(tuned := tuned_path("NVIDIA B200"), {})
+    (tmp_path / "compiled").touch()
+    found = []
+
+    def look(command, cwd, env):
+        found.append({p.name: p.read_bytes() for p in Path(env["TRITON_CACHE_DIR"]).glob("*")})
+        return SimpleNamespace(returncode=0)
+
+    words = ["model", "--commit", "abc", "--out", str(tmp_path / "out.json"), "--formats", "bf16"]
+    jobs = list(decode.plan(decode.parse_arguments([*words, "--engines", "warpdecode"])))
+    monkeypatch.setattr(decode, "subprocess", SimpleNamespace(run=look))
+    assert decode.run(jobs, None) == []
+    assert tuned.parent == tmp_path and found == [{tuned.name: tuned.read_bytes()}] * 2
 
 
 def test_the_slope_is_a_step_of_the_whole_batch_though_prefill_is_chunked(qwen, monkeypatch):
