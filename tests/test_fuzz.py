@@ -36,7 +36,15 @@ def server(qwen):
 def shortened(body):
     """Keep a bad limit on the reply's length, but not one that would only take time."""
     limits = {name: body.get(name) for name in SHORT}
-    return body | {k: 2 for k, v in limits.items() if v is None or (type(v) is int and v > 2)}
+    missing = {k: 2 for k, v in limits.items() if v is None}
+    numbers = {k: v for k, v in limits.items() if type(v) in (int, float)}
+    return body | missing | {k: type(v)(2) for k, v in numbers.items() if v > 2 and v % 1 == 0}
+
+
+def test_a_long_limit_is_shortened_though_it_is_written_as_a_float():
+    sent = [None, 900, 900.0, 900.5, -1, "900"]
+    kept = [shortened({"max_tokens": value})["max_tokens"] for value in sent]
+    assert json.dumps(kept) == '[2, 2, 2.0, 900.5, -1, "900"]'
 
 
 def fuzz(operation, mode, http):
