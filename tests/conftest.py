@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import os
 
@@ -57,13 +58,16 @@ def triton_device():
 
 @pytest.fixture(scope="session")
 def quick_interpreter():
-    """Triton patches its language at each nested call, which is half of an interpreted launch.
+    """Skip work that changes no result, and that is most of an interpreted launch.
 
-    The patches last until the launch ends, so once for each function in a launch is enough.
+    Triton patches its language at each nested call, though the patches last until the launch ends.
+    It also tests each integer operation for overflow, and drops the answer unless it is debugging.
     """
     from triton.runtime import interpreter
 
     patch, launch = functools.cache(interpreter._patch_lang), interpreter.GridExecutor.__call__
+    builder = interpreter.interpreter_builder
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
     def launch_afresh(*args, **named):
         patch.cache_clear()
@@ -71,6 +75,7 @@ def quick_interpreter():
 
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(interpreter, "_patch_lang", patch)
+        monkeypatch.setattr(builder, "options", options)
         monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
         yield
 
