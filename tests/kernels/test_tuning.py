@@ -67,7 +67,6 @@ def test_the_search_walks_to_the_fastest_tile_and_passes_over_those_that_fail():
     assert improve({}, used, lambda _: None, measure, settled={name}) == {}
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 @pytest.mark.parametrize(("num_experts", "expected"), [(128, 2**19), (64, 2**20 - 16)])
 def test_a_programs_prefetch_stays_under_the_instructions_limit(
     num_experts, expected, triton_kernels
@@ -86,6 +85,7 @@ def test_a_programs_prefetch_stays_under_the_instructions_limit(
     assert shares == [expected]
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_tune_says_that_it_needs_a_gpu():
     result = CliRunner().invoke(app, ["tune", str(CONFIGS / "Qwen3-30B-A3B")])
     assert "No CUDA GPU was found" in str(result.exception)
