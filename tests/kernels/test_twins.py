@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from warpdecode.kernels import attention
 from warpdecode.kernels.check import TOLERANCE, Rig, Shape, Step, row_error
 from warpdecode.kernels.ops import Routing
 from warpdecode.kernels.reference import ReferenceKernels
@@ -51,6 +52,18 @@ def test_each_op_matches_its_twin(case, triton_kernels, triton_device):
 @pytest.mark.parametrize("format", sorted(FORMATS.keys() - {"bf16"}))
 def test_each_op_matches_its_twin_on_packed_weights(format, step, triton_kernels, triton_device):
     assert not failures(rig_for(PACKED, triton_device, format), triton_kernels, step)
+
+
+def test_the_merge_reads_only_the_splits_that_had_a_share(
+    triton_kernels, triton_device, monkeypatch
+):
+    new_parts = attention._new_parts
+    monkeypatch.setattr(
+        attention, "_new_parts", lambda *args: [t.fill_(math.nan) for t in new_parts(*args)]
+    )
+    step = Step((0, 1, 32, 33, 224, 225))  # After 224, seven shares of one tile are too few.
+    attend = rig_for(PLAIN, triton_device).ops(step)["rope + attention"]
+    assert row_error(attend(triton_kernels)[0], attend(ReferenceKernels())[0]) <= TOLERANCE
 
 
 def test_a_narrow_tile_takes_the_tail_of_a_packed_group(triton_kernels, triton_device):

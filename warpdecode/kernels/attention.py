@@ -20,7 +20,7 @@ from warpdecode.kernels.products import narrow
 from warpdecode.kernels.rope import cache_token, load_turn, turn_heads
 from warpdecode.kernels.softmax import (
     absorb,
-    absorb_entries,
+    absorb_token,
     context_of,
     empty_state,
     entry_of,
@@ -30,18 +30,25 @@ from warpdecode.kernels.softmax import (
 from warpdecode.kernels.tiles import cdiv
 
 
+@triton.jit
+def _share(position, num_splits, TILE_KV: tl.constexpr):
+    """The cached positions, in whole tiles, that each of a token's splits but the first takes."""
+    return tl.cdiv(position, (num_splits - 1) * TILE_KV) * TILE_KV
+
+
 @triton.jit(do_not_specialize=["positions", "slots", "capacity", "table_width"])
 def _attend_token_kernel(
     qkv, q_gain, k_gain, rotary, cache, positions, slots, page_table, parts, log_totals,
     scale, eps, key_scale, value_scale, capacity, table_width,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    TILE_M: tl.constexpr, FIRST_KV: tl.constexpr, TILE_KV: tl.constexpr, PDL: tl.constexpr,
+    TILE_M: tl.constexpr, TILE_KV: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Program (kv head, t, split) attends token t's heads of that group over a share of context.
 
     Each sequence has one row, so all before it was cached by earlier steps, and loads early. The
     first split is the token itself, which it also caches. The others' shares follow the position,
-    so one launch serves any length.
+    so one launch serves any length. A split with no share ends at once and writes nothing, which
+    frees its registers for the next kernels' weights.
     """
     release(PDL)
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -52,6 +59,7 @@ def _attend_token_kernel(
     heads = qkv + t * (HEADS + 2 * KV_HEADS) * D
     head = kv_head * GROUP + tl.minimum(m, GROUP - 1)
     at = (t * HEADS + head) * num_splits + split
+    share = _share(position, num_splits, TILE_KV)
     if split == 0:
         q_turn = load_turn(rotary, position, q_gain, D)
         k_turn = load_turn(rotary, position, k_gain, D)
@@ -61,19 +69,13 @@ def _attend_token_kernel(
         k, v = cache_token(context, entry, key, k_turn, eps, key_scale, value_scale, KV_HEADS)
         tl.store(parts + at[:, None] * D + d, v.to(tl.float32), m[:, None] < GROUP)
         tl.store(log_totals + at, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, m < GROUP)
-    else:
+    elif (split - 1) * share < position:
         q_turn = load_turn(rotary, position, q_gain, D)
-        share = tl.cdiv(position, (num_splits - 1) * FIRST_KV) * FIRST_KV
         start, end = (split - 1) * share, tl.minimum(split * share, position)
-        entries = load_entries(context, start, end, D, PAGE, FIRST_KV, True, "evict_first")
+        entries = load_entries(context, start, end, D, PAGE, TILE_KV, True, "evict_first")
         wait(PDL)
         queries = narrow(turn_heads(heads + head[:, None] * D, q_turn, eps), qkv)
-        state, last_seen = empty_state(TILE_M, D), end - 1 + 0 * m
-        state = absorb_entries(state, queries, last_seen, context, entries, scale, True)
-        state = absorb(
-            state, queries, last_seen, context, start + FIRST_KV, end, scale,
-            PAGE, TILE_KV, True, "evict_first",
-        )  # fmt: skip
+        state = absorb_token(queries, context, entries, start, end, scale, PAGE)
         store_part(parts, log_totals, at, m < GROUP, state)
 
 
@@ -112,10 +114,10 @@ def _attend_rows_kernel(
         seen_by_all = tl.maximum(tl.minimum(position, end) // TILE_KV * TILE_KV, start)
         state = absorb(
             empty_state(TILE_M, D), queries, row_positions, context, start, seen_by_all, scale,
-            PAGE, TILE_KV, False, "",
+            PAGE, TILE_KV, False,
         )  # fmt: skip
         state = absorb(
-            state, queries, row_positions, context, seen_by_all, end, scale, PAGE, TILE_KV, True, ""
+            state, queries, row_positions, context, seen_by_all, end, scale, PAGE, TILE_KV, True
         )
         if log_totals is None:
             result = narrow(state[0] * (value_scale / state[2][:, None]), out)
@@ -125,17 +127,25 @@ def _attend_rows_kernel(
         first += count
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["positions"])
 def _merge_kernel(
-    parts, log_totals, out, value_scale,
-    D: tl.constexpr, SPLITS: tl.constexpr, TILE_D: tl.constexpr, PDL: tl.constexpr,
+    parts, log_totals, out, value_scale, positions, HEADS: tl.constexpr, D: tl.constexpr,
+    SPLITS: tl.constexpr, TILE_KV: tl.constexpr, TILE_D: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program (i, j) merges the splits of TILE_D elements of one (token, head)."""
+    """Program (i, j) merges the splits of TILE_D elements of one (token, head).
+
+    With `positions`, the splits are those of `_attend_token_kernel`, which leaves some unwritten.
+    """
     release(PDL)
     row, d = tl.program_id(0), tl.program_id(1) * TILE_D + tl.arange(0, TILE_D)[None, :]
-    at = row * SPLITS + tl.arange(0, SPLITS)[:, None]
+    split = tl.arange(0, SPLITS)[:, None]
+    at, written = row * SPLITS + split, split < SPLITS
+    if positions is not None:
+        position = tl.load(positions + row // HEADS)
+        written = (split == 0) | ((split - 1) * _share(position, SPLITS, TILE_KV) < position)
     wait(PDL)
-    logs, part = tl.load(log_totals + at), tl.load(parts + at * D + d)
+    logs = tl.load(log_totals + at, written, -float("inf"))
+    part = tl.load(parts + at * D + d, written, 0.0)
     weights = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
     merged = tl.sum(part * weights, 0, keep_dims=True)
     merged *= value_scale / tl.sum(weights, 0, keep_dims=True)
@@ -179,22 +189,18 @@ def _attend_tokens(
 ) -> Tensor:
     (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
     tile = launch.tile(
-        tiles.token_attention,
-        tiles.bucket(T),
-        num_kv,
-        num_heads // num_kv,
-        cache.entries.itemsize,
-        launch.num_sms,
-    )
+        tiles.token_attention, tiles.bucket(T), num_kv, num_heads // num_kv,
+        cache.entries.itemsize, launch.num_sms,
+    )  # fmt: skip
     parts, log_totals = _new_parts(out, tile.splits)
     launch(
         _attend_token_kernel, (num_kv, T, tile.splits), tile,
         qkv, *turn.gains, turn.table, cache.entries, batch.positions, batch.slots, batch.page_table,
         parts, log_totals, scale, turn.eps, cache.scales.key, cache.scales.value,
         cache.entries.shape[1], batch.page_table.shape[1], HEADS=num_heads, KV_HEADS=num_kv, D=D,
-        PAGE=batch.page_size, TILE_M=tile.rows, FIRST_KV=tile.tokens, TILE_KV=tile.depth,
+        PAGE=batch.page_size, TILE_M=tile.rows, TILE_KV=tile.depth,
     )  # fmt: skip
-    _merge(launch, parts, log_totals, out, cache)
+    _merge(launch, parts, log_totals, out, cache, batch.positions, tile.depth)
     return out
 
 
@@ -227,10 +233,19 @@ def _new_parts(out: Tensor, num_splits: int) -> tuple[Tensor, Tensor]:
     return parts, parts.new_empty(T, num_heads, num_splits)
 
 
-def _merge(launch: Launcher, parts: Tensor, log_totals: Tensor, out: Tensor, cache: Cache) -> None:
+def _merge(
+    launch: Launcher,
+    parts: Tensor,
+    log_totals: Tensor,
+    out: Tensor,
+    cache: Cache,
+    positions: Tensor | None = None,
+    tile_kv: int = 0,
+) -> None:
     T, num_heads, num_splits, D = parts.shape
     tile = launch.tile(tiles.merge, num_splits, D)
     launch(
         _merge_kernel, (T * num_heads, D // tile.depth), tile,
-        parts, log_totals, out, cache.scales.value, D=D, SPLITS=num_splits, TILE_D=tile.depth,
+        parts, log_totals, out, cache.scales.value, positions,
+        HEADS=num_heads, D=D, SPLITS=num_splits, TILE_KV=tile_kv, TILE_D=tile.depth,
     )  # fmt: skip

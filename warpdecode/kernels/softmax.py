@@ -47,31 +47,55 @@ def load_entries(
 
 
 @triton.jit
-def absorb_entries(state, queries, last_seen, context, entries, scale, MASKED: tl.constexpr):
-    """Fold one tile in. If MASKED, each query sees the positions up to its `last_seen`."""
-    acc, peak, total = state
-    n, k, v = entries
-    if k.dtype == tl.float8e4nv:
-        k, v = k.to(tl.float16).to(tl.bfloat16), v.to(tl.float16).to(tl.bfloat16)
-    scores = dot(queries, tl.trans(k), None)
-    if MASKED:
-        scores = tl.where(n[None, :] <= last_seen[:, None], scores, -float("inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-    weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
-    acc = dot(narrow(weights, context[0]), v, acc * decay[:, None])
-    return acc, new_peak, total * decay + tl.sum(weights, 1)
+def _widen(entries):
+    return entries.to(tl.float16).to(tl.bfloat16) if entries.dtype == tl.float8e4nv else entries
+
+
+@triton.jit
+def _weigh(scores, peak, total, scale, AXIS: tl.constexpr):
+    """Return the weights of scores whose positions are on AXIS, and what they do to the state."""
+    new_peak = tl.maximum(peak, tl.max(scores, AXIS) * scale)
+    weights = tl.exp2(scores * scale - tl.expand_dims(new_peak, AXIS))
+    decay = tl.exp2(peak - new_peak)
+    return weights, tl.expand_dims(decay, AXIS), new_peak, total * decay + tl.sum(weights, AXIS)
 
 
 @triton.jit
 def absorb(
     state, queries, last_seen, context, start, end, scale,
-    PAGE: tl.constexpr, TILE_KV: tl.constexpr, MASKED: tl.constexpr, EVICT: tl.constexpr,
+    PAGE: tl.constexpr, TILE_KV: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Fold positions [start, end) in."""
+    """Fold positions [start, end) in. If MASKED, each query sees those up to its `last_seen`."""
+    acc, peak, total = state
     for first in range(start, end, TILE_KV):
-        entries = load_entries(context, first, end, queries.shape[1], PAGE, TILE_KV, MASKED, EVICT)
-        state = absorb_entries(state, queries, last_seen, context, entries, scale, MASKED)
-    return state
+        n, k, v = load_entries(context, first, end, queries.shape[1], PAGE, TILE_KV, MASKED, "")
+        k, v = _widen(k), _widen(v)
+        scores = dot(queries, tl.trans(k), None)
+        if MASKED:
+            scores = tl.where(n[None, :] <= last_seen[:, None], scores, -float("inf"))
+        weights, decay, peak, total = _weigh(scores, peak, total, scale, 1)
+        acc = dot(narrow(weights, context[0]), v, acc * decay)
+    return acc, peak, total
+
+
+@triton.jit
+def absorb_token(queries, context, entries, start, end, scale, PAGE: tl.constexpr):
+    """Return the state of one token's heads over [start, end), whose first tile is `entries`.
+
+    Positions are on the M axis, so that a few heads waste little. Each tile loads into registers
+    while the one before it is multiplied.
+    """
+    TILE_KV: tl.constexpr = entries[1].shape[0]
+    D: tl.constexpr = queries.shape[1]
+    acc, peak, total = empty_state(queries.shape[0], D)
+    acc, queries = tl.trans(acc), tl.trans(queries)
+    for first in range(start + TILE_KV, end + TILE_KV, TILE_KV):
+        n, k, v = entries
+        entries = load_entries(context, first, end, D, PAGE, TILE_KV, True, "evict_first")
+        scores = tl.where(n[:, None] < end, dot(_widen(k), queries, None), -float("inf"))
+        weights, decay, peak, total = _weigh(scores, peak, total, scale, 0)
+        acc = dot(tl.trans(_widen(v)), narrow(weights, context[0]), acc * decay)
+    return tl.trans(acc), peak, total
 
 
 @triton.jit

@@ -18,7 +18,7 @@ from warpdecode.weights.weight import Format
 class Tile:
     rows: int = 1  # Weight rows, heads or queries that a program owns.
     depth: int = 1  # A slice of the axis that is summed over.
-    tokens: int = 1  # In decode attention, those that load before the wait.
+    tokens: int = 1
     tail: int = 0  # A narrower tile of tokens, for the last few of a group.
     splits: int = 1  # Programs that share one sum.
     warps: int = 4
@@ -156,9 +156,13 @@ def token_attention(
 ) -> Tile:
     # At least 8 splits, or one long context among short ones would hold up the whole batch.
     splits = bucket(3 * num_sms // (num_tokens * num_kv_heads), 8, 64)
-    # A few short contexts must spread over the whole card, and widening FP8 takes registers.
-    first = 32 if num_tokens <= 8 or itemsize == 1 else 64
-    return Tile(rows=bucket(group, 16), tokens=first, depth=64, splits=splits, stages=2, early=True)
+    tile = Tile(rows=bucket(group, 8), depth=32, splits=splits, early=True)
+    if num_tokens * num_kv_heads * splits > 2 * num_sms:
+        return tile
+    # Few programs need wide slices to keep memory busy. With many heads, FP8 would then spill.
+    if itemsize == 1 and group > 8:
+        return replace(tile, splits=2 * splits)
+    return replace(tile, depth=64)
 
 
 def merge(num_splits: int, head_dim: int) -> Tile:
