@@ -1,6 +1,6 @@
 """One expert layer's relative error in each format, on a GPU, with the routing given.
 
-python benchmarks/accuracy.py
+python -m benchmarks.accuracy
 
 "Usual" is an emulation, in PyTorch, of engines that also quantise both GEMMs' inputs.
 """

@@ -1,6 +1,6 @@
 """Times float32 decode on the CPU, ours and then Transformers', on the same weights.
 
-python benchmarks/cpu_decode.py ibm-granite/granite-3.1-1b-a400m-instruct
+python -m benchmarks.cpu_decode ibm-granite/granite-3.1-1b-a400m-instruct
 """
 
 import sys

@@ -1,6 +1,6 @@
 """Peak GPU memory while weights load, beside their packed size.
 
-python benchmarks/load_memory.py MODEL [--dummy] [--quantization FORMAT...]
+python -m benchmarks.load_memory MODEL [--dummy] [--quantization FORMAT...]
 """
 
 import argparse

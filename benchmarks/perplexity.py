@@ -1,6 +1,6 @@
 """A real checkpoint's perplexity on a text: in BF16, each load-time format and with an FP8 cache.
 
-python benchmarks/perplexity.py ibm-granite/granite-3.1-1b-a400m-instruct TEXT_FILE
+python -m benchmarks.perplexity ibm-granite/granite-3.1-1b-a400m-instruct TEXT_FILE
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Times speculation against plain decode, in one engine.
 
-python benchmarks/speculation.py random tests/data/configs/Qwen3-30B-A3B
-python benchmarks/speculation.py edits ibm-granite/granite-3.1-1b-a400m-instruct --device cpu
+python -m benchmarks.speculation random tests/data/configs/Qwen3-30B-A3B
+python -m benchmarks.speculation edits ibm-granite/granite-3.1-1b-a400m-instruct --device cpu
 """
 
 import argparse
