@@ -31,9 +31,10 @@ from warpdecode.kernels.tiles import cdiv
 
 
 @triton.jit
-def _share(position, num_splits, TILE_KV: tl.constexpr):
-    """The cached positions, in whole tiles, that each of a token's splits but the first takes."""
-    return tl.cdiv(position, (num_splits - 1) * TILE_KV) * TILE_KV
+def _span(position, split, num_splits, TILE_KV: tl.constexpr):
+    """The start and end of the cached positions that a split after the first takes, if any."""
+    share = tl.cdiv(position, (num_splits - 1) * TILE_KV) * TILE_KV
+    return (split - 1) * share, tl.minimum(split * share, position)
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "capacity", "table_width"])
@@ -59,7 +60,7 @@ def _attend_token_kernel(
     heads = qkv + t * (HEADS + 2 * KV_HEADS) * D
     head = kv_head * GROUP + tl.minimum(m, GROUP - 1)
     at = (t * HEADS + head) * num_splits + split
-    share = _share(position, num_splits, TILE_KV)
+    start, end = _span(position, split, num_splits, TILE_KV)
     if split == 0:
         q_turn = load_turn(rotary, position, q_gain, D)
         k_turn = load_turn(rotary, position, k_gain, D)
@@ -69,9 +70,8 @@ def _attend_token_kernel(
         k, v = cache_token(context, entry, key, k_turn, eps, key_scale, value_scale, KV_HEADS)
         tl.store(parts + at[:, None] * D + d, v.to(tl.float32), m[:, None] < GROUP)
         tl.store(log_totals + at, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, m < GROUP)
-    elif (split - 1) * share < position:
+    elif start < end:
         q_turn = load_turn(rotary, position, q_gain, D)
-        start, end = (split - 1) * share, tl.minimum(split * share, position)
         entries = load_entries(context, start, end, D, PAGE, TILE_KV, True, "evict_first")
         wait(PDL)
         queries = narrow(turn_heads(heads + head[:, None] * D, q_turn, eps), qkv)
@@ -141,8 +141,8 @@ def _merge_kernel(
     split = tl.arange(0, SPLITS)[:, None]
     at, written = row * SPLITS + split, split < SPLITS
     if positions is not None:
-        position = tl.load(positions + row // HEADS)
-        written = (split == 0) | ((split - 1) * _share(position, SPLITS, TILE_KV) < position)
+        start, end = _span(tl.load(positions + row // HEADS), split, SPLITS, TILE_KV)
+        written = (split == 0) | (start < end)
     wait(PDL)
     logs = tl.load(log_totals + at, written, -float("inf"))
     part = tl.load(parts + at * D + d, written, 0.0)
