@@ -20,7 +20,7 @@ from warpdecode.kernels.products import narrow
 from warpdecode.kernels.tiles import cdiv
 
 _UNIT = 1024
-_QUERY_UNITS, _PREFIX_UNITS = (8, 4, 1), (8, 2)
+_QUERY_UNITS, _PREFIX_UNITS = (8, 4, 1), (16, 8, 2)
 
 
 @triton.jit(do_not_specialize=["slots", "start", "end", "capacity", "table_width"])
@@ -42,26 +42,30 @@ def _copy_out_kernel(
     do_not_specialize=["logs", "log_total", "num_rows", "logs_stride", "is_first", "is_last"]
 )
 def _fold_kernel(
-    part, logs, total, log_total, out, value_scale, num_rows, logs_stride, is_first, is_last,
+    part, logs, own, total, log_total, value_scale, num_rows, logs_stride, is_first, is_last,
     HEADS: tl.constexpr, D: tl.constexpr, TILE_M: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Fold a block's result into the running one, or if it is the last, both into `out`.
+    """Fold a block's result into the running one, which begins and ends in `own`.
 
-    part, total and out are [T * HEADS, D], logs [HEADS, T] and log_total [T * HEADS].
+    Between, it is `total`, in FP32. They are [T * HEADS, D], logs [HEADS, T] and log_total
+    [T * HEADS].
     """
     row = tl.program_id(0) * TILE_M + tl.arange(0, TILE_M)[:, None]
     at, live = row.to(tl.int64) * D + tl.arange(0, D)[None, :], row < num_rows
     wait(PDL)
     result = tl.load(part + at, live).to(tl.float32)
     log = tl.load(logs + row % HEADS * logs_stride + row // HEADS, live)
-    if is_first == 0:
-        earlier = tl.load(log_total + row, live)
-        share = tl.sigmoid(log - earlier)
-        result = share * result + (1 - share) * tl.load(total + at, live)
-        log = tl.maximum(log, earlier) + tl.log(1 + tl.exp(-tl.abs(log - earlier)))
-    if is_last == 1:
-        tl.store(out + at, narrow(result * value_scale, out), live)
+    earlier_log = tl.load(log_total + row, live)
+    if is_first == 1:  # noqa: SIM108 - only one of them may be loaded
+        earlier = tl.load(own + at, live).to(tl.float32)
     else:
+        earlier = tl.load(total + at, live)
+    share = tl.sigmoid(log - earlier_log)
+    result = share * result + (1 - share) * earlier
+    if is_last == 1:
+        tl.store(own + at, narrow(result * value_scale, own), live)
+    else:
+        log = tl.maximum(log, earlier_log) + tl.log(1 + tl.exp(-tl.abs(log - earlier_log)))
         tl.debug_barrier()  # Other threads read the log total too.
         tl.store(total + at, result, live)
         tl.store(log_total + row, log, live)
@@ -102,8 +106,6 @@ def attend(
     causal = cdiv(lead + T, _UNIT) * _UNIT
     q = qkv.new_empty(max(causal, lead + padded), num_heads, D)  # A row's junk stays in that row.
     rope.rope_and_cache(launch, qkv, turn, cache, batch, q[lead : lead + T])
-    total = out.new_empty(out.shape, dtype=torch.float32)
-    log_total = total.new_empty(T, num_heads)
 
     def copy_out(start: int, size: int) -> Tensor:
         block, tile = q.new_empty(len(cache.entries), size, D), tiles.COPY_OUT
@@ -115,24 +117,25 @@ def attend(
         )  # fmt: skip
         return block
 
-    def fold(part: Tensor, logs: Tensor, first_row: int, start: int) -> None:
-        num_rows, tile = min(len(part), T - first_row) * num_heads, tiles.FOLD
-        launch(
-            _fold_kernel, (cdiv(num_rows, tile.rows),), tile,
-            part, logs, total[first_row:], log_total[first_row:], out[first_row:],
-            cache.scales.value, num_rows, logs.stride(0), int(start == 0), int(start == prefix),
-            HEADS=num_heads, D=D, TILE_M=tile.rows,
-        )  # fmt: skip
-
+    own, logs = _attend_block(q[:causal], copy_out(prefix, causal), True, scale)
+    own = own[lead : lead + T]
+    if not prefix:
+        return own if cache.scales.value == 1 else own.mul_(cache.scales.value)
+    total, tile = torch.empty_like(own, dtype=torch.float32), tiles.FOLD
+    log_total = logs[:, lead : lead + T].T.contiguous()
     for start, size in _blocks(prefix, _PREFIX_UNITS):
         block = copy_out(start, size)
         for row, count in _blocks(padded, _QUERY_UNITS):
-            fold(*_attend_block(q[lead + row :][:count], block, False, scale), row, start)
-    part, logs = _attend_block(q[:causal], copy_out(prefix, causal), True, scale)
-    if not prefix and cache.scales.value == 1:
-        return part[lead : lead + T]
-    fold(part[lead:], logs[:, lead:], 0, prefix)
-    return out
+            part, logs = _attend_block(q[lead + row :][:count], block, False, scale)
+            num_rows = min(count, T - row) * num_heads
+            launch(
+                _fold_kernel, (cdiv(num_rows, tile.rows),), tile,
+                part, logs, own[row:], total[row:], log_total[row:], cache.scales.value,
+                num_rows, logs.stride(0), int(start == 0), int(start + size == prefix),
+                HEADS=num_heads, D=D, TILE_M=tile.rows,
+            )  # fmt: skip
+            del part  # Before the next one takes as much memory again.
+    return own
 
 
 def _blocks(length: int, units: tuple[int, ...]) -> Iterator[tuple[int, int]]:
