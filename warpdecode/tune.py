@@ -18,7 +18,7 @@ from warpdecode.engine.trial import Trial, graph_microseconds
 from warpdecode.kernels.check import Rig, Shape, Step
 from warpdecode.kernels.ops import Kernels
 from warpdecode.kernels.precompile import compiling
-from warpdecode.kernels.tiles import Tile, tile_name
+from warpdecode.kernels.tiles import Form, Tile, tile_name
 from warpdecode.kernels.triton_ops import TritonKernels
 from warpdecode.kernels.tuned import save_tuned, tuned_path
 from warpdecode.model.config import load_config, require_divisible
@@ -42,6 +42,8 @@ _SIZES = {
     "warp_down": ("rows", "warps"),
     "shared_gate_up": ("depth", "warps"),
     "shared_down": ("depth", "splits", "warps"),
+    "tiled_gate_up": ("rows", "depth", "warps", "stages"),
+    "tiled_down": ("rows", "depth", "splits", "warps", "stages"),
     "grouped_gate_up": ("rows", "tokens", "warps", "stages"),
     "grouped_down": ("rows", "tokens", "warps", "stages"),
 }
@@ -50,8 +52,9 @@ _SIZES = {
 def neighbours(name: str, tile: Tile) -> Iterator[Tile]:
     """The tiles that differ in one size. Those that a kernel cannot take do not compile."""
     rule, *args = name.split()
-    if rule == "warp_form" and int(args[1]) % 8 == 0:
-        yield replace(tile, form="fragments" if tile.form == "rows" else "rows")
+    if rule == "warp_form" and int(args[0]) <= 64 and int(args[1]) % 8 == 0:
+        other: Form = "tiles" if int(args[0]) >= 32 else "rows"
+        yield replace(tile, form=other if tile.form == "fragments" else "fragments")
     for size in _SIZES.get(tile.form if rule == "projection" else rule, ()):
         now = getattr(tile, size)
         values = (now - 1, now + 1) if size == "stages" else (now // 2, 2 * now or 2)

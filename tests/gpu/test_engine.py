@@ -136,7 +136,12 @@ def test_nothing_compiles_or_waits_for_the_gpu_once_ready(options, monkeypatch):
 
 @pytest.mark.parametrize(
     ("moe_kernel", "count", "form"),
-    [("warp", 1, "_warp"), ("warp", 64, "_warp_shared"), ("grouped", 1, "_grouped")],
+    [
+        ("warp", 1, "_warp"),
+        ("warp", 64, "_warp_shared"),
+        ("warp", 100, "_warp_tiled"),
+        ("grouped", 1, "_grouped"),
+    ],
 )
 def test_every_layer_decodes_through_the_chosen_kernels(moe_kernel, count, form):
     engine = gpu_engine(moe_kernel=moe_kernel, max_draft_tokens=0)

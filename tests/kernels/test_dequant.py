@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from warpdecode.kernels import dequant, triton_ops
+from warpdecode.kernels import dequant, triton_ops, widen
 
 MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 VALUES = MAGNITUDES + [-value for value in MAGNITUDES]
@@ -18,7 +18,7 @@ def test_the_portable_fp4_conversion_is_exact(triton_device):
 @triton.jit
 def _arrange(pairs, out):
     at = pairs + 4 * tl.arange(0, 2)
-    bits = dequant._in_order(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3))
+    bits = widen._in_order(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3))
     tl.store(out + tl.arange(0, 16), bits.reshape(16))
 
 

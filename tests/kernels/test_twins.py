@@ -42,6 +42,10 @@ def failures(rig, kernels, step):
     return [result for result in rig.compare(kernels, step, num_runs=1) if not result.passed]
 
 
+def error_of(op, kernels):
+    return row_error(op(kernels)[0], op(ReferenceKernels())[0])
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_each_op_matches_its_twin(case, triton_kernels, triton_device):
     shape, step = CASES[case]
@@ -63,18 +67,36 @@ def test_the_merge_reads_only_the_splits_that_had_a_share(
     )
     step = Step((0, 1, 32, 33, 224, 225))  # After 224, seven shares of one tile are too few.
     attend = rig_for(PLAIN, triton_device).ops(step)["rope + attention"]
-    assert row_error(attend(triton_kernels)[0], attend(ReferenceKernels())[0]) <= TOLERANCE
+    assert error_of(attend, triton_kernels) <= TOLERANCE
 
 
-def test_a_narrow_tile_takes_the_tail_of_a_packed_group(triton_kernels, triton_device):
-    experts = rig_for(PACKED, triton_device, "fp8").ops(Step((), ((0, 110),)))["experts"]
-    assert row_error(*experts(triton_kernels), *experts(ReferenceKernels())) <= TOLERANCE
+@pytest.mark.parametrize("num_rows", [40, 210, 430])
+def test_a_narrow_tile_takes_the_tail_of_a_packed_group(num_rows, triton_kernels, triton_device):
+    rig = rig_for(PACKED, triton_device, "fp8")
+    assert error_of(rig.ops(Step((), ((0, num_rows),)))["experts"], triton_kernels) <= TOLERANCE
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8", "nvfp4"])
+def test_shared_rows_in_tiles_match_their_twin(format, triton_kernels, triton_device):
+    shape = AWKWARD if format == "bf16" else PACKED
+    experts = rig_for(shape, triton_device, format).ops(Step((0,) * 70, num_padding=3))["experts"]
+    assert error_of(experts, triton_kernels) <= TOLERANCE
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-38, -1e-3, 1e4])
+def test_a_wide_tile_takes_any_block_scale(scale, triton_kernels, triton_device):
+    """Its one accumulator is divided by each block's scale."""
+    rig = rig_for(replace(PACKED, hidden_size=384, num_heads=12), triton_device, "fp8")
+    rig.output.scales.diagonal().fill_(scale)
+    kernels = replace(triton_kernels, launch=replace(triton_kernels.launch, num_sms=2))
+    assert error_of(rig.ops(Step((), ((0, 200),)))["output + residual"], kernels) <= TOLERANCE
+    assert [tile.tokens for tile in kernels.launch.chosen.values()] == [256]
 
 
 @pytest.mark.parametrize(
     ("moe_kernel", "step"),
     [("grouped", Step((0, 0, 0))), ("warp", Step((0,) * 131)), ("warp", Step((), ((0, 530),)))],
-    ids=["grouped decode", "three token tiles of shared rows", "two rounds of grouping"],
+    ids=["grouped decode", "two token tiles of shared rows", "two rounds of grouping"],
 )
 def test_experts_match_their_twin(moe_kernel, step, triton_kernels, triton_device):
     experts = rig_for(EVEN, triton_device).ops(step)["experts"]
@@ -94,7 +116,9 @@ def test_routing_gives_valid_experts_for_any_input(junk, triton_kernels, triton_
     assert torch.equal(routing.gates[::2], clean.gates[::2])
 
 
-@pytest.mark.parametrize("step", [Step((0,) * 3), Step((0,) * 17), Step((), ((0, 5),))], ids=str)
+@pytest.mark.parametrize(
+    "step", [*(Step((0,) * n) for n in (3, 17, 65)), Step((), ((0, 5),))], ids=str
+)
 def test_a_nan_token_spoils_no_other(step, triton_kernels, triton_device):
     rig = rig_for(EVEN, triton_device)
     batch, _ = rig.batch(step)

@@ -9,10 +9,16 @@ import torch
 import triton
 import triton.language as tl
 
+from warpdecode.kernels.widen import (
+    INTERPRETED,
+    e2m1_bf16,
+    e2m1_native,
+    e2m1_portable,
+    e4m3_bf16,
+    from_words,
+    times,
+)
 from warpdecode.weights.weight import Weight
-
-# Triton's interpreter, which runs the tests, has no PTX or BF16 arithmetic, and truncates.
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Packed(NamedTuple):
@@ -105,8 +111,13 @@ def load_scales(weight, rows, start, WIDTH: tl.constexpr, TILE_K: tl.constexpr, 
     BLOCKS: tl.constexpr = (WIDTH + weight.BLOCK_COLUMNS - 1) // weight.BLOCK_COLUMNS
     GROUP: tl.constexpr = min(RUN, weight.BLOCK_COLUMNS)
     at = weight.scales + rows // weight.BLOCK_ROWS * BLOCKS
-    group = columns(rows, start // GROUP, TILE_K // GROUP, RUN // GROUP)
-    block = group // (weight.BLOCK_COLUMNS // GROUP)
+    PER_BLOCK: tl.constexpr = weight.BLOCK_COLUMNS // GROUP
+    if tl.constexpr(TILE_K) % weight.BLOCK_COLUMNS == 0:
+        # In this order, the slices of a row share their address arithmetic.
+        block = columns(rows, 0, TILE_K // GROUP, RUN // GROUP) // PER_BLOCK
+        block += start // weight.BLOCK_COLUMNS
+    else:
+        block = columns(rows, start // GROUP, TILE_K // GROUP, RUN // GROUP) // PER_BLOCK
     mask = None if WIDTH % TILE_K == 0 else block < BLOCKS
     return _load(at + block, mask, RUN == GROUP and RUN < TILE_K, "")
 
@@ -115,9 +126,8 @@ def load_scales(weight, rows, start, WIDTH: tl.constexpr, TILE_K: tl.constexpr, 
 def decode_codes(weight, codes):
     """Return the codes' values in FP32, to be multiplied by `decode_scales`."""
     if codes.dtype == tl.int32:
-        values = _e2m1_native(codes) if weight.NATIVE_FP4 else _e2m1_portable(codes)
-        values = values.reshape(_with_last(codes.shape, 8 * codes.shape[-1]))
-        return values.to(tl.float16, bitcast=True).to(tl.float32)
+        values = e2m1_native(codes) if weight.NATIVE_FP4 else e2m1_portable(codes)
+        return values.reshape(_with_last(codes.shape, 8 * codes.shape[-1]))
     elif codes.dtype == tl.float8e4nv:
         return codes.to(tl.float16).to(tl.float32)
     else:
@@ -134,10 +144,17 @@ def _scale_values(scales):
         return scales
 
 
+@triton.constexpr_function
+def _defers_bias(scales, native_fp4):
+    """Portable FP4 values are 2^14 too small. NVFP4's scales leave that to `scale_rows`."""
+    return scales is not None and scales.dtype.element_ty == tl.float8e4nv and not native_fp4
+
+
 @triton.jit
 def decode_scales(weight, scales):
     values = _scale_values(scales)
-    if weight.data.dtype.element_ty == tl.int32 and not weight.NATIVE_FP4:
+    IS_SMALL: tl.constexpr = weight.data.dtype.element_ty == tl.int32 and not weight.NATIVE_FP4
+    if IS_SMALL and not _defers_bias(weight.scales, weight.NATIVE_FP4):
         values *= 2.0**14
     return values
 
@@ -150,7 +167,7 @@ def decode_bf16(weight, codes, scales):
     """
     WORDS: tl.constexpr = codes.dtype != weight.data.dtype.element_ty
     if WORDS:
-        codes = _from_words(codes, weight.data.dtype.element_ty)
+        codes = from_words(codes, weight.data.dtype.element_ty)
     if codes.dtype == tl.bfloat16:
         return codes
     elif INTERPRETED or weight.NATIVE_FP4:
@@ -159,22 +176,15 @@ def decode_bf16(weight, codes, scales):
             values *= _spread(decode_scales(weight, scales), values.shape[1])
         return values.to(tl.bfloat16)
     else:
-        values = _e2m1_bf16(codes) if codes.dtype == tl.int32 else _e4m3_bf16(codes, WORDS)
+        values = e2m1_bf16(codes) if codes.dtype == tl.int32 else e4m3_bf16(codes, WORDS)
         if scales is not None:
-            factors = _spread(_scale_values(scales).to(tl.bfloat16), values.shape[1])
-            values = tl.inline_asm_elementwise(
-                "{.reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z;}",
-                "=r,r,r", [values, factors], tl.bfloat16, is_pure=True, pack=2,
-            )  # fmt: skip
+            factors = _scale_values(scales)
+            if _defers_bias(weight.scales, False):
+                factors *= 2.0**112
+            elif codes.dtype == tl.int32:  # An E8M0 scale has no room for the bias.
+                values = times(values, tl.full(values.shape, 2.0**126, tl.bfloat16))
+            values = times(values, _spread(factors.to(tl.bfloat16), values.shape[1]))
         return values
-
-
-@triton.jit
-def _from_words(words, TYPE: tl.constexpr):
-    parts = _halves(words)
-    if TYPE.primitive_bitwidth == 8:
-        parts = tl.join(parts.to(tl.int8), (parts >> 8).to(tl.int8))
-    return parts.reshape(words.shape[0], parts.numel // words.shape[0]).to(TYPE, bitcast=True)
 
 
 @triton.jit
@@ -182,56 +192,6 @@ def _spread(scales, COUNT: tl.constexpr):
     ROWS: tl.constexpr = scales.shape[0]
     GROUPS: tl.constexpr = scales.shape[1]
     return scales[:, :, None].broadcast_to(ROWS, GROUPS, COUNT // GROUPS).reshape(ROWS, COUNT)
-
-
-@triton.constexpr_function
-def _e4m3_pair(result, source, selector):
-    """PTX that moves two codes' bits to their places in BF16, then raises the exponent by 120."""
-    return f"""{{
-    .reg .b32 bits, bias, zero;
-    mov.b32 bias, 0x7B807B80; mov.b32 zero, 0x80008000;
-    prmt.b32 bits, {source}, 0, {selector}; shl.b32 bits, bits, 4; and.b32 bits, bits, 0x87F087F0;
-    fma.rn.bf16x2 {result}, bits, bias, zero;
-    }}"""
-
-
-@triton.jit
-def _e4m3_bf16(codes, FOURS: tl.constexpr):
-    """A register holds four codes if they were loaded as words, and two from shared memory."""
-    codes = codes.to(tl.int8, bitcast=True)
-    if FOURS:
-        PTX: tl.constexpr = _e4m3_pair("a", "$2", 0x9180) + _e4m3_pair("$1", "$2", 0xB3A2)
-        return tl.inline_asm_elementwise(
-            "{.reg .b32 a;" + PTX + "mov.b32 $0, a;}", "=r,=r,r", [codes], tl.bfloat16, True, 4
-        )
-    else:
-        PTX: tl.constexpr = _e4m3_pair("$0", "a", 0x9180)  # type: ignore[no-redef]
-        return tl.inline_asm_elementwise(
-            "{.reg .b32 a; cvt.u32.u16 a, $1;" + PTX + "}", "=r,h", [codes], tl.bfloat16, True, 2
-        )
-
-
-@triton.jit
-def _e2m1_bf16_pair(low, high, SELECTOR: tl.constexpr):
-    """One multiply copies a code to both the sign and the exponent, which is short by 2^126."""
-    return tl.inline_asm_elementwise(
-        """{
-        .reg .b32 a, bias, zero;
-        mov.b32 bias, 0x7E807E80; mov.b32 zero, 0x80008000;
-        prmt.b32 a, $1, $2, $3; mul.lo.u32 a, a, 0x1040; and.b32 a, a, 0x81C081C0;
-        fma.rn.bf16x2 $0, a, bias, zero;
-        }""",
-        "=r,r,r,r", [low, high, tl.full(low.shape, SELECTOR, tl.int32)], tl.int32, True, 1,
-    )  # fmt: skip
-
-
-@triton.jit
-def _e2m1_bf16(words):
-    low, high = words & 0x0F0F0F0F, (words >> 4) & 0x0F0F0F0F
-    a, b = _e2m1_bf16_pair(low, high, 0x8480), _e2m1_bf16_pair(low, high, 0x8581)
-    c, d = _e2m1_bf16_pair(low, high, 0x8682), _e2m1_bf16_pair(low, high, 0x8783)
-    values = _in_order(a, b, c, d).reshape(words.shape[0], 8 * words.shape[1])
-    return values.to(tl.bfloat16, bitcast=True)
 
 
 @triton.jit
@@ -243,49 +203,11 @@ def in_groups(values, GROUP: tl.constexpr):
 @triton.jit
 def scale_rows(weight, rows, results):
     """Complete dot products with the numbered rows."""
+    if _defers_bias(weight.scales, weight.NATIVE_FP4):
+        results *= 2.0**14
     if weight.row_scales is not None:
         results *= tl.load(weight.row_scales + rows)
     return results
-
-
-@triton.jit
-def _halves(words):
-    return tl.join(words.to(tl.int16), (words >> 16).to(tl.int16))
-
-
-@triton.jit
-def _e2m1_pair(words, FIRST: tl.constexpr):
-    """Codes FIRST and FIRST + 4 of each word, as the FP16 bits of their values over 2^14."""
-    top = words.to(tl.uint32, bitcast=True) << (12 - 4 * FIRST)
-    return _halves((top & 0x80008000) | ((top >> 3) & 0x0E000E00))
-
-
-@triton.jit
-def _e2m1_portable(words):
-    evens = tl.join(_e2m1_pair(words, 0), _e2m1_pair(words, 2))
-    return tl.join(evens, tl.join(_e2m1_pair(words, 1), _e2m1_pair(words, 3)))
-
-
-@triton.jit
-def _e2m1_native(words):
-    """The FP16 bits of each word's codes, by Blackwell's own instruction."""
-    a, b, c, d = tl.inline_asm_elementwise(
-        """{
-        .reg .b8 a, b, c, d;
-        mov.b32 {a, b, c, d}, $4;
-        cvt.rn.f16x2.e2m1x2 $0, a;
-        cvt.rn.f16x2.e2m1x2 $1, b;
-        cvt.rn.f16x2.e2m1x2 $2, c;
-        cvt.rn.f16x2.e2m1x2 $3, d;
-        }""",
-        "=r,=r,=r,=r,r", [words], (tl.int32, tl.int32, tl.int32, tl.int32), is_pure=True, pack=1,
-    )  # fmt: skip
-    return _in_order(a, b, c, d)
-
-
-@triton.jit
-def _in_order(a, b, c, d):
-    return _halves(tl.join(tl.join(a, c), tl.join(b, d)))
 
 
 @triton.jit

@@ -11,11 +11,12 @@ numbers in the inputs, and `piece` [W] says which DEPTH columns it takes.
 import triton
 import triton.language as tl
 
-from warpdecode.kernels.dequant import INTERPRETED, decode_bf16, load_codes, load_scales
+from warpdecode.kernels.dequant import decode_bf16, load_codes, load_scales
 from warpdecode.kernels.products import dot
+from warpdecode.kernels.widen import INTERPRETED
 
 ROWS, TOKENS = 16, 8
-NOT_FINITE = tl.constexpr(2.0**120)
+_NOT_FINITE = tl.constexpr(2.0**120)
 
 
 @triton.constexpr_function
@@ -153,18 +154,30 @@ def _unbind(values):
 
 
 @triton.jit
+def as_two_terms(sums):
+    """Keep 16 bits of each sum, as two BF16 on a new last axis, for a product with zeros and ones.
+
+    The zeros would spread a NaN to other tokens, so a huge number stands in until `restore_nan`.
+    """
+    sums = tl.where(tl.abs(sums) < _NOT_FINITE, sums, _NOT_FINITE)
+    high = sums.to(tl.bfloat16)
+    return tl.join(high, (sums - high.to(tl.float32)).to(tl.bfloat16))
+
+
+@triton.jit
+def restore_nan(totals):
+    return tl.where(tl.abs(totals) < _NOT_FINITE / 2, totals, float("nan"))
+
+
+@triton.jit
 def add_to_columns(totals, sums, targets):
     """Add each column of sums [W, 16, 8] to its target among `totals`, a tuple of that shape.
 
     `targets` [32 * W, 2] holds each thread's two columns' targets. This is a product with a matrix
-    of zeros and ones, in which two BF16 terms carry 16 bits of each sum. The zeros would spread a
-    NaN, so `NOT_FINITE` stands in for it.
+    of zeros and ones.
     """
     W: tl.constexpr = sums.shape[0]
-    sums = tl.where(tl.abs(sums) < NOT_FINITE, sums, NOT_FINITE)
-    high = sums.to(tl.bfloat16)
-    low = (sums - high.to(tl.float32)).to(tl.bfloat16)
-    terms = _opaque(tl.join(high, low).permute(0, 1, 3, 2).reshape(W, 16, 16))
+    terms = _opaque(as_two_terms(sums).permute(0, 1, 3, 2).reshape(W, 16, 16))
     targets -= tl.arange(0, 32 * W)[:, None] // 4 % 8
     results = ()  # type: tuple[tl.tensor, ...]
     for i in tl.static_range(len(totals)):

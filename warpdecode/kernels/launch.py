@@ -47,8 +47,8 @@ class Launcher:
         self, kernel: Any, grid: tuple[int, ...], tile: Tile, *args: Any, **constants: Any
     ) -> None:
         self.run(
-            kernel, grid, *args, **constants, PDL=self.pdl * (1 + tile.early), launch_pdl=self.pdl,
-            num_warps=tile.warps, num_stages=tile.stages,
+            kernel, grid, *args, **constants, PDL=self.pdl * (1 + tile.early),
+            launch_pdl=self.pdl and not tile.alone, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
 

@@ -84,10 +84,17 @@ def _matvec_kernel(
 
 @triton.jit
 def _store_tile(out, acc, n, t, num_tokens, N: tl.constexpr, ADD: tl.constexpr):
-    at, mask = out + t[None, :] * N + n[:, None], (t[None, :] < num_tokens) & (n[:, None] < N)
-    if ADD:
-        acc += tl.load(at, mask)
-    tl.store(at, narrow(acc, out), mask)
+    T: tl.constexpr = t.shape[0]
+    if ADD and T > 128:  # The residuals of a whole tile would not fit in registers beside it.
+        halves = acc.reshape(n.shape[0], 2, T // 2).permute(0, 2, 1).split()
+        tokens = t.reshape(2, T // 2).permute(1, 0).split()
+        for i in tl.static_range(2):
+            _store_tile(out, halves[i], n, tokens[i], num_tokens, N, ADD)
+    else:
+        at, mask = out + t[None, :] * N + n[:, None], (t[None, :] < num_tokens) & (n[:, None] < N)
+        if ADD:
+            acc += tl.load(at, mask)
+        tl.store(at, narrow(acc, out), mask)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "share"])

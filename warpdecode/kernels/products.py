@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 
 from warpdecode.kernels.dequant import (
-    INTERPRETED,
     decode_bf16,
     decode_codes,
     decode_scales,
@@ -18,6 +17,7 @@ from warpdecode.kernels.dequant import (
     load_scales,
     scale_rows,
 )
+from warpdecode.kernels.widen import INTERPRETED
 
 # Adjacent columns that one thread multiplies. The same in every format, so that weights, scales and
 # inputs meet in the thread that loaded them, and not by way of shared memory.
@@ -96,7 +96,8 @@ def _load_tokens(tokens, live, start, WIDTH: tl.constexpr, TILE_K: tl.constexpr)
 
 
 @triton.jit
-def _dot_decoded(weight, values, inputs, acc):
+def dot_at_once(weight, values, inputs, acc):
+    """A `dot` in a loop, whose `values` were computed there."""
     acc = dot(values, inputs, acc)
     if weight.HOPPER and not INTERPRETED:
         # With an operand in registers, Triton 3.6 leaves the dot running into the next iteration,
@@ -106,21 +107,44 @@ def _dot_decoded(weight, values, inputs, acc):
 
 
 @triton.jit
-def _dot_slice(acc, weight, rows, inputs, start, WIDTH: tl.constexpr, TILE_K: tl.constexpr):
+def _block_scale(weight, rows, start, WIDTH: tl.constexpr, TILE_K: tl.constexpr):
+    """A scale that can divide. One too small for that adds nothing that FP32 would keep."""
+    scale = load_scales(weight, rows, start, WIDTH, TILE_K, TILE_K)
+    return tl.where(tl.abs(scale) < 2.0**-60, 2.0**-60, scale)
+
+
+@triton.jit
+def _dot_block(
+    acc, weight, rows, values, inputs, start, end, WIDTH: tl.constexpr, TILE_K: tl.constexpr
+):
+    """BF16 cannot hold a value times an FP32 scale. A slice is in one block, so scale its sum."""
+    tl.static_assert(weight.BLOCK_COLUMNS % TILE_K == 0)
+    if acc.shape[1] <= 64:
+        sums = dot(values, inputs, None)
+        return acc + sums * load_scales(weight, rows, start, WIDTH, TILE_K, TILE_K)
+    else:
+        # There is no room for a second accumulator. So `acc` counts in units of this slice's
+        # scale, then in those of the next one's, and after the last in units of 1.
+        is_last = start + TILE_K >= end
+        unit = _block_scale(weight, rows, start, WIDTH, TILE_K)
+        following = _block_scale(weight, rows, tl.where(is_last, 0, start + TILE_K), WIDTH, TILE_K)
+        return dot(values, inputs, acc) * (unit / tl.where(is_last, 1.0, following))
+
+
+@triton.jit
+def _dot_slice(acc, weight, rows, inputs, start, end, WIDTH: tl.constexpr, TILE_K: tl.constexpr):
     rows = rows[:, None]
     codes = load_codes(weight, rows, start, WIDTH, TILE_K, TILE_K, "")
     if codes.dtype == tl.bfloat16:
         return dot(codes, inputs, acc)
     elif weight.scales is None:
-        return _dot_decoded(weight, decode_bf16(weight, codes, None), inputs, acc)
+        return dot_at_once(weight, decode_bf16(weight, codes, None), inputs, acc)
     elif weight.scales.dtype.element_ty == tl.float32:
-        # BF16 cannot hold a value times such a scale. The slice is in one block: scale its sum.
-        tl.static_assert(weight.BLOCK_COLUMNS % TILE_K == 0)
-        sums = dot(decode_bf16(weight, codes, None), inputs, None)
-        return acc + sums * load_scales(weight, rows, start, WIDTH, TILE_K, TILE_K)
+        values = decode_bf16(weight, codes, None)
+        return _dot_block(acc, weight, rows, values, inputs, start, end, WIDTH, TILE_K)
     else:
         scales = load_scales(weight, rows, start, WIDTH, TILE_K, TILE_K)
-        return _dot_decoded(weight, decode_bf16(weight, codes, scales), inputs, acc)
+        return dot_at_once(weight, decode_bf16(weight, codes, scales), inputs, acc)
 
 
 @triton.jit
@@ -140,10 +164,11 @@ def dot_tile(
     """
     tl.static_assert(SPLITS == 1 or WIDTH % (SPLITS * TILE_K) == 0)
     sums = tl.zeros((rows.shape[0], tokens.shape[0]), tl.float32)
+    end = (split + 1) * (WIDTH // SPLITS)
     for offset in range(0, WIDTH // SPLITS, TILE_K):
         start = split * (WIDTH // SPLITS) + offset
         inputs = _load_tokens(tokens, live, start, WIDTH, TILE_K)
-        sums = _dot_slice(sums, weight, rows, inputs, start, WIDTH, TILE_K)
+        sums = _dot_slice(sums, weight, rows, inputs, start, end, WIDTH, TILE_K)
     return scale_rows(weight, rows[:, None], sums)
 
 
@@ -157,8 +182,8 @@ def swiglu_tile(
     up = tl.zeros((gate_rows.shape[0], tokens.shape[0]), tl.float32)
     for start in range(0, WIDTH, TILE_K):
         inputs = _load_tokens(tokens, live, start, WIDTH, TILE_K)
-        gate = _dot_slice(gate, weight, gate_rows, inputs, start, WIDTH, TILE_K)
-        up = _dot_slice(up, weight, up_rows, inputs, start, WIDTH, TILE_K)
+        gate = _dot_slice(gate, weight, gate_rows, inputs, start, WIDTH, WIDTH, TILE_K)
+        up = _dot_slice(up, weight, up_rows, inputs, start, WIDTH, WIDTH, TILE_K)
     gate, up = (
         scale_rows(weight, gate_rows[:, None], gate),
         scale_rows(weight, up_rows[:, None], up),

@@ -13,6 +13,9 @@ import torch
 
 from warpdecode.weights.weight import Format
 
+# How a kernel multiplies: whole rows on CUDA cores, `fragments`, tiles in shared memory, or cuBLAS.
+Form = Literal["rows", "fragments", "tiles", "cublas"]
+
 
 @dataclass(frozen=True, slots=True)
 class Tile:
@@ -25,9 +28,11 @@ class Tile:
     stages: int = 1  # Slices in flight through shared memory.
     matrices: int = 1  # Gate and up are two.
     early: bool = False  # Whether the next kernel may start before this one's inputs are ready.
+    # Whether it starts only on an idle card. A kernel that overlaps the one before it inherits that
+    # one's division of on-chip memory, which may leave it little L1.
+    alone: bool = False
     ahead: int = 0  # MiB of weights to prefetch into L2.
-    # How it multiplies: whole rows on CUDA cores, `fragments`, tiles in shared memory, or cuBLAS.
-    form: Literal["rows", "fragments", "tiles", "cublas"] = "tiles"
+    form: Form = "tiles"
 
     def within(self, shared_bytes: int) -> "Tile":
         stage_bytes = 2 * self.depth * (self.matrices * self.rows + self.tokens)
@@ -93,6 +98,15 @@ def _for_format(tile: Tile, format: Format) -> Tile:
     return tile if tile.tokens > 64 else replace(tile, depth=max(tile.depth, 128))
 
 
+def _wide(format: Format) -> Tile:
+    """A packed weight decoded once for 256 tokens. Two programs on an SM take turns to decode."""
+    return Tile(rows=64, depth=_in_one_block(64, format), tokens=256, stages=3)
+
+
+def _in_one_block(depth: int, format: Format) -> int:
+    return min(depth, format.block_columns) if format.scale_dtype == torch.float32 else depth
+
+
 def norm(width: int) -> Tile:
     return replace(_in_registers(width, _slice_of(width, 4096), 1), early=True)
 
@@ -114,7 +128,9 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, num_s
     if num_tokens == 1 or (is_router and num_tokens <= 8):
         tile = _in_registers(width, _slice_of(width, 4096), 64 if format.bits == 16 else 128)
         rows = min(max(tile.rows, 2), bucket(num_rows // num_sms))
-        return replace(tile, rows=rows, early=is_router, ahead=0 if is_router else 4)
+        # FP4 is bound by decoding, not by memory, and a prefetch only gets in its way.
+        ahead = 0 if is_router or format.bits == 4 else 4
+        return replace(tile, rows=rows, early=is_router, ahead=ahead)
     if num_tokens <= (128 if is_router else 16):
         warps = 4 if num_rows >= 32 * num_sms else 8
         # With no second round, a piece may be twice as wide.
@@ -129,6 +145,9 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, num_s
 
 
 def _matmul(num_tokens: int, num_rows: int, width: int, format: Format, num_sms: int) -> Tile:
+    fills_card = (num_rows // 64) * (num_tokens // 256) >= 3 * num_sms
+    if format.bits < 16 and fills_card and num_rows % 16 == 0:
+        return _wide(format)
     tokens = min(num_tokens, 128)
     if num_rows * num_tokens // tokens >= (96 if tokens > 64 else 256) * num_sms:
         rows = 128 if num_rows % 16 == 0 else 64  # Unaligned stores take more registers.
@@ -171,8 +190,12 @@ def merge(num_splits: int, head_dim: int) -> Tile:
 
 def warp_form(num_tokens: int, width: int, format: Format) -> Tile:
     """Past a few tokens, decoding each row once for all of them beats reading it again from L2."""
-    few = num_tokens <= (4 if format.bits == 4 else 8)
-    return Tile(form="rows" if few or width % 8 else "fragments")
+    if num_tokens > 64:  # Many experts then have more tokens than a fragment holds.
+        return Tile(form="tiles")
+    few = 4 if format.bits == 4 else 8
+    if width > 2048:  # Per token, a down program has room for one output, so inputs cost the most.
+        few = 4 if format.bits == 16 else 2
+    return Tile(form="rows" if num_tokens <= few or width % 8 else "fragments")
 
 
 def warp_gate_up(num_tokens: int, hidden_size: int, format: Format, generation: int) -> Tile:
@@ -192,14 +215,14 @@ def warp_down(width: int, top_k: int, format: Format) -> Tile:
     return tile
 
 
-def roster(num_tokens: int, top_k: int) -> Tile:
-    most = bucket(512 // bucket(top_k), 8, 64)  # A tile's pairs must fit in shared memory.
-    return Tile(tokens=bucket(num_tokens, 8, most), warps=8 if num_tokens > 32 else 4)
+def roster(num_tokens: int) -> Tile:
+    tokens = bucket(num_tokens, 8, 128)  # The down kernel holds their totals in registers.
+    return Tile(tokens=tokens, warps=8 if num_tokens > 32 else 4)
 
 
 def shared_gate_up(num_tokens: int, hidden_size: int, format: Format) -> Tile:
     depth = _piece(cdiv(hidden_size, 4), format, 128 if format.bits == 4 else 256)
-    return Tile(depth=depth, form="fragments")
+    return Tile(depth=depth, alone=True, form="fragments")
 
 
 def shared_down(
@@ -216,6 +239,20 @@ def shared_down(
     )
 
 
+def tiled_gate_up(sparsity: int, format: Format) -> Tile:
+    """A token wakes one expert in `sparsity`. A line holds twice an average expert's tokens."""
+    return _for_format(
+        Tile(rows=64, depth=128, tokens=bucket(256 // sparsity, 16, 32), stages=3, matrices=2),
+        format,
+    )
+
+
+def tiled_down(hidden_size: int, format: Format, num_sms: int) -> Tile:
+    """All programs should fit on the card at once, and their totals leave room for two to an SM."""
+    tile = _for_format(Tile(rows=64, depth=128, tokens=16, stages=4), format)
+    return replace(tile, splits=min(max(2 * num_sms // cdiv(hidden_size, tile.rows), 1), 16))
+
+
 def _group_size(mean: int) -> int:
     """A token tile that holds an average expert's whole group, with room for uneven routing."""
     return 16 if mean <= 8 else 64 if mean <= 64 else 128
@@ -228,12 +265,16 @@ def _grouped(tile: Tile, format: Format) -> Tile:
 
 
 def grouped_gate_up(mean_group: int, format: Format) -> Tile:
+    if format.bits < 16 and mean_group >= 128:  # As `_wide`, with gate and up for 128 tokens each.
+        return Tile(64, _in_one_block(128, format), tokens=128, tail=32, stages=2, matrices=2)
     tokens = _group_size(mean_group)
     tile = Tile(rows=64, depth=64, tokens=tokens, stages=3 if tokens == 128 else 4, matrices=2)
     return _grouped(tile, format)
 
 
 def grouped_down(mean_group: int, format: Format) -> Tile:
+    if format.bits < 16 and mean_group >= 256:
+        return replace(_wide(format), tail=64)
     tokens = _group_size(mean_group)
     rows = 64 if format.bits < 16 and tokens < 128 else 128
     tile = Tile(rows, depth=64, tokens=tokens, warps=8 if tokens == 128 else 4, stages=3)

@@ -15,6 +15,7 @@ from warpdecode.kernels import (
     moe_decode,
     moe_prefill,
     moe_shared,
+    moe_tiled,
     routing,
     tiles,
 )
@@ -102,8 +103,10 @@ class TritonKernels:
             )
             if tile.form == "rows":
                 moe_decode.per_token(*args)
-            else:
+            elif tile.form == "fragments":
                 moe_shared.shared_rows(*args, batch.num_live)
+            else:
+                moe_tiled.tiled_rows(*args, batch.num_live)
 
     def draw(self, logits: Tensor, draws: Draws, state: DrawState) -> Tensor:
         return draw(self.launch, logits, draws, state)
