@@ -60,8 +60,9 @@ def neighbours(name: str, tile: Tile) -> Iterator[Tile]:
         values = (now - 1, now + 1) if size == "stages" else (now // 2, 2 * now or 2)
         low = {"ahead": 0, "depth": 16, "tokens": 16, "stages": 2}.get(size, 1)
         low = 8 if (rule, size) == ("token_attention", "splits") else low
+        high = {"warps": 16, "tokens": 256}.get(size, 4096)
         for value in values:
-            if value != now and low <= value <= (16 if size == "warps" else 4096):
+            if value != now and low <= value <= high:
                 yield replace(tile, **{size: value})  # type: ignore[arg-type]
 
 

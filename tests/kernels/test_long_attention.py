@@ -34,8 +34,18 @@ def shapes(monkeypatch):
 
 @pytest.mark.parametrize(
     ("prefills", "fp8_cache"),
-    [([(0, 97)], False), ([(5, 3), (862, 131), (0, 2)], False), ([(256, 33)], True)],
-    ids=["no prefix", "blocks of every size, between short prefills", "an FP8 cache"],
+    [
+        ([(0, 97)], False),
+        ([(0, 97)], True),
+        ([(5, 3), (862, 131), (0, 2)], False),
+        ([(256, 33)], True),
+    ],
+    ids=[
+        "no prefix",
+        "no prefix and an FP8 cache",
+        "blocks of every size, between short prefills",
+        "an FP8 cache",
+    ],
 )
 def test_blocks_fold_into_the_twins_result(
     prefills, fp8_cache, shapes, triton_kernels, triton_device

@@ -72,14 +72,17 @@ def test_the_merge_reads_only_the_splits_that_had_a_share(
 
 @pytest.mark.parametrize("num_rows", [40, 210, 430])
 def test_a_narrow_tile_takes_the_tail_of_a_packed_group(num_rows, triton_kernels, triton_device):
-    rig = rig_for(PACKED, triton_device, "fp8")
+    rig = rig_for(replace(PACKED, expert_width=160), triton_device, "fp8")
     assert error_of(rig.ops(Step((), ((0, num_rows),)))["experts"], triton_kernels) <= TOLERANCE
 
 
 @pytest.mark.parametrize("format", ["bf16", "fp8", "nvfp4"])
 def test_shared_rows_in_tiles_match_their_twin(format, triton_kernels, triton_device):
-    shape = AWKWARD if format == "bf16" else PACKED
-    experts = rig_for(shape, triton_device, format).ops(Step((0,) * 70, num_padding=3))["experts"]
+    """With many experts, a line holds 16 pairs and the roster counts in two rounds."""
+    shape = (
+        replace(AWKWARD, num_experts=80, top_k=5, hidden_size=40) if format == "bf16" else PACKED
+    )
+    experts = rig_for(shape, triton_device, format).ops(Step((0,) * 120, num_padding=3))["experts"]
     assert error_of(experts, triton_kernels) <= TOLERANCE
 
 

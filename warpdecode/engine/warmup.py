@@ -13,6 +13,7 @@ from warpdecode.kernels.draws import Draws
 from warpdecode.kernels.ops import Batch
 from warpdecode.protocol import MAX_TOP_LOGPROBS, Request, Sampling
 
+_LONG_PREFIX = 2**15 - 1  # It takes kernels of its own, and at this length the most memory.
 _GREEDY = Sampling(temperature=0)
 _COSTLIEST = Sampling(top_p=0.9, min_p=0.01, seed=0, frequency_penalty=1, logit_bias={0: 1})
 
@@ -31,7 +32,7 @@ def precompile(runner: Runner, max_step_tokens: int) -> None:
         short = replace(model, weights=weights, kernels=compilers)
         for size in _sizes(max_step_tokens):
             rows = zeros[:size]
-            late = (range(8192, 8192 + size),)  # A long prefix takes kernels of its own.
+            late = (range(_LONG_PREFIX, _LONG_PREFIX + size),)
             prefill = Batch(rows, rows, zeros[None], PAGE_SIZE, zeros, 0)
             short.forward(rows, replace(prefill, prefills=late), cache)
             x = short.forward(rows, prefill, cache)

@@ -164,6 +164,7 @@ def decode_bf16(weight, codes, scales):
     """Return [rows, columns] of BF16 for the tensor cores: the codes times `scales`, if given.
 
     That is exact for 8-bit scales: a product has at most six significant bits, and BF16 has eight.
+    Sums of these, as of `decode_codes`, are right only after `scale_rows`, once.
     """
     WORDS: tl.constexpr = codes.dtype != weight.data.dtype.element_ty
     if WORDS:

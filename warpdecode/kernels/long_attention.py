@@ -1,8 +1,8 @@
 """Attention for a long prefill, through cuDNN, which is half as fast again as our own kernel.
 
 cuDNN reads no pages, and takes 50 ms to plan each new shape. So the context is copied out in blocks
-of a few fixed sizes, which start-up has planned, and their results are folded together. The last
-block is causal: it holds the rows themselves, and the end of their prefix.
+of a few fixed sizes, which start-up has planned. One block is causal: it holds the rows themselves,
+and the end of their prefix. The results of the rest of the prefix are folded into its result.
 """
 
 import math
@@ -135,6 +135,7 @@ def attend(
                 HEADS=num_heads, D=D, TILE_M=tile.rows,
             )  # fmt: skip
             del part  # Before the next one takes as much memory again.
+        del block
     return own
 
 

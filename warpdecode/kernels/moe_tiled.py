@@ -83,7 +83,8 @@ def tiled_rows(
     launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float, num_live: Tensor
 ) -> None:
     (T, K), (E, H, I) = routing.ids.shape, experts.sizes
-    tile = launch.tile(tiles.tiled_gate_up, tiles.bucket(E // K), experts.gate_up.format)
+    mean_group = tiles.bucket(tiles.bucket(T, high=128) * K // E)
+    tile = launch.tile(tiles.tiled_gate_up, mean_group, experts.gate_up.format)
     woken, members, size = make_roster(launch, routing.ids, E, num_live, tile.tokens)
     num_tiles, lines, line = members.shape
     act = routing.hidden.new_empty(T * K, I)
@@ -93,7 +94,7 @@ def tiled_rows(
         routing.hidden, launch.packed(experts.gate_up), woken, members, routing.gates, act,
         **sizes, TILE_N=tile.rows, TILE_K=tile.depth,
     )  # fmt: skip
-    tile = launch.tile(tiles.tiled_down, H, experts.down.format, launch.num_sms)
+    tile = launch.tile(tiles.tiled_down, size, line, H, experts.down.format, launch.num_sms)
     partials = x.new_empty(T, tile.splits, H)
     launch(
         _warp_tiled_down_kernel, (cdiv(H, tile.rows), num_tiles, tile.splits), tile,

@@ -193,7 +193,9 @@ def warp_form(num_tokens: int, width: int, format: Format) -> Tile:
     if num_tokens > 64:  # Many experts then have more tokens than a fragment holds.
         return Tile(form="tiles")
     few = 4 if format.bits == 4 else 8
-    if width > 2048:  # Per token, a down program has room for one output, so inputs cost the most.
+    if width > 2048:
+        # A per-token down program then has room for one output, and rereads all its inputs for it.
+        # That costs more beside packed weights, which are fewer bytes.
         few = 4 if format.bits == 16 else 2
     return Tile(form="rows" if num_tokens <= few or width % 8 else "fragments")
 
@@ -239,17 +241,15 @@ def shared_down(
     )
 
 
-def tiled_gate_up(sparsity: int, format: Format) -> Tile:
-    """A token wakes one expert in `sparsity`. A line holds twice an average expert's tokens."""
-    return _for_format(
-        Tile(rows=64, depth=128, tokens=bucket(256 // sparsity, 16, 32), stages=3, matrices=2),
-        format,
-    )
+def tiled_gate_up(mean_group: int, format: Format) -> Tile:
+    """Its tokens are a line of the roster: twice an average expert's, up to 32."""
+    tile = Tile(rows=64, depth=128, tokens=bucket(2 * mean_group, 16, 32), stages=3, matrices=2)
+    return _for_format(tile, format)
 
 
-def tiled_down(hidden_size: int, format: Format, num_sms: int) -> Tile:
-    """All programs should fit on the card at once, and their totals leave room for two to an SM."""
-    tile = _for_format(Tile(rows=64, depth=128, tokens=16, stages=4), format)
+def tiled_down(num_tokens: int, line: int, hidden_size: int, format: Format, num_sms: int) -> Tile:
+    """One tile of tokens should fill the card once. Their totals leave room for two to an SM."""
+    tile = _for_format(Tile(rows=64, depth=128, tokens=line, stages=4), format)
     return replace(tile, splits=min(max(2 * num_sms // cdiv(hidden_size, tile.rows), 1), 16))
 
 
