@@ -48,7 +48,8 @@ class Launcher:
     ) -> None:
         self.run(
             kernel, grid, *args, **constants, PDL=self.pdl * (1 + tile.early),
-            launch_pdl=self.pdl and not tile.alone, num_warps=tile.warps, num_stages=tile.stages,
+            launch_pdl=self.pdl and not tile.alone,
+            num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
         )  # fmt: skip
 
 

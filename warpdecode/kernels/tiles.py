@@ -26,6 +26,8 @@ class Tile:
     splits: int = 1  # Programs that share one sum.
     warps: int = 4
     stages: int = 1  # Slices in flight through shared memory.
+    # For each thread. If it is not told, ptxas may spill a few to fit one more program on an SM.
+    registers: int | None = None
     matrices: int = 1  # Gate and up are two.
     early: bool = False  # Whether the next kernel may start before this one's inputs are ready.
     # Whether it starts only on an idle card. A kernel that overlaps the one before it inherits that
@@ -100,7 +102,7 @@ def _for_format(tile: Tile, format: Format) -> Tile:
 
 def _wide(format: Format) -> Tile:
     """A packed weight decoded once for 256 tokens. Two programs on an SM take turns to decode."""
-    return Tile(rows=64, depth=_in_one_block(64, format), tokens=256, stages=3)
+    return Tile(rows=64, depth=_in_one_block(64, format), tokens=256, stages=3, registers=255)
 
 
 def _in_one_block(depth: int, format: Format) -> int:
@@ -249,7 +251,7 @@ def tiled_gate_up(mean_group: int, format: Format) -> Tile:
 
 def tiled_down(num_tokens: int, line: int, hidden_size: int, format: Format, num_sms: int) -> Tile:
     """One tile of tokens should fill the card once. Their totals leave room for two to an SM."""
-    tile = _for_format(Tile(rows=64, depth=128, tokens=line, stages=4), format)
+    tile = _for_format(Tile(rows=64, depth=128, tokens=line, stages=4, registers=255), format)
     return replace(tile, splits=min(max(2 * num_sms // cdiv(hidden_size, tile.rows), 1), 16))
 
 
