@@ -151,6 +151,18 @@ class Faulty(ReferenceKernels):
         x += 1e-5 * torch.randn_like(x)
 
 
+class Nudged(ReferenceKernels):
+    """As right as the twin, but for FP32's last bits."""
+
+    def attend(self, qkv, rope, *args):
+        return super().attend(qkv, replace(rope, table=rope.table * (1 + 3e-7)), *args)
+
+
+def test_the_comparison_does_not_depend_on_how_a_tie_is_rounded():
+    rig = rig_for(replace(AWKWARD, head_dim=128), torch.device("cpu"))
+    assert error_of(rig.ops(Step((), ((0, 600),)))["rope + attention"], Nudged()) < 3e-4
+
+
 def test_the_comparison_catches_faults():
     results = rig_for(EVEN, torch.device("cpu")).compare(Faulty(), Step(tuple(range(40))))
     failed = {result.op for result in results if not result.passed}

@@ -20,7 +20,7 @@ from warpdecode.kernels.ops import (
     Router,
     Routing,
 )
-from warpdecode.kernels.reference import ReferenceKernels
+from warpdecode.kernels.reference import ReferenceKernels, rotated_heads
 from warpdecode.weights.quantize import fill_random
 from warpdecode.weights.weight import E4M3, PLAIN, Format, Weight
 
@@ -113,6 +113,21 @@ def row_error(actual: Tensor, expected: Tensor) -> float:
     return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
+def _avoid_ties(qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> None:
+    """Zero the few queries and keys that FP32's last bits could round either way.
+
+    Both ways are right, yet in a long context they can move a row by more than the tolerance.
+    """
+    q, k, _ = rotated_heads(qkv, rope, batch, len(cache.entries) // 2)
+
+    def has_tie(heads: Tensor, dtype: torch.dtype) -> Tensor:
+        low, high = ((heads * factor).to(dtype).float() for factor in (1 - 1e-6, 1 + 1e-6))
+        return (low != high).any(-1)
+
+    tied = torch.cat([has_tie(q, qkv.dtype), has_tie(k / cache.scales.key, cache.entries.dtype)], 1)
+    qkv.unflatten(1, (-1, q.shape[2]))[:, : tied.shape[1]][tied] = 0
+
+
 class Rig:
     """One random layer of a shape. Gains, scales and pages all differ, so that a mix-up shows."""
 
@@ -196,6 +211,7 @@ class Rig:
         x = self._random(T, shape.hidden_size, dtype=torch.float32)
         qkv, attended = self._random(T, self.qkv.shape[0]), self._random(T, self.output.shape[1])
         rope = self.rope(batch)
+        _avoid_ties(qkv, rope, cache, batch)
         ids = self._random(T, shape.num_experts).topk(shape.top_k).indices.int()
         gates = self._random(T, shape.top_k, dtype=torch.float32).softmax(-1)
         routing = Routing(self._random(T, shape.hidden_size), ids, gates)

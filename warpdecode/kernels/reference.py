@@ -23,6 +23,21 @@ def _locations(batch: Batch, slots: Tensor | int, positions: Tensor) -> Tensor:
     return pages.long() * batch.page_size + positions % batch.page_size
 
 
+def rotated_heads(qkv: Tensor, rope: Rope, batch: Batch, num_kv: int) -> tuple[Tensor, ...]:
+    """Return q, k and v in FP32, as attention takes them."""
+    heads = qkv.float().unflatten(1, (-1, rope.table.shape[1]))
+    q, k, v = heads.split([heads.shape[1] - 2 * num_kv, num_kv, num_kv], dim=1)
+    if rope.norms:
+        q, k = _normed(q, rope.norms[0]), _normed(k, rope.norms[1])
+    cos, sin = rope.table[batch.positions, None].chunk(2, dim=-1)
+
+    def rotate(vectors: Tensor) -> Tensor:
+        low, high = vectors.chunk(2, dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+    return rotate(q), rotate(k), v
+
+
 @dataclass(frozen=True, slots=True)
 class ReferenceKernels:
     """Multiplies in `dtype`. As an oracle that is FP32, and other weights widen on each use."""
@@ -60,23 +75,13 @@ class ReferenceKernels:
         x.add_(self._project(hidden, weight), alpha=scale)
 
     def _rope_and_cache(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> Tensor:
-        heads = qkv.float().unflatten(1, (-1, cache.entries.shape[2]))
-        num_kv = len(cache.entries) // 2
-        q, k, v = heads.split([heads.shape[1] - 2 * num_kv, num_kv, num_kv], dim=1)
-        if rope.norms:
-            q, k = _normed(q, rope.norms[0]), _normed(k, rope.norms[1])
-        cos, sin = rope.table[batch.positions, None].chunk(2, dim=-1)
-
-        def rotate(vectors: Tensor) -> Tensor:
-            low, high = vectors.chunk(2, dim=-1)
-            return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-
-        entries = torch.cat([rotate(k) / cache.scales.key, v / cache.scales.value], dim=1)
+        q, k, v = rotated_heads(qkv, rope, batch, len(cache.entries) // 2)
+        entries = torch.cat([k / cache.scales.key, v / cache.scales.value], dim=1)
         if cache.entries.dtype == E4M3:
             entries = entries.clamp(-448, 448)
         locations = _locations(batch, batch.slots, batch.positions)
         cache.entries[:, locations] = entries.transpose(0, 1).to(cache.entries.dtype)
-        return rotate(q).to(qkv.dtype)
+        return q.to(qkv.dtype)
 
     def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
         q = self._rope_and_cache(qkv, rope, cache, batch)
