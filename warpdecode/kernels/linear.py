@@ -85,7 +85,7 @@ def _matvec_kernel(
 @triton.jit
 def _store_tile(out, acc, n, t, num_tokens, N: tl.constexpr, ADD: tl.constexpr):
     T: tl.constexpr = t.shape[0]
-    if ADD and T > 128:  # The residuals of a whole tile would not fit in registers beside it.
+    if ADD and T > 64:  # The residuals of a wide tile would not fit in registers beside it.
         halves = acc.reshape(n.shape[0], 2, T // 2).permute(0, 2, 1).split()
         tokens = t.reshape(2, T // 2).permute(1, 0).split()
         for i in tl.static_range(2):
