@@ -95,7 +95,7 @@ def _for_format(tile: Tile, format: Format) -> Tile:
     if tile.rows == 128:
         tile = replace(tile, warps=8)
     if format.scale_dtype == torch.float32:
-        # A slice is one block, and its sum, which is scaled as a whole, a second accumulator.
+        # A slice is one block, whose sum is scaled as a whole.
         return replace(tile, depth=format.block_columns, tokens=min(tile.tokens, 16 * tile.warps))
     return tile if tile.tokens > 64 else replace(tile, depth=max(tile.depth, 128))
 
