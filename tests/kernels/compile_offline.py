@@ -25,7 +25,8 @@ from warpdecode.weights.weight import E4M3, FORMATS, PLAIN
 
 # SMs, and bytes of shared memory for one program.
 CARDS = {89: (128, 99 << 10), 90: (132, 227 << 10), 100: (148, 227 << 10), 103: (148, 227 << 10)}
-FEW_STEPS = [Step((0,)), Step((0,) * 32, ((0, 8000), (0, 600)))]  # Each kernel once.
+# Each kernel once.
+FEW_STEPS = [Step((0,)), Step((0,) * 32, ((9000, 8000), (0, 600))), Step((0,) * 100)]
 
 
 def launch_everything(kernels, rig, step):

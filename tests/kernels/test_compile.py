@@ -1,6 +1,6 @@
 """Every kernel compiles for Hopper and Blackwell, with no GPU.
 
---every-variant covers each tile of each real shape in each format, and takes about half an hour.
+--every-variant covers each tile of each real shape in each format, and takes up to an hour.
 """
 
 import json
@@ -20,15 +20,20 @@ from warpdecode.weights.weight import FORMATS
 
 ARCHITECTURES = [90, 100, 103]
 EVERY_CASE = [f"{shape.name}:{format}" for shape in SHAPES for format in FORMATS]
-USUAL_CASES = ["30B:bf16", "480B:bf16:few", *(f"30B:{format}:few" for format in FORMATS)]
+EACH_FORMAT = [f"30B:{format}:few" for format in FORMATS]
+USUAL_CASES = {
+    90: EACH_FORMAT,
+    100: ["30B:bf16", "480B:bf16:few", *EACH_FORMAT],
+    103: ["30B:bf16:few", "30B:nvfp4:few"],
+}
 
 
 @pytest.fixture(scope="module")
 def variants(request):
-    cases = EVERY_CASE if request.config.getoption("--every-variant") else USUAL_CASES
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
 
     def compile_for(arch):
+        cases = EVERY_CASE if request.config.getoption("--every-variant") else USUAL_CASES[arch]
         command = [sys.executable, "-m", "tests.kernels.compile_offline", str(arch), *cases]
         root = Path(__file__).parents[2]
         return json.loads(subprocess.check_output(command, env=environment, cwd=root))
