@@ -41,9 +41,9 @@ _SIZES = {
     "warp_gate_up": ("rows", "depth", "warps"),
     "warp_down": ("rows", "warps"),
     "shared_gate_up": ("depth", "warps"),
-    "shared_down": ("depth", "splits", "warps"),
+    "shared_down": ("depth", "warps"),
     "tiled_gate_up": ("rows", "depth", "warps", "stages"),
-    "tiled_down": ("rows", "depth", "splits", "warps", "stages"),
+    "tiled_down": ("rows", "depth", "warps", "stages"),
     "grouped_gate_up": ("rows", "tokens", "warps", "stages"),
     "grouped_down": ("rows", "tokens", "warps", "stages"),
 }

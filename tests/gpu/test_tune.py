@@ -14,12 +14,12 @@ pytestmark = pytest.mark.gpu
 
 def test_the_winning_tile_is_checked_saved_and_then_used(tmp_path, monkeypatch):
     """Every candidate really runs, but the winner is rigged, so no timing decides this test."""
-    num_sms = torch.cuda.get_device_properties().multi_processor_count
-    rule = (tiles.shared_down, 32, 2048, 768, PLAIN, num_sms)
+    rule = (tiles.shared_down, 32, 768, PLAIN)
+    assert tiles.shared_down(*rule[1:]).warps != 4
     name, measure = tiles.tile_name(*rule), tune._Timer.measure
 
     def rigged(timer, tuned):
-        wanted = name in tuned and tuned[name].warps == 2
+        wanted = name in tuned and tuned[name].warps == 4
         return math.inf if math.isinf(measure(timer, tuned)) else 1 if wanted else 2
 
     monkeypatch.setattr(tune._Timer, "measure", rigged)
@@ -27,4 +27,4 @@ def test_the_winning_tile_is_checked_saved_and_then_used(tmp_path, monkeypatch):
         monkeypatch.setattr(module, "tuned_path", lambda _: tmp_path / "tiles.json")
     tune.run_tune(EngineOptions(CONFIGS / "Qwen3-30B-A3B"), [32])
     launch = triton_ops.TritonKernels.for_gpu(torch.device("cuda")).launch
-    assert launch.tuned.keys() == {name} and launch.tile(*rule).warps == 2
+    assert launch.tuned.keys() == {name} and launch.tile(*rule).warps == 4

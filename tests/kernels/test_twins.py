@@ -76,14 +76,42 @@ def test_a_narrow_tile_takes_the_tail_of_a_packed_group(num_rows, triton_kernels
     assert error_of(rig.ops(Step((), ((0, num_rows),)))["experts"], triton_kernels) <= TOLERANCE
 
 
-@pytest.mark.parametrize("format", ["bf16", "fp8", "nvfp4"])
-def test_shared_rows_in_tiles_match_their_twin(format, triton_kernels, triton_device):
-    """With many experts, a line holds 16 pairs and the roster counts in two rounds."""
-    shape = (
-        replace(AWKWARD, num_experts=80, top_k=5, hidden_size=40) if format == "bf16" else PACKED
-    )
-    experts = rig_for(shape, triton_device, format).ops(Step((0,) * 120, num_padding=3))["experts"]
-    assert error_of(experts, triton_kernels) <= TOLERANCE
+@pytest.mark.parametrize(
+    ("format", "shape", "num_rows"),
+    [
+        ("bf16", replace(AWKWARD, num_experts=10, top_k=9, hidden_size=24, expert_width=8), 64),
+        ("bf16", replace(AWKWARD, num_experts=40, hidden_size=40, expert_width=20), 120),
+        ("fp8", PACKED, 120),
+        ("nvfp4", PACKED, 8),
+        ("nvfp4", replace(PACKED, num_experts=8), 16),
+    ],
+    ids=["two rounds of the roster", "narrow tiles", "wide tiles", "FP4 fragments", "FP4 tiles"],
+)
+def test_shared_rows_match_their_twin(format, shape, num_rows, triton_kernels, triton_device):
+    ops = rig_for(shape, triton_device, format).ops(Step((0,) * num_rows, num_padding=3))
+    assert error_of(ops["experts"], triton_kernels) <= TOLERANCE
+
+
+@pytest.mark.parametrize("num_rows", [20, 70], ids=["fragments", "tiles"])
+def test_shared_rows_serve_a_popular_expert_and_leave_padding_alone(
+    num_rows, triton_kernels, triton_device, monkeypatch
+):
+    """Every token chooses the same two of many experts, and unwritten memory holds NaN."""
+    rig = rig_for(replace(EVEN, num_experts=32), triton_device)
+    batch, _ = rig.batch(Step((0,) * num_rows, num_padding=3))
+    x = torch.randn(num_rows, EVEN.hidden_size, device=triton_device)
+    ids = torch.tensor([[31, 4]] * num_rows, dtype=torch.int32, device=triton_device)
+    routing = Routing(x.bfloat16(), ids, torch.rand(num_rows, 2, device=triton_device))
+    actual, expected = x.clone(), x.clone()
+    ReferenceKernels().experts_add(expected, routing, rig.experts, batch, 1.0)
+
+    def new_junk(like, *size, **options):
+        return like.new_full(size, math.nan if like.is_floating_point() else 0, **options)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_junk)
+    triton_kernels.experts_add(actual, routing, rig.experts, batch, 1.0)
+    assert row_error((actual - x)[:-3], (expected - x)[:-3]) <= TOLERANCE
+    assert torch.equal(actual[-3:], x[-3:])
 
 
 @pytest.mark.parametrize("scale", [0.0, 1e-38, -1e-3, 1e4])
@@ -99,7 +127,7 @@ def test_a_wide_tile_takes_any_block_scale(scale, triton_kernels, triton_device)
 @pytest.mark.parametrize(
     ("moe_kernel", "step"),
     [("grouped", Step((0, 0, 0))), ("warp", Step((0,) * 131)), ("warp", Step((), ((0, 530),)))],
-    ids=["grouped decode", "two token tiles of shared rows", "two rounds of grouping"],
+    ids=["grouped decode", "many shared rows", "two rounds of grouping"],
 )
 def test_experts_match_their_twin(moe_kernel, step, triton_kernels, triton_device):
     experts = rig_for(EVEN, triton_device).ops(step)["experts"]

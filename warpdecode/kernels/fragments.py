@@ -16,7 +16,6 @@ from warpdecode.kernels.products import dot
 from warpdecode.kernels.widen import INTERPRETED
 
 ROWS, TOKENS = 16, 8
-_NOT_FINITE = tl.constexpr(2.0**120)
 
 
 @triton.constexpr_function
@@ -69,7 +68,7 @@ def load_fragments(
 
 
 @triton.jit
-def load_tokens(
+def _load_tokens(
     weight, inputs, tokens, piece, WIDTH: tl.constexpr, DEPTH: tl.constexpr, RAGGED: tl.constexpr
 ):
     """Issue every load of the same pieces of the inputs, in runs of 8 columns for each thread."""
@@ -100,7 +99,7 @@ def _opaque(values):
 
 
 @triton.jit
-def after_loads():
+def _after_loads():
     """ptxas saves registers by moving each load down to its use, but not past a loop."""
     if not INTERPRETED:
         tl.inline_asm_elementwise(
@@ -114,12 +113,12 @@ def after_loads():
 
 
 @triton.jit
-def dot_fragments(acc, weight, loaded, inputs):
+def _dot_fragments(acc, weight, loaded, inputs):
     """Add to acc [W, 16, 8] the products of loaded rows and tokens, before `scale_rows`."""
     W: tl.constexpr = acc.shape[0]
     codes, scales = loaded
     RUNS: tl.constexpr = len(inputs) // len(codes)
-    after_loads()
+    _after_loads()
     for i in tl.static_range(len(codes)):
         if weight.scales is None or _scales_sums(weight.scales):
             values = decode_bf16(weight, codes[i], None)
@@ -154,37 +153,20 @@ def _unbind(values):
 
 
 @triton.jit
-def as_two_terms(sums):
-    """Keep 16 bits of each sum, as two BF16 on a new last axis, for a product with zeros and ones.
-
-    The zeros would spread a NaN to other tokens, so a huge number stands in until `restore_nan`.
-    """
-    sums = tl.where(tl.abs(sums) < _NOT_FINITE, sums, _NOT_FINITE)
-    high = sums.to(tl.bfloat16)
-    return tl.join(high, (sums - high.to(tl.float32)).to(tl.bfloat16))
-
-
-@triton.jit
-def restore_nan(totals):
-    return tl.where(tl.abs(totals) < _NOT_FINITE / 2, totals, float("nan"))
-
-
-@triton.jit
-def add_to_columns(totals, sums, targets):
-    """Add each column of sums [W, 16, 8] to its target among `totals`, a tuple of that shape.
-
-    `targets` [32 * W, 2] holds each thread's two columns' targets. This is a product with a matrix
-    of zeros and ones.
-    """
-    W: tl.constexpr = sums.shape[0]
-    terms = _opaque(as_two_terms(sums).permute(0, 1, 3, 2).reshape(W, 16, 16))
-    targets -= tl.arange(0, 32 * W)[:, None] // 4 % 8
-    results = ()  # type: tuple[tl.tensor, ...]
-    for i in tl.static_range(len(totals)):
-        ones = tl.where(targets == 8 * i, 1.0, 0.0).to(tl.bfloat16)
-        ones = tl.join(ones, ones).reshape(W, 8, 4, 2, 2).permute(0, 4, 2, 3, 1).reshape(W, 16, 8)
-        results += (dot(terms, _opaque(ones), totals[i]),)
-    return results
+def dot_pieces(
+    weight, rows, piece, loaded, inputs, tokens,
+    WIDTH: tl.constexpr, DEPTH: tl.constexpr, STEP: tl.constexpr, EVICT: tl.constexpr,
+):  # fmt: skip
+    """Return [W, 16, 8]: each warp's sums over its `loaded` piece and every STEP-th after it."""
+    RAGGED: tl.constexpr = WIDTH % (STEP * DEPTH) != 0
+    LAST: tl.constexpr = (WIDTH - 1) // (STEP * DEPTH) * STEP
+    acc = tl.zeros((rows.shape[0], 16, 8), tl.float32)
+    for first in range(0, LAST, STEP):
+        x = _load_tokens(weight, inputs, tokens, first + piece, WIDTH, DEPTH, False)
+        ahead = load_fragments(weight, rows, first + STEP + piece, WIDTH, DEPTH, RAGGED, EVICT)
+        acc, loaded = _dot_fragments(acc, weight, loaded, x), ahead
+    x = _load_tokens(weight, inputs, tokens, LAST + piece, WIDTH, DEPTH, RAGGED)
+    return _dot_fragments(acc, weight, loaded, x)
 
 
 @triton.jit
@@ -204,13 +186,5 @@ def finish_rows(
 ):  # fmt: skip
     """Return those rows' dot products with 8 tokens, as [16, 8], before `scale_rows`."""
     rows, tokens = rows[None, :].broadcast_to(W, 16), tokens[None, :].broadcast_to(W, 8)
-    RAGGED: tl.constexpr = WIDTH % (W * DEPTH) != 0
-    LAST: tl.constexpr = (WIDTH - 1) // (W * DEPTH) * W
-    warp, acc = tl.arange(0, W), tl.zeros((W, 16, 8), tl.float32)
-    for first in range(0, LAST, W):
-        x = load_tokens(weight, inputs, tokens, first + warp, WIDTH, DEPTH, False)
-        ahead = load_fragments(weight, rows, first + W + warp, WIDTH, DEPTH, RAGGED, EVICT)
-        acc, loaded = dot_fragments(acc, weight, loaded, x), ahead
-    x = load_tokens(weight, inputs, tokens, LAST + warp, WIDTH, DEPTH, RAGGED)
-    acc = dot_fragments(acc, weight, loaded, x)
-    return tl.sum(acc, 0)
+    sums = dot_pieces(weight, rows, tl.arange(0, W), loaded, inputs, tokens, WIDTH, DEPTH, W, EVICT)
+    return tl.sum(sums, 0)

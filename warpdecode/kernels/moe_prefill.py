@@ -1,7 +1,6 @@
 """The expert layer for many tokens, organised by expert: group, two grouped GEMMs, combine.
 
-The tensors are those of `moe_decode`, and also:
-members  [E, T] int32: the pairs that chose each expert, of which counts[e] are written
+The tensors are those of `moe_decode` and `roster`.
 """
 
 import triton
@@ -13,27 +12,12 @@ from warpdecode.kernels.launch import Launcher, wait
 from warpdecode.kernels.ops import Experts, Routing
 from warpdecode.kernels.partials import sum_partials
 from warpdecode.kernels.products import dot_tile, narrow, row_tile, swiglu_tile
-from warpdecode.kernels.routing import pairs_of
+from warpdecode.kernels.roster import make_groups
 from warpdecode.kernels.tiles import cdiv
 
 
-@triton.jit(do_not_specialize=["ids", "num_tokens"])
-def _group_kernel(
-    ids, members, counts, num_tokens, K: tl.constexpr, TILE_T: tl.constexpr, PDL: tl.constexpr
-):
-    """Program e lists the pairs that chose expert e, in token order."""
-    expert, count = tl.program_id(0), 0
-    wait(PDL)
-    for first in range(0, num_tokens, TILE_T):
-        pair, routed = pairs_of(ids, first + tl.arange(0, TILE_T), num_tokens, expert, K)
-        place = count + tl.cumsum(routed.to(tl.int32), 0) - 1
-        tl.store(members + expert * num_tokens + place, pair, routed)
-        count += tl.sum(routed.to(tl.int32))
-    tl.store(counts + expert, count)
-
-
 @triton.jit
-def _claim_tile(members, counts, num_tokens, E: tl.constexpr, TILE_T: tl.constexpr):
+def _claim_tile(groups, counts, num_tokens, E: tl.constexpr, TILE_T: tl.constexpr):
     """Number every expert's tiles in a row, and return this program's: expert, pairs, how many.
 
     The grid is sized for the worst routing. A program past the last tile gets no pairs.
@@ -45,7 +29,7 @@ def _claim_tile(members, counts, num_tokens, E: tl.constexpr, TILE_T: tl.constex
     expert = tl.sum(before.to(tl.int32))
     tile = tl.program_id(1) - tl.sum(tl.where(before, num_tiles, 0))
     count = tl.sum(tl.where(e == expert, sizes, 0)) - tile * TILE_T
-    return expert.to(tl.int64), members + expert * num_tokens + tile * TILE_T, count
+    return expert.to(tl.int64), groups + expert * num_tokens + tile * TILE_T, count
 
 
 @triton.jit
@@ -81,14 +65,14 @@ def _down_tile(
 
 @triton.jit(do_not_specialize=["gates", "num_tokens"])
 def _grouped_gate_up_kernel(
-    hidden, gate_up, gates, members, counts, act, num_tokens,
+    hidden, gate_up, gates, groups, counts, act, num_tokens,
     H: tl.constexpr, I: tl.constexpr, K: tl.constexpr, E: tl.constexpr,
     TILE_N: tl.constexpr, TILE_T: tl.constexpr, TAIL_T: tl.constexpr, TILE_K: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
     """Program (j, tile) owns TILE_N neurons of one expert, for TILE_T of its pairs."""
     wait(PDL)
-    expert, pairs, count = _claim_tile(members, counts, num_tokens, E, TILE_T)
+    expert, pairs, count = _claim_tile(groups, counts, num_tokens, E, TILE_T)
     if count > TAIL_T:
         _gate_up_tile(
             hidden, gate_up, gates, act, expert, pairs, count, H, I, K, TILE_N, TILE_T, TILE_K
@@ -101,14 +85,14 @@ def _grouped_gate_up_kernel(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _grouped_down_kernel(
-    act, down, members, counts, partials, num_tokens,
+    act, down, groups, counts, partials, num_tokens,
     H: tl.constexpr, I: tl.constexpr, E: tl.constexpr,
     TILE_N: tl.constexpr, TILE_T: tl.constexpr, TAIL_T: tl.constexpr, TILE_K: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
     """Program (j, tile) owns TILE_N outputs of TILE_T pairs, in partials [T * K, H] bf16."""
     wait(PDL)
-    expert, pairs, count = _claim_tile(members, counts, num_tokens, E, TILE_T)
+    expert, pairs, count = _claim_tile(groups, counts, num_tokens, E, TILE_T)
     if count > TAIL_T:
         _down_tile(act, down, partials, expert, pairs, count, H, I, TILE_N, TILE_T, TILE_K)
     elif TAIL_T > 0 and count > 0:
@@ -117,25 +101,24 @@ def _grouped_down_kernel(
 
 def grouped(launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float) -> None:
     (T, K), (E, H, I) = routing.ids.shape, experts.sizes
-    members, counts = routing.ids.new_empty(E, T), routing.ids.new_empty(E)
+    groups, counts = make_groups(launch, routing.ids, E)
     act, partials = routing.hidden.new_empty(T * K, I), routing.hidden.new_empty(T, K, H)
 
     def grid(tile: tiles.Tile, width: int) -> tuple[int, int]:
         return cdiv(width, tile.rows), T * K // tile.tokens + min(E, T * K)
 
-    group_size, tile = tiles.bucket(tiles.bucket(T) * K // E, 8, 512), tiles.GROUP
-    launch(_group_kernel, (E,), tile, routing.ids, members, counts, T, K=K, TILE_T=tile.tokens)
+    group_size = tiles.bucket(tiles.bucket(T) * K // E, 8, 512)
     tile = launch.tile(tiles.grouped_gate_up, group_size, experts.gate_up.format)
     launch(
         _grouped_gate_up_kernel, grid(tile, I), tile,
-        routing.hidden, launch.packed(experts.gate_up), routing.gates, members, counts, act, T,
+        routing.hidden, launch.packed(experts.gate_up), routing.gates, groups, counts, act, T,
         H=H, I=I, K=K, E=E, TILE_N=tile.rows, TILE_T=tile.tokens, TAIL_T=tile.tail,
         TILE_K=tile.depth,
     )  # fmt: skip
     tile = launch.tile(tiles.grouped_down, group_size, experts.down.format)
     launch(
         _grouped_down_kernel, grid(tile, H), tile,
-        act, launch.packed(experts.down), members, counts, partials, T,
+        act, launch.packed(experts.down), groups, counts, partials, T,
         H=H, I=I, E=E, TILE_N=tile.rows, TILE_T=tile.tokens, TAIL_T=tile.tail,
         TILE_K=tile.depth,
     )  # fmt: skip

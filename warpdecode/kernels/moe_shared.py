@@ -1,6 +1,6 @@
 """Warp decode's shared-rows form: a weight row is read and decoded once for up to 8 tokens.
 
-The tensors are those of `moe_decode` and `roster`, with one tile of tokens.
+The tensors are those of `moe_decode` and `roster`, and partials [T, K, H] fp32.
 """
 
 import triton
@@ -9,20 +9,11 @@ from torch import Tensor
 
 from warpdecode.kernels import fragments, tiles
 from warpdecode.kernels.dequant import scale_rows
-from warpdecode.kernels.fragments import (
-    add_to_columns,
-    after_loads,
-    dot_fragments,
-    finish_rows,
-    load_fragments,
-    load_tokens,
-    restore_nan,
-    start_rows,
-)
-from warpdecode.kernels.launch import Launcher, release, wait
+from warpdecode.kernels.fragments import dot_pieces, finish_rows, load_fragments, start_rows
+from warpdecode.kernels.launch import Launcher, wait
 from warpdecode.kernels.ops import Experts, Routing
 from warpdecode.kernels.partials import sum_partials
-from warpdecode.kernels.products import narrow, row_tile, swiglu
+from warpdecode.kernels.products import narrow, swiglu
 from warpdecode.kernels.roster import make_roster
 from warpdecode.kernels.tiles import cdiv
 
@@ -59,92 +50,44 @@ def _warp_shared_gate_up_kernel(
 
 
 @triton.jit
-def _line_rows(woken, line, num_lines, n, H: tl.constexpr):
-    """A warp past the last line rereads that one, for no tokens."""
-    expert = tl.load(woken + tl.minimum(line, num_lines - 1), num_lines > 0, 0)
-    return expert.to(tl.int64)[:, None] * H + n[None, :]
-
-
-@triton.jit
-def _own_pairs(
-    members, first, num_lines, PIECES: tl.constexpr, SPLITS: tl.constexpr, W: tl.constexpr
-):
-    """The pairs in each thread's two columns of sums, in the round that begins at piece `first`."""
-    thread = tl.arange(0, 32 * W)[:, None]
-    line = (first + thread // 32) // PIECES * SPLITS + tl.program_id(1)
-    return tl.load(
-        members + line * 8 + thread % 4 * 2 + tl.arange(0, 2)[None, :], line < num_lines, -1
-    )
-
-
-@triton.jit(do_not_specialize=["num_tokens"])
 def _warp_shared_down_kernel(
-    act, down, woken, members, out, scale, num_tokens,
-    H: tl.constexpr, I: tl.constexpr, K: tl.constexpr, LINES: tl.constexpr, SPLITS: tl.constexpr,
-    TILE_T: tl.constexpr, DEPTH: tl.constexpr, W: tl.constexpr, PDL: tl.constexpr,
+    act, down, woken, members, partials, H: tl.constexpr, I: tl.constexpr, LINES: tl.constexpr,
+    DEPTH: tl.constexpr, W: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program (j, s) owns 16 outputs of every token, over every SPLITS-th line.
-
-    Its warps take those lines' pieces in turn. `out` is x, or where H / 16 programs could not fill
-    the card, partial sums [T, SPLITS, H].
-    """
-    release(PDL)
-    split = tl.program_id(1)
-    n, safe_n = row_tile(tl.program_id(0), H, 16)
-    PIECES: tl.constexpr = (I + DEPTH - 1) // DEPTH
-    RAGGED: tl.constexpr = I % DEPTH != 0
-    warp, num_lines = tl.arange(0, W), tl.load(woken + LINES)
-    rows = _line_rows(woken, warp // PIECES * SPLITS + split, num_lines, safe_n, H)
-    loaded = load_fragments(down, rows, warp % PIECES, I, DEPTH, RAGGED, _EVICT)
-    pairs = _own_pairs(members, 0, num_lines, PIECES, SPLITS, W)
-    wait(PDL)
-    totals = ()  # type: tuple[tl.tensor, ...]
-    for _ in tl.static_range(TILE_T // 8):
-        totals += (tl.zeros((W, 16, 8), tl.float32),)
-    for first in range(0, tl.cdiv(num_lines - split, SPLITS) * PIECES, W):
-        following = first + W + warp
-        next_rows = _line_rows(woken, following // PIECES * SPLITS + split, num_lines, safe_n, H)
-        next_loaded = load_fragments(down, next_rows, following % PIECES, I, DEPTH, RAGGED, _EVICT)
-        next_pairs = _own_pairs(members, first + W, num_lines, PIECES, SPLITS, W)
-        after_loads()  # Nothing below may hold those up.
-        line = (first + warp) // PIECES * SPLITS + split
-        at = members + line[:, None] * 8 + tl.arange(0, 8)[None, :]
-        sources = tl.maximum(tl.load(at, line[:, None] < num_lines, 0), 0)
-        x = load_tokens(down, act, sources, (first + warp) % PIECES, I, DEPTH, RAGGED)
-        factor = scale_rows(down, _line_rows(woken, line, num_lines, safe_n, H)[:, :, None], 1.0)
-        sums = factor * dot_fragments(tl.zeros((W, 16, 8), tl.float32), down, loaded, x)
-        totals = add_to_columns(totals, sums, tl.where(pairs >= 0, pairs // K, -1))
-        loaded, pairs = next_loaded, next_pairs
-    for i in tl.static_range(len(totals)):
-        t = 8 * i + tl.arange(0, 8)[None, :]
-        total = restore_nan(tl.sum(totals[i], 0))
-        to, mask = out + (t * SPLITS + split) * H + n[:, None], (t < num_tokens) & (n[:, None] < H)
-        if SPLITS == 1:
-            total = tl.load(to, mask) + scale * total
-        tl.store(to, total, mask)
+    """In program (j, line), each warp owns 16 outputs of each pair in a line."""
+    line = tl.program_id(1)
+    num_lines, expert = tl.load(woken + LINES), tl.load(woken + line).to(tl.int64)
+    pair = tl.load(members + line * 8 + tl.arange(0, 8))
+    if line < num_lines:
+        n = (tl.program_id(0) * W + tl.arange(0, W)[:, None]) * 16 + tl.arange(0, 16)[None, :]
+        rows = expert * H + (n if H % (16 * W) == 0 else tl.minimum(n, H - 1))
+        piece = tl.zeros((W,), tl.int32)
+        loaded = load_fragments(down, rows, piece, I, DEPTH, I % DEPTH != 0, _EVICT)
+        wait(PDL)
+        sources = tl.maximum(pair, 0)[None, :].broadcast_to(W, 8)
+        sums = dot_pieces(down, rows, piece, loaded, act, sources, I, DEPTH, 1, _EVICT)
+        sums *= scale_rows(down, rows[:, :, None], 1.0)
+        pairs, n = pair[None, None, :], n[:, :, None]
+        tl.store(partials + pairs * H + n, sums, (pairs >= 0) & (n < H))
 
 
 def shared_rows(
     launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float, num_live: Tensor
 ) -> None:
     (T, K), (E, H, I) = routing.ids.shape, experts.sizes
-    woken, members, size = make_roster(launch, routing.ids, E, num_live, fragments.TOKENS)
-    assert size >= T
-    lines = members.shape[1]
-    act = routing.hidden.new_empty(T * K, I)
-    sizes = {"H": H, "I": I, "K": K, "LINES": lines}
-    tile = launch.tile(tiles.shared_gate_up, size, H, experts.gate_up.format)
+    woken, members = make_roster(launch, routing.ids, E, num_live, fragments.TOKENS)
+    act, partials = routing.hidden.new_empty(T * K, I), x.new_empty(T, K, H)
+    sizes, most_lines = {"H": H, "I": I, "LINES": len(members)}, min(len(members), T * K)
+    tile = launch.tile(tiles.shared_gate_up, tiles.bucket(T), H, experts.gate_up.format)
     launch(
-        _warp_shared_gate_up_kernel, (I // 8, min(lines, T * K)), tile,
+        _warp_shared_gate_up_kernel, (I // 8, most_lines), tile,
         routing.hidden, launch.packed(experts.gate_up), woken, members, routing.gates, act,
+        **sizes, K=K, DEPTH=tile.depth, W=tile.warps,
+    )  # fmt: skip
+    tile = launch.tile(tiles.shared_down, tiles.bucket(T), I, experts.down.format)
+    launch(
+        _warp_shared_down_kernel, (cdiv(H, fragments.ROWS * tile.warps), most_lines), tile,
+        act, launch.packed(experts.down), woken, members, partials,
         **sizes, DEPTH=tile.depth, W=tile.warps,
     )  # fmt: skip
-    tile = launch.tile(tiles.shared_down, size, H, I, experts.down.format, launch.num_sms)
-    out = x if tile.splits == 1 else x.new_empty(T, tile.splits, H)
-    launch(
-        _warp_shared_down_kernel, (cdiv(H, fragments.ROWS), tile.splits), tile,
-        act, launch.packed(experts.down), woken, members, out, scale, T,
-        **sizes, SPLITS=tile.splits, TILE_T=size, DEPTH=tile.depth, W=tile.warps,
-    )  # fmt: skip
-    if tile.splits > 1:
-        sum_partials(launch, x, out, scale)
+    sum_partials(launch, x, partials, scale, num_live=num_live)

@@ -54,16 +54,6 @@ def _flip(bits):
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
-@triton.jit
-def pairs_of(ids, t, num_tokens, expert, K: tl.constexpr):
-    """For each token t, return its index into ids [T * K] that names `expert`, and if any does."""
-    rank = tl.arange(0, triton.next_power_of_2(K))[None, :]
-    pairs = t[:, None] * K + rank
-    chosen = tl.load(ids + pairs, (t[:, None] < num_tokens) & (rank < K), -1)
-    pair = tl.max(tl.where(chosen == expert, pairs, -1), 1)
-    return pair, pair >= 0
-
-
 def route(
     launch: Launcher, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None
 ) -> Routing:

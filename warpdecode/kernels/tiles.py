@@ -41,7 +41,6 @@ class Tile:
         return replace(self, stages=min(self.stages, max(shared_bytes // stage_bytes, 2)))
 
 
-GROUP = Tile(tokens=512, warps=8)
 COPY_OUT = Tile(rows=32)
 FOLD = Tile(rows=16)
 
@@ -121,8 +120,8 @@ def top_k() -> Tile:
     return Tile(warps=1, early=True)
 
 
-def sum_partials() -> Tile:
-    return Tile(rows=512, warps=2, early=True)
+def sum_partials(itemsize: int) -> Tile:
+    return Tile(rows=1024 // itemsize, warps=2, early=True)  # 16 bytes for each thread.
 
 
 def projection(num_tokens: int, num_rows: int, width: int, format: Format, num_sms: int) -> Tile:
@@ -138,8 +137,9 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, num_s
         # With no second round, a piece may be twice as wide.
         at_once = warps == 8 and width <= 4096
         depth = _piece(cdiv(width, warps), format, 512 if at_once else 256)
-        # This many tokens wake most experts, so the first few can load before the choice.
-        ahead = 16 if num_tokens >= 32 else 0
+        ahead = 0 if is_router or format.bits == 4 else 2
+        if num_tokens >= 32:  # These wake most experts, so the first few load before the choice.
+            ahead = 16
         return Tile(rows=16, tokens=8, depth=depth, warps=warps, ahead=ahead, form="fragments")
     if format.bits == 16 and num_tokens > 128 and num_rows * width >= 2**20 and not is_router:
         return Tile(form="cublas")
@@ -155,11 +155,15 @@ def _matmul(num_tokens: int, num_rows: int, width: int, format: Format, num_sms:
         rows = 128 if num_rows % 16 == 0 else 64  # Unaligned stores take more registers.
         tile = Tile(rows, depth=64, tokens=tokens, warps=8 if tokens > 64 else 4, stages=3)
         return _for_format(tile, format)
-    tokens = min(tokens, 32 if num_rows % 64 else 64)
-    tile = _for_format(Tile(rows=64, depth=128, tokens=tokens, stages=3), format)
+    if num_tokens == 128 and num_rows % 128 == 0:  # Each weight is read and decoded once.
+        tile, per_sm = Tile(rows=128, depth=128, tokens=128, warps=8, stages=3), 1
+    else:
+        tokens = min(tokens, 32 if num_rows % 64 else 64)
+        tile, per_sm = Tile(rows=64, depth=128, tokens=tokens, stages=3), 4
+    tile = _for_format(tile, format)
     programs = cdiv(num_rows, tile.rows) * (num_tokens // tile.tokens)
     slices = width // tile.depth if width % tile.depth == 0 else 1
-    splits = _at_most(4 * num_sms // programs, min(slices & -slices, 8))
+    splits = _at_most(per_sm * num_sms // programs, min(slices & -slices, 8))
     return replace(tile, splits=splits)
 
 
@@ -178,8 +182,10 @@ def token_attention(
     # At least 8 splits, or one long context among short ones would hold up the whole batch.
     splits = bucket(3 * num_sms // (num_tokens * num_kv_heads), 8, 64)
     tile = Tile(rows=bucket(group, 8), depth=32, splits=splits, early=True)
-    if num_tokens * num_kv_heads * splits > 2 * num_sms:
-        return tile
+    programs = num_tokens * num_kv_heads * splits
+    if programs > 2 * num_sms:
+        # Many rounds of programs gain more from L1 than the first one does from an early start.
+        return replace(tile, alone=programs > 12 * num_sms)
     # Few programs need wide slices to keep memory busy. With many heads, FP8 would then spill.
     if itemsize == 1 and group > 8:
         return replace(tile, splits=2 * splits)
@@ -192,7 +198,8 @@ def merge(num_splits: int, head_dim: int) -> Tile:
 
 def warp_form(num_tokens: int, width: int, format: Format) -> Tile:
     """Past a few tokens, decoding each row once for all of them beats reading it again from L2."""
-    if num_tokens > 64:  # Many experts then have more tokens than a fragment holds.
+    # Past 64, many experts have more tokens than a fragment holds. FP4 gains from tiles sooner.
+    if num_tokens > (8 if format.bits == 4 else 64):
         return Tile(form="tiles")
     few = 4 if format.bits == 4 else 8
     if width > 2048:
@@ -220,8 +227,11 @@ def warp_down(width: int, top_k: int, format: Format) -> Tile:
 
 
 def roster(num_tokens: int) -> Tile:
-    tokens = bucket(num_tokens, 8, 128)  # The down kernel holds their totals in registers.
-    return Tile(tokens=tokens, warps=8 if num_tokens > 32 else 4)
+    return Tile(tokens=bucket(num_tokens, 8), warps=8 if num_tokens > 32 else 4)
+
+
+def group(num_tokens: int) -> Tile:
+    return Tile(tokens=128) if num_tokens <= 128 else Tile(tokens=512, warps=8)
 
 
 def shared_gate_up(num_tokens: int, hidden_size: int, format: Format) -> Tile:
@@ -229,30 +239,31 @@ def shared_gate_up(num_tokens: int, hidden_size: int, format: Format) -> Tile:
     return Tile(depth=depth, alone=True, form="fragments")
 
 
-def shared_down(
-    num_tokens: int, hidden_size: int, width: int, format: Format, num_sms: int
-) -> Tile:
-    """All programs should fit on the card at once: three to an SM with wide pieces, or four."""
-    programs = cdiv(hidden_size, 16)
-    splits = 3 * num_sms // programs
-    has_room = format.bits == 16 or (format.bits == 8 and num_tokens <= 32)
-    is_wide = has_room and splits * programs >= 2.5 * num_sms
-    splits = min(max(splits if is_wide else 4 * num_sms // programs, 1), 8)
-    return Tile(
-        depth=_piece(width, format, 256 if is_wide else 128), splits=splits, form="fragments"
-    )
+def shared_down(num_tokens: int, width: int, format: Format) -> Tile:
+    if format.bits < 16 and width <= 768:  # In two pieces, the whole row is in flight at once.
+        depth = _piece(cdiv(width, 2), format, 384)
+    else:
+        depth = _piece(width, format, 128 if format.bits == 4 else 256)
+    return Tile(depth=depth, warps=2, form="fragments")
+
+
+def _tiled(mean_group: int, format: Format, depth: int, stages: int) -> Tile:
+    """Room for twice an average expert's tokens.
+
+    Under four warps, Hopper multiplies warp by warp, which for a few tokens is much faster in FP4.
+    """
+    tokens = max(2 * mean_group, 8 if format.bits == 4 else 16)
+    if tokens > 16:
+        return Tile(rows=64, depth=_in_one_block(128, format), tokens=tokens, stages=3)
+    return Tile(rows=32, depth=_in_one_block(depth, format), tokens=tokens, warps=2, stages=stages)
 
 
 def tiled_gate_up(mean_group: int, format: Format) -> Tile:
-    """Its tokens are a line of the roster: twice an average expert's, up to 32."""
-    tile = Tile(rows=64, depth=128, tokens=bucket(2 * mean_group, 16, 32), stages=3, matrices=2)
-    return _for_format(tile, format)
+    return _tiled(mean_group, format, depth=256, stages=3)
 
 
-def tiled_down(num_tokens: int, line: int, hidden_size: int, format: Format, num_sms: int) -> Tile:
-    """One tile of tokens should fill the card once. Their totals leave room for two to an SM."""
-    tile = _for_format(Tile(rows=64, depth=128, tokens=line, stages=4, registers=255), format)
-    return replace(tile, splits=min(max(2 * num_sms // cdiv(hidden_size, tile.rows), 1), 16))
+def tiled_down(mean_group: int, format: Format) -> Tile:
+    return _tiled(mean_group, format, depth=128, stages=4)
 
 
 def _group_size(mean: int) -> int:
