@@ -53,8 +53,12 @@ def neighbours(name: str, tile: Tile) -> Iterator[Tile]:
     """The tiles that differ in one size. Those that a kernel cannot take do not compile."""
     rule, *args = name.split()
     if rule == "warp_form" and int(args[0]) <= 64 and int(args[1]) % 8 == 0:
-        other: Form = "tiles" if int(args[0]) >= 32 else "rows"
-        yield replace(tile, form=other if tile.form == "fragments" else "fragments")
+        forms: dict[Form, bool] = {
+            "rows": int(args[0]) < 32,
+            "fragments": True,
+            "tiles": int(args[0]) >= 8,
+        }
+        yield from (replace(tile, form=f) for f, fits in forms.items() if fits and f != tile.form)
     for size in _SIZES.get(tile.form if rule == "projection" else rule, ()):
         now = getattr(tile, size)
         values = (now - 1, now + 1) if size == "stages" else (now // 2, 2 * now or 2)

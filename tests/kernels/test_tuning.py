@@ -8,9 +8,11 @@ from typer.testing import CliRunner
 from tests.checkpoints import CONFIGS
 from warpdecode.cli import app
 from warpdecode.kernels import linear, tiles, tuned
+from warpdecode.kernels.check import SHAPES, Rig
+from warpdecode.kernels.ops import Batch, Routing
 from warpdecode.kernels.tiles import Tile, tile_name
 from warpdecode.kernels.tuned import load_tuned, save_tuned, tuned_path
-from warpdecode.tune import improve
+from warpdecode.tune import improve, neighbours
 from warpdecode.weights.weight import FORMATS, Weight
 
 DOWN = (tiles.warp_down, 768, 8, FORMATS["fp8"])
@@ -65,6 +67,37 @@ def test_the_search_walks_to_the_fastest_tile_and_passes_over_those_that_fail():
     found = improve({}, used, lambda _: None, measure, settled=set())
     assert found == {name: replace(start, rows=16, warps=8)}
     assert improve({}, used, lambda _: None, measure, settled={name}) == {}
+
+
+@pytest.mark.parametrize(
+    ("num_rows", "forms"),
+    [
+        (4, {"rows", "fragments"}),
+        (16, {"rows", "fragments", "tiles"}),
+        (64, {"fragments", "tiles"}),
+    ],
+)
+def test_each_form_of_the_experts_leads_to_the_others(num_rows, forms):
+    name = tile_name(tiles.warp_form, num_rows, 768, FORMATS["nvfp4"])
+    for form in forms:
+        assert {tile.form for tile in neighbours(name, Tile(form=form))} == forms - {form}
+
+
+@pytest.mark.parametrize("num_decode", [1, 16, 128, 0])
+def test_two_models_share_no_tuned_tile_of_their_experts(num_decode, triton_kernels):
+    def names(shape):
+        launch = replace(triton_kernels.launch, run=lambda *args, **options: None)
+        kernels = replace(triton_kernels, launch=launch).with_tiles({})
+        with torch.device("meta"):
+            rig, rows = Rig(shape, torch.device("meta")), torch.empty(num_decode or 512)
+            x, ids = rows.new_empty(len(rows), shape.hidden_size), rows.new_empty(len(rows), 8)
+            batch = Batch(rows, rows, rows, 16, rows[:1], num_decode)
+            kernels.experts_add(x, Routing(x, ids, ids), rig.experts, batch, 1.0)
+        used = {tile_name(*key) for key in kernels.launch.chosen}
+        return {name for name in used if name.split()[0].endswith(("_gate_up", "_down"))}
+
+    small, large = names(SHAPES[1]), names(SHAPES[2])
+    assert len(small) == len(large) == 2 and not small & large
 
 
 @pytest.mark.parametrize(("num_experts", "expected"), [(128, 2**19), (64, 2**20 - 16)])

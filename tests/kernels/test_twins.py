@@ -92,15 +92,24 @@ def test_shared_rows_match_their_twin(format, shape, num_rows, triton_kernels, t
     assert error_of(ops["experts"], triton_kernels) <= TOLERANCE
 
 
-@pytest.mark.parametrize("num_rows", [20, 70], ids=["fragments", "tiles"])
+@pytest.mark.parametrize(
+    ("format", "shape", "num_rows"),
+    [
+        ("bf16", replace(EVEN, num_experts=32), 20),
+        ("bf16", replace(EVEN, num_experts=32), 70),
+        ("fp8", replace(PACKED, num_experts=16), 70),
+        ("nvfp4", replace(PACKED, num_experts=16), 70),
+    ],
+    ids=["fragments", "narrow tiles", "wide FP8 tiles", "wide FP4 tiles"],
+)
 def test_shared_rows_serve_a_popular_expert_and_leave_padding_alone(
-    num_rows, triton_kernels, triton_device, monkeypatch
+    format, shape, num_rows, triton_kernels, triton_device, monkeypatch
 ):
     """Every token chooses the same two of many experts, and unwritten memory holds NaN."""
-    rig = rig_for(replace(EVEN, num_experts=32), triton_device)
+    rig = rig_for(shape, triton_device, format)
     batch, _ = rig.batch(Step((0,) * num_rows, num_padding=3))
-    x = torch.randn(num_rows, EVEN.hidden_size, device=triton_device)
-    ids = torch.tensor([[31, 4]] * num_rows, dtype=torch.int32, device=triton_device)
+    x = torch.randn(num_rows, shape.hidden_size, device=triton_device)
+    ids = torch.tensor([[shape.num_experts - 1, 4]] * num_rows, device=triton_device).int()
     routing = Routing(x.bfloat16(), ids, torch.rand(num_rows, 2, device=triton_device))
     actual, expected = x.clone(), x.clone()
     ReferenceKernels().experts_add(expected, routing, rig.experts, batch, 1.0)

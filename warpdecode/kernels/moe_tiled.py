@@ -1,4 +1,4 @@
-"""Warp decode's shared rows for large batches: a row in shared memory serves 8 to 64 tokens.
+"""Warp decode's shared rows for large batches: a row in shared memory serves 8 to 32 tokens.
 
 The tensors are those of `moe_decode` and `roster`, and partials [T, K, H] fp32. A program takes its
 expert's pairs TILE_T at a time.
@@ -75,14 +75,14 @@ def tiled_rows(
     (T, K), (E, H, I) = routing.ids.shape, experts.sizes
     groups, counts = make_groups(launch, routing.ids, E, num_live)
     act, partials = routing.hidden.new_empty(T * K, I), x.new_empty(T, K, H)
-    mean_group = tiles.bucket(tiles.bucket(T) * K // E, 4, 32)
-    tile = launch.tile(tiles.tiled_gate_up, mean_group, experts.gate_up.format)
+    mean_group = tiles.bucket(tiles.bucket(T) * K // E, 4, 16)
+    tile = launch.tile(tiles.tiled_gate_up, mean_group, H, experts.gate_up.format)
     launch(
         _warp_tiled_gate_up_kernel, (cdiv(2 * I, tile.rows), E), tile,
         routing.hidden, launch.packed(experts.gate_up), groups, counts, routing.gates, act, T,
         H=H, I=I, K=K, TILE_N=tile.rows, TILE_T=tile.tokens, TILE_K=tile.depth,
     )  # fmt: skip
-    tile = launch.tile(tiles.tiled_down, mean_group, experts.down.format)
+    tile = launch.tile(tiles.tiled_down, mean_group, I, experts.down.format)
     launch(
         _warp_tiled_down_kernel, (cdiv(H, tile.rows), E), tile,
         act, launch.packed(experts.down), groups, counts, partials, T,

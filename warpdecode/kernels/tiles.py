@@ -3,6 +3,7 @@
 A rule sees a token count only through `bucket`. So warming up each power of two compiles every
 variant, and a padded CUDA graph runs the same code as the unpadded step. The rules' constants were
 swept on an H100, and `warpdecode tune` replaces their choices with those that it measures.
+It files them by the rule's arguments, so a rule also takes sizes that only tell models apart.
 """
 
 from collections.abc import Callable
@@ -248,7 +249,7 @@ def shared_down(num_tokens: int, width: int, format: Format) -> Tile:
 
 
 def _tiled(mean_group: int, format: Format, depth: int, stages: int) -> Tile:
-    """Room for twice an average expert's tokens.
+    """Room for twice an average expert's tokens, up to 32.
 
     Under four warps, Hopper multiplies warp by warp, which for a few tokens is much faster in FP4.
     """
@@ -258,11 +259,11 @@ def _tiled(mean_group: int, format: Format, depth: int, stages: int) -> Tile:
     return Tile(rows=32, depth=_in_one_block(depth, format), tokens=tokens, warps=2, stages=stages)
 
 
-def tiled_gate_up(mean_group: int, format: Format) -> Tile:
+def tiled_gate_up(mean_group: int, hidden_size: int, format: Format) -> Tile:
     return _tiled(mean_group, format, depth=256, stages=3)
 
 
-def tiled_down(mean_group: int, format: Format) -> Tile:
+def tiled_down(mean_group: int, width: int, format: Format) -> Tile:
     return _tiled(mean_group, format, depth=128, stages=4)
 
 
@@ -277,7 +278,7 @@ def _grouped(tile: Tile, format: Format) -> Tile:
     return replace(_for_format(tile, format), tail=tail)
 
 
-def grouped_gate_up(mean_group: int, format: Format) -> Tile:
+def grouped_gate_up(mean_group: int, hidden_size: int, format: Format) -> Tile:
     if format.bits < 16 and mean_group >= 128:  # As `_wide`, with gate and up for 128 tokens each.
         return Tile(64, _in_one_block(128, format), tokens=128, tail=32, stages=2, matrices=2)
     tokens = _group_size(mean_group)
@@ -285,7 +286,7 @@ def grouped_gate_up(mean_group: int, format: Format) -> Tile:
     return _grouped(tile, format)
 
 
-def grouped_down(mean_group: int, format: Format) -> Tile:
+def grouped_down(mean_group: int, width: int, format: Format) -> Tile:
     if format.bits < 16 and mean_group >= 256:
         return replace(_wide(format), tail=64)
     tokens = _group_size(mean_group)
