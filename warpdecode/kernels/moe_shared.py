@@ -84,7 +84,9 @@ def shared_rows(
         routing.hidden, launch.packed(experts.gate_up), woken, members, routing.gates, act,
         **sizes, K=K, DEPTH=tile.depth, W=tile.warps,
     )  # fmt: skip
-    tile = launch.tile(tiles.shared_down, tiles.bucket(T), I, experts.down.format)
+    tile = launch.tile(
+        tiles.shared_down, tiles.bucket(T), I, experts.down.format, launch.generation
+    )
     launch(
         _warp_shared_down_kernel, (cdiv(H, fragments.ROWS * tile.warps), most_lines), tile,
         act, launch.packed(experts.down), woken, members, partials,

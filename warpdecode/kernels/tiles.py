@@ -240,12 +240,14 @@ def shared_gate_up(num_tokens: int, hidden_size: int, format: Format) -> Tile:
     return Tile(depth=depth, alone=True, form="fragments")
 
 
-def shared_down(num_tokens: int, width: int, format: Format) -> Tile:
+def shared_down(num_tokens: int, width: int, format: Format, generation: int) -> Tile:
     if format.bits < 16 and width <= 768:  # In two pieces, the whole row is in flight at once.
         depth = _piece(cdiv(width, 2), format, 384)
     else:
         depth = _piece(width, format, 128 if format.bits == 4 else 256)
-    return Tile(depth=depth, warps=2, form="fragments")
+    # Given no limit on Blackwell, ptxas spills FP4 to stay within 128 registers.
+    registers = 168 if format.bits == 4 and generation >= 10 else None
+    return Tile(depth=depth, warps=2, registers=registers, form="fragments")
 
 
 def _tiled(mean_group: int, format: Format, depth: int, stages: int) -> Tile:
