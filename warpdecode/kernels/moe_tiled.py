@@ -76,7 +76,9 @@ def tiled_rows(
     groups, counts = make_groups(launch, routing.ids, E, num_live)
     act, partials = routing.hidden.new_empty(T * K, I), x.new_empty(T, K, H)
     mean_group = tiles.bucket(tiles.bucket(T) * K // E, 4, 16)
-    tile = launch.tile(tiles.tiled_gate_up, mean_group, H, experts.gate_up.format)
+    tile = launch.tile(
+        tiles.tiled_gate_up, mean_group, H, experts.gate_up.format, launch.generation
+    )
     launch(
         _warp_tiled_gate_up_kernel, (cdiv(2 * I, tile.rows), E), tile,
         routing.hidden, launch.packed(experts.gate_up), groups, counts, routing.gates, act, T,

@@ -261,7 +261,9 @@ def _tiled(mean_group: int, format: Format, depth: int, stages: int) -> Tile:
     return Tile(rows=32, depth=_in_one_block(depth, format), tokens=tokens, warps=2, stages=stages)
 
 
-def tiled_gate_up(mean_group: int, hidden_size: int, format: Format) -> Tile:
+def tiled_gate_up(mean_group: int, hidden_size: int, format: Format, generation: int) -> Tile:
+    if format.bits == 16 and generation >= 10:  # There a deeper slice takes every register.
+        return _tiled(mean_group, format, depth=128, stages=4)
     return _tiled(mean_group, format, depth=256, stages=3)
 
 
