@@ -123,6 +123,16 @@ def test_shared_rows_serve_a_popular_expert_and_leave_padding_alone(
     assert torch.equal(actual[-3:], x[-3:])
 
 
+@pytest.mark.parametrize("op", ["norm + qkv", "output + residual"])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "nvfp4"])
+def test_one_split_tile_takes_a_full_batch(format, op, triton_kernels, triton_device):
+    shape = replace(PACKED, hidden_size=256, num_heads=8, num_kv_heads=2)
+    kernels = replace(triton_kernels, launch=replace(triton_kernels.launch, num_sms=16))
+    project = rig_for(shape, triton_device, format).ops(Step((0,) * 100))[op]
+    assert error_of(project, kernels) <= TOLERANCE
+    assert (128, 128, 2) in {(t.rows, t.tokens, t.splits) for t in kernels.launch.chosen.values()}
+
+
 @pytest.mark.parametrize("scale", [0.0, 1e-38, -1e-3, 1e4])
 def test_a_wide_tile_takes_any_block_scale(scale, triton_kernels, triton_device):
     """Its one accumulator is divided by each block's scale."""
