@@ -3,6 +3,8 @@ VENV ?= .venv
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 BIN := $(VENV)/bin
 CLIENTS := .clients
+# Reordered, files with few tests would go last, and the long compile test would run alone.
+IN_PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: serve test test-granite test-clients lint setup
 
@@ -10,7 +12,7 @@ serve: setup  ## Serve MODEL, with any flags in ARGS.
 	$(BIN)/warpdecode serve "$(MODEL)" $(ARGS)
 
 test: setup  ## With a GPU its tests run too, one at a time, since some take the whole card.
-	$(BIN)/pytest $(if $(shell command -v nvidia-smi),,--numprocesses 2 --dist loadfile) $(ARGS)
+	$(BIN)/pytest $(if $(shell command -v nvidia-smi),,$(IN_PARALLEL)) $(ARGS)
 
 test-granite: setup  ## Downloads 2.7 GB, and needs about 8 GB of memory.
 	$(BIN)/pytest -s -m granite --granite

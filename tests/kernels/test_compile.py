@@ -1,6 +1,6 @@
 """Every kernel compiles for Hopper and Blackwell, with no GPU.
 
---every-variant covers each tile of each real shape in each format, and takes up to an hour.
+--every-variant covers each tile of each real shape in each format, and takes about an hour.
 """
 
 import json
