@@ -99,7 +99,7 @@ SHAPES = (
 STEPS = (
     Step((5000,)),
     *(Step(tuple(i * 997 % 1500 for i in range(n))) for n in (2, 3, 7, 16, 17, 64, 100, 130)),
-    Step((40, 41, 0, 0), num_padding=2),
+    *(Step((40,) * n + (41, 0, 0), num_padding=2) for n in (1, 21, 69)),  # In each expert form.
     Step((3000, 15, 200), num_drafts=20),
     Step((15, 16, 700), ((0, 1), (3000, 37), (0, 150))),
     *(Step((), ((0, n), (64, 3))) for n in (5, 400, 900, 2000, 3000, 8000)),
