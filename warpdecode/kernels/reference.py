@@ -1,6 +1,7 @@
 """Every op in plain PyTorch: the CPU path, and the oracle for the Triton kernels."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +22,13 @@ def _normed(x: Tensor, norm: Norm) -> Tensor:
 def _locations(batch: Batch, slots: Tensor | int, positions: Tensor) -> Tensor:
     pages = batch.page_table[slots, positions // batch.page_size]
     return pages.long() * batch.page_size + positions % batch.page_size
+
+
+def _entries_at(cache: Cache, locations: Tensor) -> Tensor:
+    """On a CPU, selecting along the first axis is several times as fast as along the second."""
+    num_heads, size, head_dim = cache.entries.shape
+    rows = torch.arange(num_heads, device=locations.device)[:, None] * size + locations
+    return cache.entries.flatten(0, 1).index_select(0, rows.flatten()).view(num_heads, -1, head_dim)
 
 
 def rotated_heads(qkv: Tensor, rope: Rope, batch: Batch, num_kv: int) -> tuple[Tensor, ...]:
@@ -47,10 +55,11 @@ class ReferenceKernels:
 
     def _project(self, hidden: Tensor, weight: Weight) -> Tensor:
         hidden, matrix = hidden.to(self.dtype), weight.dequantize(self.dtype)
-        if len(hidden) == 1 and hidden.is_cpu and self.dtype == torch.float32:
+        if hidden.shape[0] == 1 and hidden.is_cpu and self.dtype == torch.float32:
             # BLAS may keep a lone row on one core, while a batch spreads over them all.
-            parts = matrix.unflatten(0, (math.gcd(len(matrix), 64), -1))
-            return torch.bmm(hidden.expand(len(parts), 1, -1), parts.mT).view(1, -1)
+            count = math.gcd(matrix.shape[0], 64)
+            parts = matrix.view(count, -1, matrix.shape[1]).mT
+            return torch.bmm(hidden.expand(count, 1, -1), parts).view(1, -1)
         return F.linear(hidden, matrix)
 
     def norm_project(
@@ -91,7 +100,7 @@ class ReferenceKernels:
             slots, q.to(self.dtype).split(counts), batch.positions.split(counts), strict=True
         ):
             context = torch.arange(int(positions[-1]) + 1, device=q.device)
-            entries = cache.entries.index_select(1, _locations(batch, slot, context))
+            entries = _entries_at(cache, _locations(batch, slot, context))
             keys, values = entries.to(self.dtype)[None].chunk(2, dim=1)
             for part, at in zip(queries.split(_QUERIES), positions.split(_QUERIES), strict=True):
                 heads, visible = part.transpose(0, 1)[None], context <= at[:, None]
@@ -118,16 +127,25 @@ class ReferenceKernels:
     ) -> None:
         ids, pairs = routing.ids.flatten().sort(stable=True)
         woken, counts = (t.tolist() for t in ids.unique_consecutive(return_counts=True))
-        tokens = (pairs // routing.ids.shape[1]).split(counts)
-        gates = (routing.gates.flatten()[pairs, None] * scale).split(counts)
         _, H, I = experts.sizes
-        for expert, rows, weights in zip(woken, tokens, gates, strict=True):
-            gate_up, down = (
-                experts.gate_up.rows(expert * 2 * I, 2 * I),
-                experts.down.rows(expert * H, H),
+        top_k, end = routing.ids.shape[1], 0
+        # Experts in a round share its small ops, which are a large part of a CPU's decode step.
+        for first in range(0, len(woken), top_k):
+            chosen, sizes = woken[first : first + top_k], counts[first : first + top_k]
+            own = pairs[end : (end := end + sum(sizes))]
+            rows = own // top_k
+            sums = self._by_expert(
+                routing.hidden[rows].split(sizes), experts.gate_up, chosen, 2 * I
             )
-            gate, up = self._project(routing.hidden[rows], gate_up).chunk(2, dim=1)
-            x.index_add_(0, rows, self._project(F.silu(gate) * up, down) * weights)
+            gate, up = sums.chunk(2, dim=1)
+            outputs = self._by_expert((F.silu(gate) * up).split(sizes), experts.down, chosen, H)
+            x.index_add_(0, rows, outputs * (routing.gates.flatten()[own, None] * scale))
+
+    def _by_expert(
+        self, inputs: Sequence[Tensor], weight: Weight, experts: list[int], height: int
+    ) -> Tensor:
+        matrices = [weight.rows(expert * height, height) for expert in experts]
+        return torch.cat(list(map(self._project, inputs, matrices)))
 
     def draw(self, logits: Tensor, draws: Draws, state: DrawState) -> Tensor:
         return draw(logits, draws, state)
