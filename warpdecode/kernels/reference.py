@@ -25,7 +25,7 @@ def _locations(batch: Batch, slots: Tensor | int, positions: Tensor) -> Tensor:
 
 
 def _entries_at(cache: Cache, locations: Tensor) -> Tensor:
-    """On a CPU, selecting along the first axis is several times as fast as along the second."""
+    """On a CPU, a long context is gathered much faster along the first axis than the second."""
     num_heads, size, head_dim = cache.entries.shape
     rows = torch.arange(num_heads, device=locations.device)[:, None] * size + locations
     return cache.entries.flatten(0, 1).index_select(0, rows.flatten()).view(num_heads, -1, head_dim)
@@ -128,12 +128,11 @@ class ReferenceKernels:
         ids, pairs = routing.ids.flatten().sort(stable=True)
         woken, counts = (t.tolist() for t in ids.unique_consecutive(return_counts=True))
         _, H, I = experts.sizes
-        top_k, end = routing.ids.shape[1], 0
+        top_k = routing.ids.shape[1]
         # Experts in a round share its small ops, which are a large part of a CPU's decode step.
-        for first in range(0, len(woken), top_k):
-            chosen, sizes = woken[first : first + top_k], counts[first : first + top_k]
-            own = pairs[end : (end := end + sum(sizes))]
-            rows = own // top_k
+        rounds = [slice(first, first + top_k) for first in range(0, len(woken), top_k)]
+        for span, own in zip(rounds, pairs.split([sum(counts[r]) for r in rounds]), strict=True):
+            chosen, sizes, rows = woken[span], counts[span], own // top_k
             sums = self._by_expert(
                 routing.hidden[rows].split(sizes), experts.gate_up, chosen, 2 * I
             )
