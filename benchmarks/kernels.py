@@ -1,6 +1,6 @@
 """Times one expert layer in each format, and the dense and prefill GEMMs beside cuBLAS's.
 
-python -m benchmarks.kernels [--shape 235B] [--formats bf16 fp8]
+python -m benchmarks.kernels [--shape 235B] [--formats bf16 fp8] [--skew 1] [--moe-kernel grouped]
 
 Calls take turns over enough copies of the weights that each is read from memory, not from L2.
 """
@@ -10,7 +10,8 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import product
+from typing import Any, get_args
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,7 @@ from warpdecode.engine.device import choose_device, describe, gpu_kernels
 from warpdecode.engine.trial import graph_microseconds
 from warpdecode.kernels.check import SHAPES, Shape
 from warpdecode.kernels.ops import Batch, Experts, Kernels, Routing
+from warpdecode.options import MoeKernel
 from warpdecode.weights.quantize import fill_random
 from warpdecode.weights.weight import FORMATS, PLAIN, Format, Weight
 
@@ -45,12 +47,18 @@ def in_turn(call: Callable[[Any], object], arguments: list[Any]) -> float:
     return graph_microseconds(lambda: [call(each) for each in arguments]) / len(arguments)
 
 
-def routings(shape: Shape, num_rows: int, expert_bytes: float) -> list[Routing]:
-    """Uniform choices. A lone token's take each expert in turn, so that none is met again soon."""
+def choices(shape: Shape, num_rows: int, skew: float) -> Tensor:
+    """Each row's distinct experts. The nth most popular is drawn in proportion to n ** -skew."""
+    ranks = torch.randperm(shape.num_experts) + 1.0
+    return torch.multinomial((ranks**-skew).expand(num_rows, -1), shape.top_k)
+
+
+def routings(shape: Shape, num_rows: int, expert_bytes: float, skew: float) -> list[Routing]:
+    """A few tokens' choices take each expert in turn, so that none is met again soon."""
     E, K = shape.num_experts, shape.top_k
     hidden = torch.randn(num_rows, shape.hidden_size, device="cuda").bfloat16()
     gates = torch.full((num_rows, K), 1 / K, device="cuda")
-    ids = torch.rand(num_rows, E, device="cuda").topk(K).indices
+    ids = choices(shape, num_rows, skew).cuda()
     if len(woken := ids.unique()) * expert_bytes >= _COLD_BYTES:
         return [Routing(hidden, ids.int(), gates)] * 2
     dense = torch.searchsorted(woken, ids.contiguous())
@@ -58,7 +66,9 @@ def routings(shape: Shape, num_rows: int, expert_bytes: float) -> list[Routing]:
     return [Routing(hidden, (dense + first).int(), gates) for first in turns]
 
 
-def time_experts(kernels: Kernels, shape: Shape, format: Format, rate: float) -> list[str]:
+def time_experts(
+    kernels: Kernels, shape: Shape, format: Format, rate: float, skew: float
+) -> list[str]:
     E, H, I = shape.num_experts, shape.hidden_size, shape.expert_width
     gate_up, down = random_weight(format, E * 2 * I, H), random_weight(format, E * H, I)
     count = math.ceil(2 * _COLD_BYTES / size_of(gate_up, down))
@@ -68,7 +78,7 @@ def time_experts(kernels: Kernels, shape: Shape, format: Format, rate: float) ->
     def cell(num_rows: int) -> str:
         x, live = torch.zeros(num_rows, H, device="cuda"), torch.tensor([num_rows]).int().cuda()
         batch = Batch(live, live, live, 1, live, num_rows * (num_rows in DECODE_ROWS))
-        turns = [(r, layer) for r in routings(shape, num_rows, expert_bytes) for layer in layers]
+        turns = [*product(routings(shape, num_rows, expert_bytes, skew), layers)]
         time = in_turn(lambda turn: kernels.experts_add(x, *turn, batch, 1.0), turns)
         floor = len(turns[0][0].ids.unique()) * expert_bytes / rate * 1e6
         return f"{time:.1f} ({floor:.1f})" if batch.num_decode else f"{time:.0f}"
@@ -109,10 +119,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=["granite", "30B", "235B", "480B"], default="30B")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=[*FORMATS])
+    parser.add_argument("--skew", type=float, default=0, help="0 routes uniformly, 1 by Zipf's law")
+    parser.add_argument("--moe-kernel", choices=get_args(MoeKernel), default="warp")
     args = parser.parse_args()
     shape = next(shape for shape in SHAPES if args.shape in shape.name)
     device = choose_device("cuda")
-    kernels, rate = gpu_kernels(device), read_rate("cuda")
+    kernels, rate = gpu_kernels(device, args.moe_kernel), read_rate("cuda")
     torch.manual_seed(0)
 
     def show(label: str, cells: list[Any]) -> None:
@@ -121,7 +133,7 @@ def main() -> None:
     print(f"{describe(device)}, {rate / 1e12:.2f} TB/s, {shape.name}. µs (the memory floor):")
     show("Rows", [*DECODE_ROWS, *PREFILL_ROWS])
     for name in args.formats:
-        show(f"Experts, `{name}`", time_experts(kernels, shape, FORMATS[name], rate))
+        show(f"Experts, `{name}`", time_experts(kernels, shape, FORMATS[name], rate, args.skew))
     grouped = [f"{time_grouped_gemms(shape, num_rows):.0f}" for num_rows in PREFILL_ROWS]
     show("PyTorch's grouped GEMMs alone", [""] * len(DECODE_ROWS) + grouped)
     for name in args.formats:
