@@ -86,14 +86,14 @@ def time_experts(
     return [cell(num_rows) for num_rows in DECODE_ROWS + PREFILL_ROWS]
 
 
-def time_grouped_gemms(shape: Shape, num_rows: int) -> float:
+def time_grouped_gemms(shape: Shape, num_rows: int, skew: float) -> float:
     """PyTorch's two grouped GEMMs alone, on tokens that are already sorted."""
     E, H, I = shape.num_experts, shape.hidden_size, shape.expert_width
     gate_up, down = (
         random_weight(PLAIN, E * n, k).data.view(E, n, k) for n, k in ((2 * I, H), (H, I))
     )
     hidden, act = (gate_up.new_empty(num_rows * shape.top_k, n).normal_() for n in (H, I))
-    ends = torch.randint(E, (len(act),), device="cuda").bincount(minlength=E).cumsum(0).int()
+    ends = choices(shape, num_rows, skew).flatten().bincount(minlength=E).cumsum(0).int().cuda()
     pairs = [(hidden, gate_up.mT), (act, down.mT)]
     return 2 * in_turn(lambda pair: F.grouped_mm(*pair, offs=ends), pairs)
 
@@ -130,11 +130,12 @@ def main() -> None:
     def show(label: str, cells: list[Any]) -> None:
         print(f"| {label} | {' | '.join(map(str, cells))} |", flush=True)
 
-    print(f"{describe(device)}, {rate / 1e12:.2f} TB/s, {shape.name}. µs (the memory floor):")
+    print(f"{describe(device)}, {rate / 1e12:.2f} TB/s, {shape.name}.")
+    print(f"{kernels.name}, skew {args.skew:g}. µs (the memory floor):")
     show("Rows", [*DECODE_ROWS, *PREFILL_ROWS])
     for name in args.formats:
         show(f"Experts, `{name}`", time_experts(kernels, shape, FORMATS[name], rate, args.skew))
-    grouped = [f"{time_grouped_gemms(shape, num_rows):.0f}" for num_rows in PREFILL_ROWS]
+    grouped = [f"{time_grouped_gemms(shape, rows, args.skew):.0f}" for rows in PREFILL_ROWS]
     show("PyTorch's grouped GEMMs alone", [""] * len(DECODE_ROWS) + grouped)
     for name in args.formats:
         ours = partial(kernels.project_add, scale=1.0)
