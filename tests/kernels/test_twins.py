@@ -76,6 +76,20 @@ def test_a_narrow_tile_takes_the_tail_of_a_packed_group(num_rows, triton_kernels
     assert error_of(rig.ops(Step((), ((0, num_rows),)))["experts"], triton_kernels) <= TOLERANCE
 
 
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_small_packed_groups_take_whole_tiles_and_tails(format, triton_kernels, triton_device):
+    rig = rig_for(replace(PACKED, num_experts=8), triton_device, format)
+    batch, _ = rig.batch(Step((), ((0, 49),)))
+    x = torch.randn(49, PACKED.hidden_size, device=triton_device)
+    ids = torch.tensor([[7, 0]] * 16 + [[7, 2]] * 17 + [[7, 3]] * 15 + [[5, 6]])
+    routing = Routing(x.bfloat16(), ids.int().to(x.device), torch.rand_like(x[:, :2]).contiguous())
+    kernels, actual, expected = triton_kernels.with_tiles({}), 0 * x, 0 * x
+    kernels.experts_add(actual, routing, rig.experts, batch, 1.0)
+    ReferenceKernels().experts_add(expected, routing, rig.experts, batch, 1.0)
+    assert row_error(actual, expected) <= TOLERANCE
+    assert [(t.tokens, t.tail) for t in kernels.launch.chosen.values() if t.tail] == [(32, 16)] * 2
+
+
 @pytest.mark.parametrize(
     ("format", "shape", "num_rows"),
     [
@@ -131,6 +145,18 @@ def test_one_split_tile_takes_a_full_batch(format, op, triton_kernels, triton_de
     project = rig_for(shape, triton_device, format).ops(Step((0,) * 100))[op]
     assert error_of(project, kernels) <= TOLERANCE
     assert (128, 128, 2) in {(t.rows, t.tokens, t.splits) for t in kernels.launch.chosen.values()}
+
+
+@pytest.mark.parametrize("op", ["norm + qkv", "output + residual"])
+@pytest.mark.parametrize(("format", "tokens"), [("fp8", 128), ("mxfp8", 128), ("nvfp4", 256)])
+def test_a_short_prefill_splits_packed_sums_to_fill_the_card(
+    format, tokens, op, triton_kernels, triton_device
+):
+    shape = replace(PACKED, hidden_size=256, num_heads=8)
+    kernels = replace(triton_kernels, launch=replace(triton_kernels.launch, num_sms=10))
+    project = rig_for(shape, triton_device, format).ops(Step((), ((0, 150),)))[op]
+    assert error_of(project, kernels) <= TOLERANCE
+    assert [t.tokens for t in kernels.launch.chosen.values() if t.splits > 1] == [tokens]
 
 
 @pytest.mark.parametrize("scale", [0.0, 1e-38, -1e-3, 1e4])

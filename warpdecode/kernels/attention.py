@@ -243,7 +243,7 @@ def _merge(
     tile_kv: int = 0,
 ) -> None:
     T, num_heads, num_splits, D = parts.shape
-    tile = launch.tile(tiles.merge, num_splits, D)
+    tile = launch.tile(tiles.merge, tiles.bucket(T) * num_heads, num_splits, D, launch.num_sms)
     launch(
         _merge_kernel, (T * num_heads, D // tile.depth), tile,
         parts, log_totals, out, cache.scales.value, positions,

@@ -148,9 +148,17 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, num_s
 
 
 def _matmul(num_tokens: int, num_rows: int, width: int, format: Format, num_sms: int) -> Tile:
-    fills_card = (num_rows // 64) * (num_tokens // 256) >= 3 * num_sms
-    if format.bits < 16 and fills_card and num_rows % 16 == 0:
-        return _wide(format)
+    if format.bits < 16 and num_tokens > 128 and num_rows % 16 == 0:
+        tile = _wide(format)
+        if _programs(tile, num_tokens, num_rows) >= 3 * num_sms:
+            return tile
+        if format.bits == 8:  # Cheaper to decode, so it can share the work among more programs.
+            tile = Tile(rows=64, depth=_in_one_block(128, format), tokens=128, stages=3)
+        # Two programs fit on an SM. Past one round of them 128 rows are faster, except in block
+        # FP8, where they take a whole SM and so leave more of the last round idle.
+        room = 2 * num_sms // _programs(tile, num_tokens, num_rows)
+        if room or format.scale_dtype == torch.float32:
+            return _split(tile, width, min(room, 4))
     tokens = min(num_tokens, 128)
     if num_rows * num_tokens // tokens >= (96 if tokens > 64 else 256) * num_sms:
         rows = 128 if num_rows % 16 == 0 else 64  # Unaligned stores take more registers.
@@ -162,10 +170,17 @@ def _matmul(num_tokens: int, num_rows: int, width: int, format: Format, num_sms:
         tokens = min(tokens, 32 if num_rows % 64 else 64)
         tile, per_sm = Tile(rows=64, depth=128, tokens=tokens, stages=3), 4
     tile = _for_format(tile, format)
-    programs = cdiv(num_rows, tile.rows) * (num_tokens // tile.tokens)
+    return _split(tile, width, min(per_sm * num_sms // _programs(tile, num_tokens, num_rows), 8))
+
+
+def _programs(tile: Tile, num_tokens: int, num_rows: int) -> int:
+    return cdiv(num_rows, tile.rows) * (num_tokens // tile.tokens)
+
+
+def _split(tile: Tile, width: int, most: int) -> Tile:
+    """Share each sum among up to `most` programs, in whole slices."""
     slices = width // tile.depth if width % tile.depth == 0 else 1
-    splits = _at_most(per_sm * num_sms // programs, min(slices & -slices, 8))
-    return replace(tile, splits=splits)
+    return replace(tile, splits=_at_most(most, slices & -slices))
 
 
 def rows_attention(
@@ -193,8 +208,10 @@ def token_attention(
     return replace(tile, depth=64)
 
 
-def merge(num_splits: int, head_dim: int) -> Tile:
-    return Tile(depth=min(head_dim, bucket(1024 // num_splits, 16)), warps=1, early=True)
+def merge(num_rows: int, num_splits: int, head_dim: int, num_sms: int) -> Tile:
+    """A row is one token's head. After many, the projection gains nothing by starting early."""
+    depth = min(head_dim, bucket(1024 // num_splits, 16))
+    return Tile(depth=depth, warps=1, early=num_rows <= 4 * num_sms)
 
 
 def warp_form(num_tokens: int, width: int, format: Format) -> Tile:
@@ -271,21 +288,25 @@ def tiled_down(mean_group: int, width: int, format: Format) -> Tile:
     return _tiled(mean_group, format, depth=128, stages=4)
 
 
-def _group_size(mean: int) -> int:
+def _group_size(mean: int, format: Format) -> int:
     """A token tile that holds an average expert's whole group, with room for uneven routing."""
+    if format.bits < 16 and mean == 16:
+        return 32
     return 16 if mean <= 8 else 64 if mean <= 64 else 128
 
 
 def _grouped(tile: Tile, format: Format) -> Tile:
     """Packed weights leave the tensor cores no time to spare for padding."""
-    tail = 32 if format.bits < 16 and tile.tokens > 32 else 0
+    tail = min(tile.tokens // 2, 32) if format.bits < 16 and tile.tokens > 16 else 0
     return replace(_for_format(tile, format), tail=tail)
 
 
 def grouped_gate_up(mean_group: int, hidden_size: int, format: Format) -> Tile:
     if format.bits < 16 and mean_group >= 128:  # As `_wide`, with gate and up for 128 tokens each.
         return Tile(64, _in_one_block(128, format), tokens=128, tail=32, stages=2, matrices=2)
-    tokens = _group_size(mean_group)
+    if format.bits == 4 and 16 <= mean_group <= 32:  # Two warps, as in `_tiled`.
+        return Tile(rows=32, depth=128, tokens=32, tail=16, warps=2, stages=3, matrices=2)
+    tokens = _group_size(mean_group, format)
     tile = Tile(rows=64, depth=64, tokens=tokens, stages=3 if tokens == 128 else 4, matrices=2)
     return _grouped(tile, format)
 
@@ -293,7 +314,7 @@ def grouped_gate_up(mean_group: int, hidden_size: int, format: Format) -> Tile:
 def grouped_down(mean_group: int, width: int, format: Format) -> Tile:
     if format.bits < 16 and mean_group >= 256:
         return replace(_wide(format), tail=64)
-    tokens = _group_size(mean_group)
+    tokens = _group_size(mean_group, format)
     rows = 64 if format.bits < 16 and tokens < 128 else 128
     tile = Tile(rows, depth=64, tokens=tokens, warps=8 if tokens == 128 else 4, stages=3)
     return _grouped(tile, format)
