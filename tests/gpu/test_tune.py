@@ -5,7 +5,7 @@ import torch
 
 from tests.checkpoints import CONFIGS
 from warpdecode import tune
-from warpdecode.kernels import tiles, triton_ops
+from warpdecode.kernels import expert_tiles, tiles, triton_ops
 from warpdecode.options import EngineOptions
 from warpdecode.weights.weight import PLAIN
 
@@ -14,8 +14,8 @@ pytestmark = pytest.mark.gpu
 
 def test_the_winning_tile_is_checked_saved_and_then_used(tmp_path, monkeypatch):
     """Every candidate really runs, but the winner is rigged, so no timing decides this test."""
-    rule = (tiles.shared_down, 32, 768, PLAIN, torch.cuda.get_device_capability()[0])
-    assert tiles.shared_down(*rule[1:]).warps != 4
+    rule = (expert_tiles.shared_down, 32, 768, PLAIN, torch.cuda.get_device_capability()[0])
+    assert expert_tiles.shared_down(*rule[1:]).warps != 4
     name, measure = tiles.tile_name(*rule), tune._Timer.measure
 
     def rigged(timer, tuned):

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from tests.checkpoints import CONFIGS
 from warpdecode.cli import app
-from warpdecode.kernels import linear, tiles, tuned
+from warpdecode.kernels import expert_tiles, linear, tuned
 from warpdecode.kernels.check import SHAPES, Rig
 from warpdecode.kernels.ops import Batch, Routing
 from warpdecode.kernels.tiles import Tile, tile_name
@@ -15,7 +15,7 @@ from warpdecode.kernels.tuned import load_tuned, save_tuned, tuned_path
 from warpdecode.tune import improve, neighbours
 from warpdecode.weights.weight import FORMATS, Weight
 
-DOWN = (tiles.warp_down, 768, 8, FORMATS["fp8"])
+DOWN = (expert_tiles.warp_down, 768, 8, FORMATS["fp8"])
 WINNERS = {tile_name(*DOWN): Tile(rows=16, depth=64, warps=2, form="rows")}
 
 
@@ -78,7 +78,7 @@ def test_the_search_walks_to_the_fastest_tile_and_passes_over_those_that_fail():
     ],
 )
 def test_each_form_of_the_experts_leads_to_the_others(num_rows, forms):
-    name = tile_name(tiles.warp_form, num_rows, 768, FORMATS["nvfp4"])
+    name = tile_name(expert_tiles.warp_form, num_rows, 768, FORMATS["nvfp4"])
     for form in forms:
         assert {tile.form for tile in neighbours(name, Tile(form=form))} == forms - {form}
 

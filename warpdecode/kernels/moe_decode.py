@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels import tiles
+from warpdecode.kernels import expert_tiles
 from warpdecode.kernels.dequant import scale_rows
 from warpdecode.kernels.launch import Launcher, release, wait
 from warpdecode.kernels.ops import Experts, Routing
@@ -80,13 +80,15 @@ def per_token(
     """The form for a few tokens: each reads its own experts' rows, on CUDA cores."""
     (T, K), (_, H, I) = routing.ids.shape, experts.sizes
     act = routing.hidden.new_empty(T * K, I)
-    tile = launch.tile(tiles.warp_gate_up, min(T, 2), H, experts.gate_up.format, launch.generation)
+    tile = launch.tile(
+        expert_tiles.warp_gate_up, min(T, 2), H, experts.gate_up.format, launch.generation
+    )
     launch(
         _warp_gate_up_kernel, (T * K, cdiv(I, tile.rows)), tile,
         routing.hidden, launch.packed(experts.gate_up), routing.ids, routing.gates, act,
         H=H, I=I, K=K, TILE_N=tile.rows, TILE_K=tile.depth,
     )  # fmt: skip
-    tile = launch.tile(tiles.warp_down, I, K, experts.down.format)
+    tile = launch.tile(expert_tiles.warp_down, I, K, experts.down.format)
     launch(
         _warp_down_kernel, (T, cdiv(H, tile.rows)), tile,
         act, launch.packed(experts.down), routing.ids, x, scale,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels import tiles
+from warpdecode.kernels import expert_tiles, tiles
 from warpdecode.kernels.launch import Launcher, wait
 from warpdecode.kernels.ops import Experts, Routing
 from warpdecode.kernels.partials import sum_partials
@@ -108,14 +108,14 @@ def grouped(launch: Launcher, x: Tensor, routing: Routing, experts: Experts, sca
         return cdiv(width, tile.rows), T * K // tile.tokens + min(E, T * K)
 
     group_size = tiles.bucket(tiles.bucket(T) * K // E, 8, 512)
-    tile = launch.tile(tiles.grouped_gate_up, group_size, H, experts.gate_up.format)
+    tile = launch.tile(expert_tiles.grouped_gate_up, group_size, H, experts.gate_up.format)
     launch(
         _grouped_gate_up_kernel, grid(tile, I), tile,
         routing.hidden, launch.packed(experts.gate_up), routing.gates, groups, counts, act, T,
         H=H, I=I, K=K, E=E, TILE_N=tile.rows, TILE_T=tile.tokens, TAIL_T=tile.tail,
         TILE_K=tile.depth,
     )  # fmt: skip
-    tile = launch.tile(tiles.grouped_down, group_size, I, experts.down.format)
+    tile = launch.tile(expert_tiles.grouped_down, group_size, I, experts.down.format)
     launch(
         _grouped_down_kernel, grid(tile, H), tile,
         act, launch.packed(experts.down), groups, counts, partials, T,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels import fragments, tiles
+from warpdecode.kernels import expert_tiles, fragments, tiles
 from warpdecode.kernels.dequant import scale_rows
 from warpdecode.kernels.fragments import dot_pieces, finish_rows, load_fragments, start_rows
 from warpdecode.kernels.launch import Launcher, wait
@@ -78,14 +78,14 @@ def shared_rows(
     woken, members = make_roster(launch, routing.ids, E, num_live, fragments.TOKENS)
     act, partials = routing.hidden.new_empty(T * K, I), x.new_empty(T, K, H)
     sizes, most_lines = {"H": H, "I": I, "LINES": len(members)}, min(len(members), T * K)
-    tile = launch.tile(tiles.shared_gate_up, tiles.bucket(T), H, experts.gate_up.format)
+    tile = launch.tile(expert_tiles.shared_gate_up, tiles.bucket(T), H, experts.gate_up.format)
     launch(
         _warp_shared_gate_up_kernel, (I // 8, most_lines), tile,
         routing.hidden, launch.packed(experts.gate_up), woken, members, routing.gates, act,
         **sizes, K=K, DEPTH=tile.depth, W=tile.warps,
     )  # fmt: skip
     tile = launch.tile(
-        tiles.shared_down, tiles.bucket(T), I, experts.down.format, launch.generation
+        expert_tiles.shared_down, tiles.bucket(T), I, experts.down.format, launch.generation
     )
     launch(
         _warp_shared_down_kernel, (cdiv(H, fragments.ROWS * tile.warps), most_lines), tile,

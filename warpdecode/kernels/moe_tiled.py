@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels import tiles
+from warpdecode.kernels import expert_tiles, tiles
 from warpdecode.kernels.launch import Launcher, wait
 from warpdecode.kernels.ops import Experts, Routing
 from warpdecode.kernels.partials import sum_partials
@@ -77,14 +77,14 @@ def tiled_rows(
     act, partials = routing.hidden.new_empty(T * K, I), x.new_empty(T, K, H)
     mean_group = tiles.bucket(tiles.bucket(T) * K // E, 4, 16)
     tile = launch.tile(
-        tiles.tiled_gate_up, mean_group, H, experts.gate_up.format, launch.generation
+        expert_tiles.tiled_gate_up, mean_group, H, experts.gate_up.format, launch.generation
     )
     launch(
         _warp_tiled_gate_up_kernel, (cdiv(2 * I, tile.rows), E), tile,
         routing.hidden, launch.packed(experts.gate_up), groups, counts, routing.gates, act, T,
         H=H, I=I, K=K, TILE_N=tile.rows, TILE_T=tile.tokens, TILE_K=tile.depth,
     )  # fmt: skip
-    tile = launch.tile(tiles.tiled_down, mean_group, I, experts.down.format)
+    tile = launch.tile(expert_tiles.tiled_down, mean_group, I, experts.down.format)
     launch(
         _warp_tiled_down_kernel, (cdiv(H, tile.rows), E), tile,
         act, launch.packed(experts.down), groups, counts, partials, T,

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels import tiles
+from warpdecode.kernels import expert_tiles, tiles
 from warpdecode.kernels.launch import Launcher, release, wait
 from warpdecode.kernels.products import dot
 
@@ -82,7 +82,7 @@ def make_roster(
 ) -> tuple[Tensor, Tensor]:
     """Return `woken` and `members`, with `line` pairs to a line."""
     T, K = ids.shape
-    tile, most_pairs = launch.tile(tiles.roster, tiles.bucket(T)), tiles.bucket(T) * K
+    tile, most_pairs = launch.tile(expert_tiles.roster, tiles.bucket(T)), tiles.bucket(T) * K
     lines = min(most_pairs, (most_pairs + (line - 1) * num_experts) // line)
     woken, members = ids.new_empty(lines + 1), ids.new_empty(lines, line)
     launch(
@@ -98,7 +98,7 @@ def make_groups(
     """Return `groups` and `counts`, of the first `num_live` tokens if that is given."""
     T, K = ids.shape
     groups, counts = ids.new_empty(num_experts, T), ids.new_empty(num_experts)
-    tile = launch.tile(tiles.group, tiles.bucket(T, 128, 256))
+    tile = launch.tile(expert_tiles.group, tiles.bucket(T, 128, 256))
     launch(
         _group_kernel, (num_experts,), tile,
         ids, num_live, groups, counts, T, K=K, TILE_T=tile.tokens,

@@ -4,6 +4,7 @@ A rule sees a token count only through `bucket`. So warming up each power of two
 variant, and a padded CUDA graph runs the same code as the unpadded step. The rules' constants were
 swept on an H100, and `warpdecode tune` replaces their choices with those that it measures.
 It files them by the rule's arguments, so a rule also takes sizes that only tell models apart.
+The expert layer's rules are in `expert_tiles`.
 """
 
 from collections.abc import Callable
@@ -66,12 +67,12 @@ def _at_most(n: int, high: int) -> int:
     return bucket(n + 1, 2, 2 * high) // 2
 
 
-def _slice_of(width: int, high: int) -> int:
+def slice_of(width: int, high: int) -> int:
     """The widest slice that divides a row, or for odd widths one that wastes little."""
     return min(max(width & -width, bucket(width // 8, 16)), high)
 
 
-def _piece(width: int, format: Format, most_bytes: int) -> int:
+def piece(width: int, format: Format, most_bytes: int) -> int:
     """The columns that a warp loads at once: a multiple of 64 bytes, which wastes the least."""
     unit = 512 // format.bits
     count, most = cdiv(width, unit), min(most_bytes // 64, 512 // unit)
@@ -79,14 +80,14 @@ def _piece(width: int, format: Format, most_bytes: int) -> int:
     return unit * min(sizes, key=lambda size: -count % size)
 
 
-def _in_registers(row_size: int, depth: int, per_thread: int) -> Tile:
+def in_registers(row_size: int, depth: int, per_thread: int) -> Tile:
     """A tile whose whole rows fit in registers, at about `per_thread` values for each thread."""
     warps = bucket(row_size // (32 * 96), 4, 16)
     rows = _at_most(32 * warps * per_thread // row_size, 64)
     return Tile(rows=rows, depth=depth, warps=warps, form="rows")
 
 
-def _for_format(tile: Tile, format: Format) -> Tile:
+def for_format(tile: Tile, format: Format) -> Tile:
     """Fit a tile in shared memory to a packed format, whose decoding takes registers too."""
     if format.bits == 16:
         return tile
@@ -100,17 +101,17 @@ def _for_format(tile: Tile, format: Format) -> Tile:
     return tile if tile.tokens > 64 else replace(tile, depth=max(tile.depth, 128))
 
 
-def _wide(format: Format) -> Tile:
+def wide(format: Format) -> Tile:
     """A packed weight decoded once for 256 tokens. Two programs on an SM take turns to decode."""
-    return Tile(rows=64, depth=_in_one_block(64, format), tokens=256, stages=3, registers=255)
+    return Tile(rows=64, depth=in_one_block(64, format), tokens=256, stages=3, registers=255)
 
 
-def _in_one_block(depth: int, format: Format) -> int:
+def in_one_block(depth: int, format: Format) -> int:
     return min(depth, format.block_columns) if format.scale_dtype == torch.float32 else depth
 
 
 def norm(width: int) -> Tile:
-    return replace(_in_registers(width, _slice_of(width, 4096), 1), early=True)
+    return replace(in_registers(width, slice_of(width, 4096), 1), early=True)
 
 
 def rope(group: int) -> Tile:
@@ -128,7 +129,7 @@ def sum_partials(itemsize: int) -> Tile:
 def projection(num_tokens: int, num_rows: int, width: int, format: Format, num_sms: int) -> Tile:
     is_router = num_rows <= 2 * num_sms
     if num_tokens == 1 or (is_router and num_tokens <= 8):
-        tile = _in_registers(width, _slice_of(width, 4096), 64 if format.bits == 16 else 128)
+        tile = in_registers(width, slice_of(width, 4096), 64 if format.bits == 16 else 128)
         rows = min(max(tile.rows, 2), bucket(num_rows // num_sms))
         # FP4 is bound by decoding, not by memory, and a prefetch only gets in its way.
         ahead = 0 if is_router or format.bits == 4 else 4
@@ -137,7 +138,7 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, num_s
         warps = 4 if num_rows >= 32 * num_sms else 8
         # With no second round, a piece may be twice as wide.
         at_once = warps == 8 and width <= 4096
-        depth = _piece(cdiv(width, warps), format, 512 if at_once else 256)
+        depth = piece(cdiv(width, warps), format, 512 if at_once else 256)
         ahead = 0 if is_router or format.bits == 4 else 2
         if num_tokens >= 32:  # These wake most experts, so the first few load before the choice.
             ahead = 16
@@ -149,11 +150,11 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, num_s
 
 def _matmul(num_tokens: int, num_rows: int, width: int, format: Format, num_sms: int) -> Tile:
     if format.bits < 16 and num_tokens > 128 and num_rows % 16 == 0:
-        tile = _wide(format)
+        tile = wide(format)
         if _programs(tile, num_tokens, num_rows) >= 3 * num_sms:
             return tile
         if format.bits == 8:  # Cheaper to decode, so it can share the work among more programs.
-            tile = Tile(rows=64, depth=_in_one_block(128, format), tokens=128, stages=3)
+            tile = Tile(rows=64, depth=in_one_block(128, format), tokens=128, stages=3)
         # Two programs fit on an SM. Past one round of them 128 rows are faster, except in block
         # FP8, where they take a whole SM and so leave more of the last round idle.
         room = 2 * num_sms // _programs(tile, num_tokens, num_rows)
@@ -163,13 +164,13 @@ def _matmul(num_tokens: int, num_rows: int, width: int, format: Format, num_sms:
     if num_rows * num_tokens // tokens >= (96 if tokens > 64 else 256) * num_sms:
         rows = 128 if num_rows % 16 == 0 else 64  # Unaligned stores take more registers.
         tile = Tile(rows, depth=64, tokens=tokens, warps=8 if tokens > 64 else 4, stages=3)
-        return _for_format(tile, format)
+        return for_format(tile, format)
     if num_tokens == 128 and num_rows % 128 == 0:  # Each weight is read and decoded once.
         tile, per_sm = Tile(rows=128, depth=128, tokens=128, warps=8, stages=3), 1
     else:
         tokens = min(tokens, 32 if num_rows % 64 else 64)
         tile, per_sm = Tile(rows=64, depth=128, tokens=tokens, stages=3), 4
-    tile = _for_format(tile, format)
+    tile = for_format(tile, format)
     return _split(tile, width, min(per_sm * num_sms // _programs(tile, num_tokens, num_rows), 8))
 
 
@@ -212,109 +213,3 @@ def merge(num_rows: int, num_splits: int, head_dim: int, num_sms: int) -> Tile:
     """A row is one token's head. After many, the projection gains nothing by starting early."""
     depth = min(head_dim, bucket(1024 // num_splits, 16))
     return Tile(depth=depth, warps=1, early=num_rows <= 4 * num_sms)
-
-
-def warp_form(num_tokens: int, width: int, format: Format) -> Tile:
-    """Past a few tokens, decoding each row once for all of them beats reading it again from L2."""
-    # Past 64, many experts have more tokens than a fragment holds. FP4 gains from tiles sooner.
-    if num_tokens > (8 if format.bits == 4 else 64):
-        return Tile(form="tiles")
-    few = 4 if format.bits == 4 else 8
-    if width > 2048:
-        # A per-token down program then has room for one output, and rereads all its inputs for it.
-        # That costs more beside packed weights, which are fewer bytes.
-        few = 4 if format.bits == 16 else 2
-    return Tile(form="rows" if num_tokens <= few or width % 8 else "fragments")
-
-
-def warp_gate_up(num_tokens: int, hidden_size: int, format: Format, generation: int) -> Tile:
-    if format.bits == 16 and num_tokens == 1 and hidden_size <= 2048 and generation == 9:
-        # A lone warp needs no barrier. On Blackwell this one spills.
-        return Tile(rows=4, depth=_slice_of(hidden_size, 512), warps=1, form="rows")
-    if format.bits == 16:
-        return _in_registers(2 * hidden_size, _slice_of(hidden_size, 2048), 64)
-    warps = bucket(hidden_size // 2048, 1, 16)  # Packed rows fit in fewer, so sum less.
-    return Tile(rows=2, depth=_slice_of(hidden_size, 512 * warps), warps=warps, form="rows")
-
-
-def warp_down(width: int, top_k: int, format: Format) -> Tile:
-    tile = _in_registers(bucket(top_k) * width, _slice_of(width, 256), 96)
-    if format.bits < 16 and tile.warps == 4:
-        return replace(tile, rows=2 * tile.rows, warps=8)
-    return tile
-
-
-def roster(num_tokens: int) -> Tile:
-    return Tile(tokens=bucket(num_tokens, 8), warps=8 if num_tokens > 32 else 4)
-
-
-def group(num_tokens: int) -> Tile:
-    return Tile(tokens=128) if num_tokens <= 128 else Tile(tokens=512, warps=8)
-
-
-def shared_gate_up(num_tokens: int, hidden_size: int, format: Format) -> Tile:
-    depth = _piece(cdiv(hidden_size, 4), format, 128 if format.bits == 4 else 256)
-    return Tile(depth=depth, alone=True, form="fragments")
-
-
-def shared_down(num_tokens: int, width: int, format: Format, generation: int) -> Tile:
-    if format.bits < 16 and width <= 768:  # In two pieces, the whole row is in flight at once.
-        depth = _piece(cdiv(width, 2), format, 384)
-    else:
-        depth = _piece(width, format, 128 if format.bits == 4 else 256)
-    # Given no limit on Blackwell, ptxas spills FP4 to stay within 128 registers.
-    registers = 168 if format.bits == 4 and generation >= 10 else None
-    return Tile(depth=depth, warps=2, registers=registers, form="fragments")
-
-
-def _tiled(mean_group: int, format: Format, depth: int, stages: int) -> Tile:
-    """Room for twice an average expert's tokens, up to 32.
-
-    Under four warps, Hopper multiplies warp by warp, which for a few tokens is much faster in FP4.
-    """
-    tokens = max(2 * mean_group, 8 if format.bits == 4 else 16)
-    if tokens > 16:
-        return Tile(rows=64, depth=_in_one_block(128, format), tokens=tokens, stages=3)
-    return Tile(rows=32, depth=_in_one_block(depth, format), tokens=tokens, warps=2, stages=stages)
-
-
-def tiled_gate_up(mean_group: int, hidden_size: int, format: Format, generation: int) -> Tile:
-    if format.bits == 16 and generation >= 10:  # There a deeper slice takes every register.
-        return _tiled(mean_group, format, depth=128, stages=4)
-    return _tiled(mean_group, format, depth=256, stages=3)
-
-
-def tiled_down(mean_group: int, width: int, format: Format) -> Tile:
-    return _tiled(mean_group, format, depth=128, stages=4)
-
-
-def _group_size(mean: int, format: Format) -> int:
-    """A token tile that holds an average expert's whole group, with room for uneven routing."""
-    if format.bits < 16 and mean == 16:
-        return 32
-    return 16 if mean <= 8 else 64 if mean <= 64 else 128
-
-
-def _grouped(tile: Tile, format: Format) -> Tile:
-    """Packed weights leave the tensor cores no time to spare for padding."""
-    tail = min(tile.tokens // 2, 32) if format.bits < 16 and tile.tokens > 16 else 0
-    return replace(_for_format(tile, format), tail=tail)
-
-
-def grouped_gate_up(mean_group: int, hidden_size: int, format: Format) -> Tile:
-    if format.bits < 16 and mean_group >= 128:  # As `_wide`, with gate and up for 128 tokens each.
-        return Tile(64, _in_one_block(128, format), tokens=128, tail=32, stages=2, matrices=2)
-    if format.bits == 4 and 16 <= mean_group <= 32:  # Two warps, as in `_tiled`.
-        return Tile(rows=32, depth=128, tokens=32, tail=16, warps=2, stages=3, matrices=2)
-    tokens = _group_size(mean_group, format)
-    tile = Tile(rows=64, depth=64, tokens=tokens, stages=3 if tokens == 128 else 4, matrices=2)
-    return _grouped(tile, format)
-
-
-def grouped_down(mean_group: int, width: int, format: Format) -> Tile:
-    if format.bits < 16 and mean_group >= 256:
-        return replace(_wide(format), tail=64)
-    tokens = _group_size(mean_group, format)
-    rows = 64 if format.bits < 16 and tokens < 128 else 128
-    tile = Tile(rows, depth=64, tokens=tokens, warps=8 if tokens == 128 else 4, stages=3)
-    return _grouped(tile, format)

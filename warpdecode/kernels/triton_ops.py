@@ -11,6 +11,7 @@ from triton.errors import TritonError
 
 from warpdecode.kernels import (
     attention,
+    expert_tiles,
     linear,
     moe_decode,
     moe_prefill,
@@ -99,7 +100,10 @@ class TritonKernels:
         if num_warp:
             args = (self.launch, x[:num_warp], routing.rows(slice(num_warp)), experts, scale)
             tile = self.launch.tile(
-                tiles.warp_form, tiles.bucket(num_warp), experts.sizes[2], experts.down.format
+                expert_tiles.warp_form,
+                tiles.bucket(num_warp),
+                experts.sizes[2],
+                experts.down.format,
             )
             if tile.form == "rows":
                 moe_decode.per_token(*args)
