@@ -107,7 +107,7 @@ def grouped_gate_up(mean_group: int, hidden_size: int, format: Format) -> Tile:
     if format.bits < 16 and mean_group >= 128:  # As `wide`, with gate and up for 128 tokens each.
         return Tile(64, in_one_block(128, format), tokens=128, tail=32, stages=2, matrices=2)
     if format.bits == 4 and 16 <= mean_group <= 32:  # Two warps, as in `_tiled`.
-        return Tile(rows=32, depth=128, tokens=32, tail=16, warps=2, stages=3, matrices=2)
+        return Tile(32, 128, tokens=32, tail=16, warps=2, stages=3, registers=200, matrices=2)
     tokens = _group_size(mean_group, format)
     tile = Tile(rows=64, depth=64, tokens=tokens, stages=3 if tokens == 128 else 4, matrices=2)
     return _grouped(tile, format)

@@ -136,7 +136,7 @@ def _matmul_kernel(
     t = (tile // ROW_TILES * TILE_T + tl.arange(0, TILE_T)).to(tl.int64)
     wait(PDL)
     acc = dot_tile(weight, safe_n, x + t * H, t < num_tokens, split, SPLITS, H, TILE_K)
-    _store_tile(out, acc * scale, n, t * SPLITS + split, num_tokens * SPLITS, N, ADD)
+    _store_tile(out + split * N, acc * scale, n, t * SPLITS, num_tokens * SPLITS, N, ADD)
 
 
 def project(

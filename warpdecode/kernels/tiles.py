@@ -154,7 +154,7 @@ def _matmul(num_tokens: int, num_rows: int, width: int, format: Format, num_sms:
         if _programs(tile, num_tokens, num_rows) >= 3 * num_sms:
             return tile
         if format.bits == 8:  # Cheaper to decode, so it can share the work among more programs.
-            tile = Tile(rows=64, depth=in_one_block(128, format), tokens=128, stages=3)
+            tile = replace(tile, depth=in_one_block(128, format), tokens=128)
         # Two programs fit on an SM. Past one round of them 128 rows are faster, except in block
         # FP8, where they take a whole SM and so leave more of the last round idle.
         room = 2 * num_sms // _programs(tile, num_tokens, num_rows)
