@@ -38,12 +38,14 @@ def shapes(monkeypatch):
         ([(0, 97)], False),
         ([(0, 97)], True),
         ([(5, 3), (862, 131), (0, 2)], False),
+        ([(1310, 33)], False),
         ([(256, 33)], True),
     ],
     ids=[
         "no prefix",
         "no prefix and an FP8 cache",
-        "blocks of every size, between short prefills",
+        "the largest and smallest blocks, between short prefills",
+        "two large blocks",
         "an FP8 cache",
     ],
 )

@@ -20,7 +20,7 @@ from warpdecode.kernels.products import narrow
 from warpdecode.kernels.tiles import cdiv
 
 _UNIT = 1024
-_QUERY_UNITS, _PREFIX_UNITS = (8, 4, 1), (16, 8, 2)
+_QUERY_UNITS, _PREFIX_UNITS = (8, 4, 1), (24, 16, 8, 2)
 
 
 @triton.jit(do_not_specialize=["slots", "start", "end", "capacity", "table_width"])
