@@ -36,6 +36,7 @@ _SIZES = {
     "rows": ("rows", "warps", "ahead"),
     "fragments": ("depth", "warps", "ahead"),
     "tiles": ("rows", "tokens", "depth", "splits", "warps", "stages"),
+    "bulk": ("rows", "tokens", "depth", "splits", "warps", "stages"),
     "token_attention": ("depth", "splits", "warps"),
     "rows_attention": ("depth", "warps", "stages"),
     "warp_gate_up": ("rows", "depth", "warps"),
@@ -46,6 +47,8 @@ _SIZES = {
     "tiled_down": ("rows", "depth", "warps", "stages"),
     "grouped_gate_up": ("rows", "tokens", "warps", "stages"),
     "grouped_down": ("rows", "tokens", "warps", "stages"),
+    "bulk_gate_up": ("rows", "tokens", "warps", "stages"),
+    "bulk_down": ("rows", "tokens", "warps", "stages"),
 }
 
 

@@ -90,6 +90,10 @@ def tiled_down(mean_group: int, width: int, format: Format) -> Tile:
     return _tiled(mean_group, format, depth=128, stages=4)
 
 
+def mean_group(num_tokens: int, top_k: int, num_experts: int) -> int:
+    return bucket(bucket(num_tokens) * top_k // num_experts, 8, 512)
+
+
 def _group_size(mean: int, format: Format) -> int:
     """A token tile that holds an average expert's whole group, with room for uneven routing."""
     if format.bits < 16 and mean == 16:
@@ -120,3 +124,35 @@ def grouped_down(mean_group: int, width: int, format: Format) -> Tile:
     rows = 64 if format.bits < 16 and tokens < 128 else 128
     tile = Tile(rows, depth=64, tokens=tokens, warps=8 if tokens == 128 else 4, stages=3)
     return _grouped(tile, format)
+
+
+def suits_bulk(
+    mean_group: int, hidden_size: int, width: int, format: Format, generation: int
+) -> bool:
+    """With smaller groups, memory is the limit anyway. The tiles have no mask on their rows.
+
+    Earlier cards have no copy engine, and later consumer cards too little shared memory.
+    """
+    rows = bulk_gate_up(hidden_size, width, format, generation).rows
+    return generation in (9, 10) and mean_group >= 128 and hidden_size % 128 == width % rows == 0
+
+
+def bulk_gate_up(hidden_size: int, width: int, format: Format, generation: int) -> Tile:
+    if format.bits == 16:  # Tokens are on the M axis, where Hopper takes no fewer than 64.
+        return Tile(rows=128, depth=64, tokens=128, tail=64, warps=8, stages=4, matrices=2)
+    tail = 32 if generation == 9 else 64  # On Blackwell the narrower one can spill.
+    return replace(wide(format), tokens=128, tail=tail, stages=4, matrices=2)
+
+
+def bulk_down(mean_group: int, hidden_size: int, width: int, format: Format) -> Tile:
+    if format.bits == 16:
+        # With short rows, two programs share an SM, so that one multiplies while the other stores.
+        if width <= 1024 or hidden_size % 256:
+            return Tile(rows=128, depth=64, tokens=128, tail=64, stages=3)
+        return Tile(rows=256, depth=64, tokens=128, tail=64, warps=8, stages=4)
+    if mean_group >= 256:
+        return replace(wide(format), tail=64)
+    tile = replace(wide(format), tokens=128, tail=32)
+    if format.bits == 8:
+        return replace(tile, rows=128, depth=in_one_block(128, format), stages=2)
+    return tile

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from warpdecode.kernels import fragments, tiles
 from warpdecode.kernels.dequant import columns, scale_rows
@@ -127,15 +128,17 @@ def _matmul_kernel(
 ):  # fmt: skip
     """Project many tokens: x [T, H] bf16, weight [N, H]. A program owns one tile and one split.
 
-    `out` is [T, SPLITS, N].
+    `out` is [T, SPLITS, N]. x may be a descriptor.
     """
     release(PDL)
     ROW_TILES: tl.constexpr = (N + TILE_N - 1) // TILE_N
     split, tile = tl.program_id(0) % SPLITS, tl.program_id(0) // SPLITS
     n, safe_n = row_tile(tile % ROW_TILES, N, TILE_N)
-    t = (tile // ROW_TILES * TILE_T + tl.arange(0, TILE_T)).to(tl.int64)
+    first = tile // ROW_TILES * TILE_T
+    t = (first + tl.arange(0, TILE_T)).to(tl.int64)
+    tokens = (x + t * H, t < num_tokens) if isinstance(x, tl.tensor) else (x, first)
     wait(PDL)
-    acc = dot_tile(weight, safe_n, x + t * H, t < num_tokens, split, SPLITS, H, TILE_K)
+    acc = dot_tile(weight, safe_n, tokens, split, SPLITS, H, TILE_T, TILE_K)
     _store_tile(out + split * N, acc * scale, n, t * SPLITS, num_tokens * SPLITS, N, ADD)
 
 
@@ -184,8 +187,10 @@ def project(
         )  # fmt: skip
     else:
         sums = out if tile.splits == 1 else x.new_empty(T, tile.splits, N, dtype=torch.float32)
+        is_bulk = tile.form == "bulk" and launch.generation >= 9 and H % 8 == 0
+        tokens = TensorDescriptor.from_tensor(x, [tile.tokens, tile.depth]) if is_bulk else x
         launch(
-            _matmul_kernel, grid, tile, x, launch.packed(weight), sums, scale, T,
+            _matmul_kernel, grid, tile, tokens, launch.packed(weight), sums, scale, T,
             **sizes, SPLITS=tile.splits, TILE_N=tile.rows, TILE_T=tile.tokens, TILE_K=tile.depth,
         )  # fmt: skip
         if tile.splits > 1:

@@ -12,24 +12,15 @@ from warpdecode.kernels.launch import Launcher, wait
 from warpdecode.kernels.ops import Experts, Routing
 from warpdecode.kernels.partials import sum_partials
 from warpdecode.kernels.products import dot_tile, narrow, row_tile, swiglu_tile
-from warpdecode.kernels.roster import make_groups
+from warpdecode.kernels.roster import find_span, make_groups, most_spans
 from warpdecode.kernels.tiles import cdiv
 
 
 @triton.jit
 def _claim_tile(groups, counts, num_tokens, E: tl.constexpr, TILE_T: tl.constexpr):
-    """Number every expert's tiles in a row, and return this program's: expert, pairs, how many.
-
-    The grid is sized for the worst routing. A program past the last tile gets no pairs.
-    """
-    e = tl.arange(0, triton.next_power_of_2(E))
-    sizes = tl.load(counts + e, e < E, 0)
-    num_tiles = tl.cdiv(sizes, TILE_T)
-    before = tl.cumsum(num_tiles, 0) <= tl.program_id(1)
-    expert = tl.sum(before.to(tl.int32))
-    tile = tl.program_id(1) - tl.sum(tl.where(before, num_tiles, 0))
-    count = tl.sum(tl.where(e == expert, sizes, 0)) - tile * TILE_T
-    return expert.to(tl.int64), groups + expert * num_tokens + tile * TILE_T, count
+    """Return this program's span, which is empty if the routing needs fewer than the grid has."""
+    expert, start, count, _ = find_span(tl.program_id(1), counts, num_tokens, E, TILE_T)
+    return expert.to(tl.int64), groups + start, count
 
 
 @triton.jit
@@ -58,7 +49,7 @@ def _down_tile(
     n, safe_n = row_tile(tl.program_id(0), H, TILE_N)
     live = tl.arange(0, TILE_T) < count
     pair = tl.load(pairs + tl.arange(0, TILE_T), live, 0).to(tl.int64)
-    acc = dot_tile(down, expert * H + safe_n, act + pair * I, live, 0, 1, I, TILE_K)
+    acc = dot_tile(down, expert * H + safe_n, (act + pair * I, live), 0, 1, I, TILE_T, TILE_K)
     mask = live[None, :] & (n[:, None] < H)
     tl.store(partials + pair[None, :] * H + n[:, None], narrow(acc, partials), mask)
 
@@ -105,9 +96,9 @@ def grouped(launch: Launcher, x: Tensor, routing: Routing, experts: Experts, sca
     act, partials = routing.hidden.new_empty(T * K, I), routing.hidden.new_empty(T, K, H)
 
     def grid(tile: tiles.Tile, width: int) -> tuple[int, int]:
-        return cdiv(width, tile.rows), T * K // tile.tokens + min(E, T * K)
+        return cdiv(width, tile.rows), most_spans(T * K, E, tile.tokens)
 
-    group_size = tiles.bucket(tiles.bucket(T) * K // E, 8, 512)
+    group_size = expert_tiles.mean_group(T, K, E)
     tile = launch.tile(expert_tiles.grouped_gate_up, group_size, H, experts.gate_up.format)
     launch(
         _grouped_gate_up_kernel, grid(tile, I), tile,

@@ -46,7 +46,7 @@ def _warp_tiled_gate_up_kernel(
     for done in range(0, count, TILE_T):
         pair, live = _next_pairs(groups + expert * num_tokens, done, count, TILE_T)
         share = tl.load(gates + pair)[None, :]
-        sums = dot_tile(gate_up, rows, hidden + pair // K * H, live, 0, 1, H, TILE_K)
+        sums = dot_tile(gate_up, rows, (hidden + pair // K * H, live), 0, 1, H, TILE_T, TILE_K)
         sums = sums.reshape(TILE_N // 16, 2, 8, TILE_T).permute(0, 2, 3, 1)
         gate, up = sums.reshape(NEURONS, TILE_T, 2).split()
         result = narrow(share * swiglu(gate, up), act)
@@ -65,7 +65,7 @@ def _warp_tiled_down_kernel(
     wait(PDL)
     for done in range(0, count, TILE_T):
         pair, live = _next_pairs(groups + expert * num_tokens, done, count, TILE_T)
-        sums = dot_tile(down, expert * H + safe_n, act + pair * I, live, 0, 1, I, TILE_K)
+        sums = dot_tile(down, expert * H + safe_n, (act + pair * I, live), 0, 1, I, TILE_T, TILE_K)
         tl.store(partials + pair[None, :] * H + n[:, None], sums, live[None, :] & (n[:, None] < H))
 
 

@@ -89,10 +89,19 @@ def dot_rows(weight, loaded, inputs):
 
 
 @triton.jit
-def _load_tokens(tokens, live, start, WIDTH: tl.constexpr, TILE_K: tl.constexpr):
-    k = start + tl.arange(0, TILE_K)[:, None]
-    mask = live[None, :] if WIDTH % TILE_K == 0 else live[None, :] & (k < WIDTH)
-    return tl.load(tokens[None, :] + k, mask, 0.0)
+def _load_tokens(tokens, start, WIDTH: tl.constexpr, TILE_K: tl.constexpr):
+    """Return [TILE_K, tokens], from one of two sources.
+
+    (pointers, live) gathers any tokens, and reads none that is not live. (descriptor, first) has
+    the bulk copy engine fetch adjacent ones, which spares the threads their addresses.
+    """
+    source, which = tokens
+    if isinstance(source, tl.tensor):
+        k = start + tl.arange(0, TILE_K)[:, None]
+        mask = which[None, :] if WIDTH % TILE_K == 0 else which[None, :] & (k < WIDTH)
+        return tl.load(source[None, :] + k, mask, 0.0)
+    else:
+        return source.load([which, start]).T
 
 
 @triton.jit
@@ -132,9 +141,9 @@ def _dot_block(
 
 
 @triton.jit
-def _dot_slice(acc, weight, rows, inputs, start, end, WIDTH: tl.constexpr, TILE_K: tl.constexpr):
-    rows = rows[:, None]
-    codes = load_codes(weight, rows, start, WIDTH, TILE_K, TILE_K, "")
+def _dot_codes(
+    acc, weight, rows, codes, inputs, start, end, WIDTH: tl.constexpr, TILE_K: tl.constexpr
+):
     if codes.dtype == tl.bfloat16:
         return dot(codes, inputs, acc)
     elif weight.scales is None:
@@ -148,28 +157,58 @@ def _dot_slice(acc, weight, rows, inputs, start, end, WIDTH: tl.constexpr, TILE_
 
 
 @triton.jit
-def dot_tile(
-    weight,
-    rows,
-    tokens,
-    live,
-    split,
-    SPLITS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    TILE_K: tl.constexpr,
-):
-    """Return [rows, tokens]: one split of the dot product of each numbered row with each token.
+def _dot_slice(acc, weight, rows, inputs, start, end, WIDTH: tl.constexpr, TILE_K: tl.constexpr):
+    rows = rows[:, None]
+    codes = load_codes(weight, rows, start, WIDTH, TILE_K, TILE_K, "")
+    return _dot_codes(acc, weight, rows, codes, inputs, start, end, WIDTH, TILE_K)
 
-    `tokens` is a vector of pointers. A token that is not live is never read.
+
+@triton.jit
+def dot_tile(
+    weight, rows, tokens, split, SPLITS: tl.constexpr, WIDTH: tl.constexpr,
+    TILE_T: tl.constexpr, TILE_K: tl.constexpr,
+):  # fmt: skip
+    """Return [rows, TILE_T]: one split of the dot product of each numbered row with each token.
+
+    `tokens` is as in `_load_tokens`.
     """
     tl.static_assert(SPLITS == 1 or WIDTH % (SPLITS * TILE_K) == 0)
-    sums = tl.zeros((rows.shape[0], tokens.shape[0]), tl.float32)
+    sums = tl.zeros((rows.shape[0], TILE_T), tl.float32)
     end = (split + 1) * (WIDTH // SPLITS)
     for offset in range(0, WIDTH // SPLITS, TILE_K):
         start = split * (WIDTH // SPLITS) + offset
-        inputs = _load_tokens(tokens, live, start, WIDTH, TILE_K)
+        inputs = _load_tokens(tokens, start, WIDTH, TILE_K)
         sums = _dot_slice(sums, weight, rows, inputs, start, end, WIDTH, TILE_K)
     return scale_rows(weight, rows[:, None], sums)
+
+
+@triton.jit
+def dot_bulk(
+    weight, boxes, matrix, row, tokens,
+    WIDTH: tl.constexpr, HEIGHT: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr,
+):  # fmt: skip
+    """As `dot_tile`, with the weight's codes fetched by the bulk copy engine.
+
+    `boxes` describes them as [matrices, HEIGHT, columns]. The rows are those of the box that starts
+    at (`matrix`, `row`), one matrix after the other.
+    """
+    ROWS: tl.constexpr = boxes.block_shape[1]
+    TILE_N: tl.constexpr = boxes.block_shape[0] * ROWS
+    COLUMNS: tl.constexpr = boxes.block_shape[2]
+    IS_PLAIN: tl.constexpr = weight.data.dtype.element_ty == tl.bfloat16
+    tl.static_assert(HEIGHT % ROWS == 0)
+    n = tl.arange(0, TILE_N)[:, None]
+    rows = (matrix + n // ROWS).to(tl.int64) * HEIGHT + row + n % ROWS
+    sums = tl.zeros((TILE_T, TILE_N) if IS_PLAIN else (TILE_N, TILE_T), tl.float32)
+    for start in range(0, WIDTH, TILE_K):
+        inputs = _load_tokens(tokens, start, WIDTH, TILE_K)
+        codes = boxes.load([matrix, row, start // (TILE_K // COLUMNS)]).reshape(TILE_N, COLUMNS)
+        if IS_PLAIN:
+            # On the M axis they would pass through registers, and meet the fault in `dot_at_once`.
+            sums = dot(inputs.T, codes.T, sums)
+        else:
+            sums = _dot_codes(sums, weight, rows, codes, inputs, start, WIDTH, WIDTH, TILE_K)
+    return sums.T if IS_PLAIN else scale_rows(weight, rows, sums)
 
 
 @triton.jit
@@ -181,7 +220,7 @@ def swiglu_tile(
     gate = tl.zeros((gate_rows.shape[0], tokens.shape[0]), tl.float32)
     up = tl.zeros((gate_rows.shape[0], tokens.shape[0]), tl.float32)
     for start in range(0, WIDTH, TILE_K):
-        inputs = _load_tokens(tokens, live, start, WIDTH, TILE_K)
+        inputs = _load_tokens((tokens, live), start, WIDTH, TILE_K)
         gate = _dot_slice(gate, weight, gate_rows, inputs, start, WIDTH, WIDTH, TILE_K)
         up = _dot_slice(up, weight, up_rows, inputs, start, WIDTH, WIDTH, TILE_K)
     gate, up = (

@@ -8,6 +8,7 @@ members  [lines, LINE] int32: each line's pairs, or -1
 Every program of it counts all the pairs, which is too slow for many tokens. Those get groups:
 
 groups   [E, T] int32: the pairs that chose each expert, of which counts[e] are written
+spans    [bands, BAND, 4] int32: the groups cut into tiles, each as `find_span` describes it
 """
 
 import triton
@@ -17,6 +18,8 @@ from torch import Tensor
 from warpdecode.kernels import expert_tiles, tiles
 from warpdecode.kernels.launch import Launcher, release, wait
 from warpdecode.kernels.products import dot
+
+_BAND = 8
 
 
 @triton.jit
@@ -77,6 +80,40 @@ def _group_kernel(
     tl.store(counts + expert, count)
 
 
+@triton.jit
+def find_span(index, counts, num_tokens, E: tl.constexpr, TILE_T: tl.constexpr):
+    """Cut every group into spans of TILE_T pairs, and describe the one with this index.
+
+    Return its expert, its start in `groups`, the pairs from there to the group's end (none, if it
+    is past the last span), and the pairs of all earlier spans.
+    """
+    e = tl.arange(0, triton.next_power_of_2(E))
+    sizes = tl.load(counts + e, e < E, 0)
+    num_spans = tl.cdiv(sizes, TILE_T)
+    before = tl.cumsum(num_spans, 0) <= index
+    expert = tl.sum(before.to(tl.int32))
+    offset = (index - tl.sum(tl.where(before, num_spans, 0))) * TILE_T
+    count = tl.sum(tl.where(e == expert, sizes, 0)) - offset
+    return expert, expert * num_tokens + offset, count, tl.sum(tl.where(before, sizes, 0)) + offset
+
+
+@triton.jit
+def read_span(spans, index, groups):
+    at = spans + 4 * index
+    return tl.load(at), groups + tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _spans_kernel(
+    counts, spans, num_tokens, E: tl.constexpr, TILE_T: tl.constexpr, PDL: tl.constexpr
+):
+    """Program i writes span i."""
+    wait(PDL)
+    fields = find_span(tl.program_id(0), counts, num_tokens, E, TILE_T)
+    for i in tl.static_range(4):
+        tl.store(spans + 4 * tl.program_id(0) + i, fields[i])
+
+
 def make_roster(
     launch: Launcher, ids: Tensor, num_experts: int, num_live: Tensor, line: int
 ) -> tuple[Tensor, Tensor]:
@@ -104,3 +141,17 @@ def make_groups(
         ids, num_live, groups, counts, T, K=K, TILE_T=tile.tokens,
     )  # fmt: skip
     return groups, counts
+
+
+def most_spans(num_pairs: int, num_experts: int, size: int) -> int:
+    """Under the worst routing."""
+    return num_pairs // size + min(num_experts, num_pairs)
+
+
+def make_spans(launch: Launcher, counts: Tensor, ids: Tensor, size: int) -> Tensor:
+    """Return `spans` of `size` pairs, so that a long prefill's many programs need not search."""
+    E, T = len(counts), len(ids)
+    num_bands = tiles.cdiv(most_spans(ids.numel(), E, size), _BAND)
+    spans = counts.new_empty(num_bands, _BAND, 4)
+    launch(_spans_kernel, (num_bands * _BAND,), tiles.SPANS, counts, spans, T, E=E, TILE_T=size)
+    return spans

@@ -15,8 +15,9 @@ import torch
 
 from warpdecode.weights.weight import Format
 
-# How a kernel multiplies: whole rows on CUDA cores, `fragments`, tiles in shared memory, or cuBLAS.
-Form = Literal["rows", "fragments", "tiles", "cublas"]
+# How a kernel multiplies: whole rows on CUDA cores, `fragments`, tiles in shared memory, the same
+# with the tokens fetched by the bulk copy engine (TMA) where the card has one, or cuBLAS.
+Form = Literal["rows", "fragments", "tiles", "bulk", "cublas"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,7 @@ class Tile:
 
 COPY_OUT = Tile(rows=32)
 FOLD = Tile(rows=16)
+SPANS = Tile(warps=1)
 
 
 def tile_name(rule: Callable[..., Tile], *args: Any) -> str:
@@ -150,16 +152,13 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, num_s
 
 def _matmul(num_tokens: int, num_rows: int, width: int, format: Format, num_sms: int) -> Tile:
     if format.bits < 16 and num_tokens > 128 and num_rows % 16 == 0:
-        tile = wide(format)
-        if _programs(tile, num_tokens, num_rows) >= 3 * num_sms:
-            return tile
-        if format.bits == 8:  # Cheaper to decode, so it can share the work among more programs.
+        tile = replace(wide(format), form="bulk")
+        # Two programs fit on an SM. FP8 is cheap to decode, so where wide tiles would leave much of
+        # a round idle, it shares the work among more programs.
+        load = _programs(tile, num_tokens, num_rows) / num_sms
+        if format.bits == 8 and (load <= 1 or 2 < load < 3):
             tile = replace(tile, depth=in_one_block(128, format), tokens=128)
-        # Two programs fit on an SM. Past one round of them 128 rows are faster, except in block
-        # FP8, where they take a whole SM and so leave more of the last round idle.
-        room = 2 * num_sms // _programs(tile, num_tokens, num_rows)
-        if room or format.scale_dtype == torch.float32:
-            return _split(tile, width, min(room, 4))
+        return _split(tile, width, min(2 * num_sms // _programs(tile, num_tokens, num_rows), 4))
     tokens = min(num_tokens, 128)
     if num_rows * num_tokens // tokens >= (96 if tokens > 64 else 256) * num_sms:
         rows = 128 if num_rows % 16 == 0 else 64  # Unaligned stores take more registers.

@@ -13,6 +13,7 @@ from warpdecode.kernels import (
     attention,
     expert_tiles,
     linear,
+    moe_bulk,
     moe_decode,
     moe_prefill,
     moe_shared,
@@ -96,7 +97,8 @@ class TritonKernels:
         if num_warp < len(x):
             rest = slice(num_warp, None)
             rows = (x[rest], routing.rows(rest)) if num_warp else (x, routing)
-            moe_prefill.grouped(self.launch, *rows, experts, scale)
+            is_bulk = moe_bulk.suits(self.launch, rows[1], experts)
+            (moe_bulk.bulk if is_bulk else moe_prefill.grouped)(self.launch, *rows, experts, scale)
         if num_warp:
             args = (self.launch, x[:num_warp], routing.rows(slice(num_warp)), experts, scale)
             tile = self.launch.tile(
