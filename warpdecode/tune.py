@@ -35,8 +35,7 @@ _GAIN = 0.995  # A smaller one is noise.
 _SIZES = {
     "rows": ("rows", "warps", "ahead"),
     "fragments": ("depth", "warps", "ahead"),
-    "tiles": ("rows", "tokens", "depth", "splits", "warps", "stages"),
-    "bulk": ("rows", "tokens", "depth", "splits", "warps", "stages"),
+    **dict.fromkeys(["tiles", "bulk"], ("rows", "tokens", "depth", "splits", "warps", "stages")),
     "token_attention": ("depth", "splits", "warps"),
     "rows_attention": ("depth", "warps", "stages"),
     "warp_gate_up": ("rows", "depth", "warps"),

@@ -1,4 +1,4 @@
-"""The expert kernels that fetch through TMA, which take only long prefills at aligned sizes."""
+"""The kernels that fetch through TMA, which take only long prefills at aligned sizes."""
 
 import math
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from warpdecode.kernels import expert_tiles
+from warpdecode.kernels import expert_tiles, tiles
 from warpdecode.kernels.check import TOLERANCE, Rig, Shape, Step, row_error
 from warpdecode.kernels.ops import Routing
 from warpdecode.kernels.reference import ReferenceKernels
@@ -17,6 +17,7 @@ SHAPE = Shape("aligned", 256, 2, 1, 16, num_experts=6, top_k=2, expert_width=256
 ROUTINGS = {
     "edges of tiles": {(0, 5): 64, (1, 5): 65, (5, 2): 128, (3, 5): 129, (4, 5): 32},
     "edges of wide tiles": {(0, 5): 64, (1, 5): 65, (5, 2): 256, (3, 5): 257},
+    "small groups": {(0, 5): 32, (1, 5): 33, (5, 2): 129},
     "idle experts": {(3, 2): 270},
     "one token for the last expert": {(0, 1): 256, (5, 0): 1},
 }
@@ -43,7 +44,7 @@ def added(kernels, rig, routing):
         ("bf16", 1152, "idle experts"),
         *((format, 128, "edges of tiles") for format in FORMATS if format != "bf16"),
         *((format, 192, "edges of wide tiles") for format in ("fp8", "mxfp8", "nvfp4")),
-        ("mxfp8", 192, "idle experts"),
+        *((format, 192, "small groups") for format in ("fp8", "mxfp8", "nvfp4")),
     ],
 )
 def test_every_pair_is_computed_and_a_nan_token_spoils_no_other(
@@ -65,3 +66,21 @@ def test_every_pair_is_computed_and_a_nan_token_spoils_no_other(
     assert actual[0].isnan().all()
     assert row_error(actual[1:], expected[1:]) <= TOLERANCE
     assert expert_tiles.bulk_down in {rule for rule, *_ in kernels.launch.chosen}
+
+
+@pytest.mark.parametrize(
+    ("generation", "hidden_size", "is_bulk"),
+    [(9, 256, True), (8, 256, False), (12, 256, False), (9, 132, False)],
+)
+def test_other_cards_and_unaligned_rows_do_without_the_copy_engine(
+    generation, hidden_size, is_bulk, triton_kernels, triton_device
+):
+    torch.manual_seed(0)
+    rig = Rig(replace(SHAPE, hidden_size=hidden_size), triton_device, FORMATS["fp8"])
+    kernels = replace(triton_kernels, launch=replace(triton_kernels.launch, generation=generation))
+    ops = rig.ops(Step((7,), ((0, 130),)))
+    for op in (ops["norm + qkv"], ops["experts"]):
+        assert row_error(op(kernels)[0], op(ReferenceKernels())[0]) <= TOLERANCE
+    chosen = {rule: tile for (rule, *_), tile in kernels.launch.chosen.items()}
+    assert (chosen[tiles.projection].form == "bulk") == is_bulk
+    assert (expert_tiles.bulk_down in chosen) == is_bulk

@@ -7,6 +7,7 @@ from warpdecode.kernels.tiles import (
     bucket,
     cdiv,
     for_format,
+    has_bulk,
     in_one_block,
     in_registers,
     piece,
@@ -129,12 +130,9 @@ def grouped_down(mean_group: int, width: int, format: Format) -> Tile:
 def suits_bulk(
     mean_group: int, hidden_size: int, width: int, format: Format, generation: int
 ) -> bool:
-    """With smaller groups, memory is the limit anyway. The tiles have no mask on their rows.
-
-    Earlier cards have no copy engine, and later consumer cards too little shared memory.
-    """
+    """With smaller groups, memory is the limit anyway. The tiles have no mask on their rows."""
     rows = bulk_gate_up(hidden_size, width, format, generation).rows
-    return generation in (9, 10) and mean_group >= 128 and hidden_size % 128 == width % rows == 0
+    return has_bulk(generation) and mean_group >= 128 and hidden_size % 128 == width % rows == 0
 
 
 def bulk_gate_up(hidden_size: int, width: int, format: Format, generation: int) -> Tile:

@@ -157,7 +157,8 @@ def project(
     (T, H), N = x.shape, weight.shape[0]
     assert weight.shape[1] == H and out.shape == (T, N)
     gain, eps = (norm.gain, norm.eps) if norm else (None, 0.0)
-    tile = launch.tile(tiles.projection, tiles.bucket(T), N, H, weight.format, launch.num_sms)
+    card = launch.generation, launch.num_sms
+    tile = launch.tile(tiles.projection, tiles.bucket(T), N, H, weight.format, *card)
     num_programs = cdiv(T, tile.tokens) * cdiv(N, tile.rows) * tile.splits
     grid, sizes = (num_programs,), {"N": N, "H": H, "ADD": add and tile.splits == 1}
     share = min(upcoming.data.nbytes, tile.ahead << 20) // grid[0] // 16 * 16 if upcoming else 0
@@ -187,7 +188,7 @@ def project(
         )  # fmt: skip
     else:
         sums = out if tile.splits == 1 else x.new_empty(T, tile.splits, N, dtype=torch.float32)
-        is_bulk = tile.form == "bulk" and launch.generation >= 9 and H % 8 == 0
+        is_bulk = tile.form == "bulk"
         tokens = TensorDescriptor.from_tensor(x, [tile.tokens, tile.depth]) if is_bulk else x
         launch(
             _matmul_kernel, grid, tile, tokens, launch.packed(weight), sums, scale, T,

@@ -16,7 +16,7 @@ import torch
 from warpdecode.weights.weight import Format
 
 # How a kernel multiplies: whole rows on CUDA cores, `fragments`, tiles in shared memory, the same
-# with the tokens fetched by the bulk copy engine (TMA) where the card has one, or cuBLAS.
+# with the tokens fetched by the bulk copy engine (TMA), or cuBLAS.
 Form = Literal["rows", "fragments", "tiles", "bulk", "cublas"]
 
 
@@ -128,7 +128,9 @@ def sum_partials(itemsize: int) -> Tile:
     return Tile(rows=1024 // itemsize, warps=2, early=True)  # 16 bytes for each thread.
 
 
-def projection(num_tokens: int, num_rows: int, width: int, format: Format, num_sms: int) -> Tile:
+def projection(
+    num_tokens: int, num_rows: int, width: int, format: Format, generation: int, num_sms: int
+) -> Tile:
     is_router = num_rows <= 2 * num_sms
     if num_tokens == 1 or (is_router and num_tokens <= 8):
         tile = in_registers(width, slice_of(width, 4096), 64 if format.bits == 16 else 128)
@@ -147,18 +149,28 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, num_s
         return Tile(rows=16, tokens=8, depth=depth, warps=warps, ahead=ahead, form="fragments")
     if format.bits == 16 and num_tokens > 128 and num_rows * width >= 2**20 and not is_router:
         return Tile(form="cublas")
+    is_aligned = num_rows % 16 == width % 8 == 0
+    if format.bits < 16 and num_tokens > 128 and is_aligned and has_bulk(generation):
+        return _bulk(num_tokens, num_rows, width, format, num_sms)
     return _matmul(num_tokens, num_rows, width, format, num_sms)
 
 
+def has_bulk(generation: int) -> bool:
+    """Earlier cards have no copy engine, and later consumer cards no room for its wide tiles."""
+    return generation in (9, 10)
+
+
+def _bulk(num_tokens: int, num_rows: int, width: int, format: Format, num_sms: int) -> Tile:
+    tile = replace(wide(format), form="bulk")
+    # Two programs fit on an SM. FP8 is cheap to decode, so where wide tiles would leave much of a
+    # round idle, it shares the work among more programs.
+    load = _programs(tile, num_tokens, num_rows) / num_sms
+    if format.bits == 8 and (load <= 1 or 2 < load < 3):
+        tile = replace(tile, depth=in_one_block(128, format), tokens=128)
+    return _split(tile, width, min(2 * num_sms // _programs(tile, num_tokens, num_rows), 4))
+
+
 def _matmul(num_tokens: int, num_rows: int, width: int, format: Format, num_sms: int) -> Tile:
-    if format.bits < 16 and num_tokens > 128 and num_rows % 16 == 0:
-        tile = replace(wide(format), form="bulk")
-        # Two programs fit on an SM. FP8 is cheap to decode, so where wide tiles would leave much of
-        # a round idle, it shares the work among more programs.
-        load = _programs(tile, num_tokens, num_rows) / num_sms
-        if format.bits == 8 and (load <= 1 or 2 < load < 3):
-            tile = replace(tile, depth=in_one_block(128, format), tokens=128)
-        return _split(tile, width, min(2 * num_sms // _programs(tile, num_tokens, num_rows), 4))
     tokens = min(num_tokens, 128)
     if num_rows * num_tokens // tokens >= (96 if tokens > 64 else 256) * num_sms:
         rows = 128 if num_rows % 16 == 0 else 64  # Unaligned stores take more registers.
