@@ -19,7 +19,7 @@ from warpdecode.kernels import expert_tiles, tiles
 from warpdecode.kernels.launch import Launcher, release, wait
 from warpdecode.kernels.products import dot
 
-_BAND = 8
+_BAND = 4
 
 
 @triton.jit
