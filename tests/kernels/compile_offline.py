@@ -26,7 +26,12 @@ from warpdecode.weights.weight import E4M3, FORMATS, PLAIN
 # SMs, and bytes of shared memory for one program.
 CARDS = {89: (128, 99 << 10), 90: (132, 227 << 10), 100: (148, 227 << 10), 103: (148, 227 << 10)}
 # Each kernel once.
-FEW_STEPS = [Step((0,)), Step((0,) * 32, ((9000, 8000), (0, 600))), Step((0,) * 100)]
+FEW_STEPS = [
+    Step((0,)),
+    Step((0,) * 32, ((9000, 8000), (0, 600))),
+    Step((0,) * 100),
+    Step((0,), ((0, 600),)),  # Too short for the bulk expert kernels.
+]
 
 
 def launch_everything(kernels, rig, step):
