@@ -76,7 +76,8 @@ def test_other_cards_and_unaligned_rows_do_without_the_copy_engine(
     generation, hidden_size, is_bulk, triton_kernels, triton_device
 ):
     torch.manual_seed(0)
-    rig = Rig(replace(SHAPE, hidden_size=hidden_size), triton_device, FORMATS["fp8"])
+    shape = replace(SHAPE, hidden_size=hidden_size, num_experts=3, expert_width=64)
+    rig = Rig(shape, triton_device, FORMATS["fp8"])
     kernels = replace(triton_kernels, launch=replace(triton_kernels.launch, generation=generation))
     ops = rig.ops(Step((7,), ((0, 130),)))
     for op in (ops["norm + qkv"], ops["experts"]):
