@@ -4,7 +4,9 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import get_args
 
+import anthropic
 import httpx
 import openai
 import pytest
@@ -31,6 +33,38 @@ def test_ready_server_lists_its_model(client, http, engine):
     [model] = client.models.list()
     assert (model.id, model.max_model_len) == ("test-model", MAX_MODEL_LEN)
     assert http.get("/health").status_code == 200
+
+
+def test_the_model_list_is_also_a_whole_page_of_anthropics(http, engine):
+    page = http.get("/v1/models").json()
+    [model] = map(anthropic.types.ModelInfo.model_validate, page["data"])
+    assert (model.display_name, model.max_input_tokens) == ("test-model", MAX_MODEL_LEN)
+    assert model.created_at.timestamp() == page["data"][0]["created"]
+    assert (page["has_more"], page["first_id"], page["last_id"]) == (False, model.id, model.id)
+
+
+@pytest.mark.parametrize(
+    ("status", "kind"),
+    [
+        (400, "invalid_request_error"),
+        (401, "authentication_error"),
+        (403, "permission_error"),
+        (404, "not_found_error"),
+        (408, "timeout_error"),
+        (413, "invalid_request_error"),
+        (500, "api_error"),
+        (503, "overloaded_error"),
+    ],
+)
+def test_errors_of_messages_have_anthropics_types(http, engine, monkeypatch, status, kind):
+    def refuse(request, deliver):
+        raise ApiError("No.", "field", status=status, code="why")
+
+    monkeypatch.setattr(engine, "submit", refuse)
+    reply = http.post("/v1/messages", json=BODY | {"max_tokens": 1})
+    error = {"message": "No.", "type": kind, "param": "field", "code": "why"}
+    assert (reply.status_code, reply.json()) == (status, {"type": "error", "error": error})
+    assert kind in get_args(anthropic.types.ErrorType)
 
 
 @pytest.mark.parametrize(("method", "path"), ROUTES)

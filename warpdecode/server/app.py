@@ -1,9 +1,9 @@
 """The routes, their readiness check and their error bodies."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
+from datetime import UTC, datetime
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -17,7 +17,12 @@ from warpdecode.server.conversation import Job, Json, Writer
 from warpdecode.server.errors import ApiError
 from warpdecode.server.generate import Generation, engine_gone
 from warpdecode.server.openapi import describe
-from warpdecode.server.respond import GenerationResponse, json_response, shutting_down
+from warpdecode.server.respond import (
+    GenerationResponse,
+    error_response,
+    json_response,
+    shutting_down,
+)
 
 # A handler returns the reply itself, or what to generate and how to write it.
 Handler = Callable[[Json, ServedModel, EngineInfo], Json | tuple[Job, Writer]]
@@ -46,7 +51,7 @@ def create_app(
     `preparing` surrounds the tokenizing of each request for generation, and may refuse it.
     """
     model = load_served_model(options)
-    created = int(time.time())
+    created = datetime.now(UTC).replace(microsecond=0)
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -61,9 +66,7 @@ def create_app(
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        card = {"id": model.name, "object": "model", "created": created, "owned_by": "warpdecode"}
-        card["max_model_len"] = _ready(engine).max_model_len
-        return json_response({"object": "list", "data": [card]})
+        return json_response(_model_list(model.name, created, _ready(engine).max_model_len))
 
     @app.get("/health")
     async def health() -> Response:
@@ -71,6 +74,20 @@ def create_app(
         return json_response({"status": "ok"})
 
     return app
+
+
+def _model_list(name: str, created: datetime, context: int) -> Json:
+    """OpenAI's and Anthropic's SDKs ask at the same path, so it has the fields of both."""
+    openai = {"object": "model", "created": int(created.timestamp()), "owned_by": "warpdecode"}
+    anthropic = {
+        "type": "model",
+        "display_name": name,
+        "created_at": created.isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": context,
+    }
+    card = {"id": name, "max_model_len": context} | openai | anthropic
+    return {"object": "list", "data": [card], "has_more": False, "first_id": name, "last_id": name}
 
 
 def _endpoint(
@@ -109,8 +126,6 @@ async def _error_response(request: Request, error: Exception) -> Response:
     elif not isinstance(error, ApiError):
         # Starlette raises it again after this reply, so the traceback reaches the log.
         error = ApiError("Internal server error.", status=500)
-    is_anthropic = "/v1/messages" in request.url.path
-    body = messages.error_body(error) if is_anthropic else error.body()
-    response = json_response(body, error.status)
+    response = error_response(error, request.url.path)
     response.headers.update(headers or {})
     return response

@@ -6,9 +6,8 @@ import hmac
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from warpdecode.protocol import StartupError
-from warpdecode.server import messages
 from warpdecode.server.errors import ApiError
-from warpdecode.server.respond import json_response
+from warpdecode.server.respond import error_response
 
 
 class KeyGuard:
@@ -29,8 +28,7 @@ class KeyGuard:
             return
         message = "The API key is missing or wrong. Send it as a bearer token or in x-api-key."
         error = ApiError(message, status=401, code="invalid_api_key")
-        body = messages.error_body(error) if "/v1/messages" in scope["path"] else error.body()
-        response = json_response(body, error.status)
+        response = error_response(error, scope["path"])
         response.headers["WWW-Authenticate"] = "Bearer"
         await response(scope, receive, send)
 

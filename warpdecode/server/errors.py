@@ -2,6 +2,14 @@
 
 from typing import Any
 
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    503: "overloaded_error",
+}
+
 
 class ApiError(Exception):
     """An HTTP status with a message for the client. `param` names the field at fault."""
@@ -19,6 +27,12 @@ class ApiError(Exception):
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
+
+    def anthropic_body(self) -> dict[str, Any]:
+        """Anthropic's error body, which also keeps OpenAI's `param` and `code`."""
+        other = "api_error" if self.status >= 500 else "invalid_request_error"
+        kind = _ANTHROPIC_TYPES.get(self.status, other)
+        return {"type": "error", "error": self.body()["error"] | {"type": kind}}
 
 
 def invalid(param: str, problem: str) -> ApiError:

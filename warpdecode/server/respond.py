@@ -32,6 +32,12 @@ def json_response(value: Json, status: int = 200) -> Response:
     return Response(to_json(value), status, headers, media_type="application/json")
 
 
+def error_response(error: ApiError, path: str) -> Response:
+    """The error in the form of the API that `path` belongs to."""
+    body = error.anthropic_body() if "/v1/messages" in path else error.body()
+    return json_response(body, error.status)
+
+
 class GenerationResponse(Response):
     """On shutdown an open request runs on until uvicorn cancels it, and then ends in an error.
 
