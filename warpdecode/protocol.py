@@ -31,6 +31,17 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class ThinkingBudget:
+    """Once the reasoning has `max_tokens` tokens and is still open, the next one is `close_id`."""
+
+    max_tokens: int  # Neither marker counts.
+    # None if the prompt has opened the reasoning. Otherwise there is reasoning only if this is the
+    # first token of the output that is not whitespace.
+    open_id: int | None
+    close_id: int
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """One sequence to generate. The prompt and `max_tokens` together must fit the context."""
 
@@ -45,6 +56,7 @@ class Request:
     grammar: str | None = None  # For llguidance. The whole output must match it.
     cache_salt: str | None = None  # Only requests with the same salt share cached prefixes.
     prediction: list[int] = field(default_factory=list)  # A guess at the output. It changes none.
+    thinking_budget: ThinkingBudget | None = None
 
 
 class Logprobs(NamedTuple):
@@ -65,6 +77,7 @@ class TokenDelta(NamedTuple):
     error: str | None = None
     num_cached_tokens: int = 0  # In the first delta: prompt tokens found in the prefix cache.
     num_predicted_tokens: int = 0  # Further tokens of the prediction that the output has shown.
+    is_grammar_error: bool = False  # The error is the fault of the request's own grammar.
 
     @property
     def is_final(self) -> bool:

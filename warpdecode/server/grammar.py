@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from warpdecode.server.constraints import Constraint
 from warpdecode.server.conversation import Json, OutputSchema, ReplyFormat, Tool, ToolChoice
 from warpdecode.server.errors import invalid
 from warpdecode.server.schemas import branches, listed_values, properties, reference_depth
@@ -31,7 +32,7 @@ _VALUE_END = f"\n{PARAMETER_CLOSE}"
 
 
 def reply_grammar(
-    reply: ReplyFormat, choice: ToolChoice, output: OutputSchema | None, tokenizer: Tokenizer
+    reply: ReplyFormat, choice: ToolChoice, output: Constraint | None, tokenizer: Tokenizer
 ) -> str | None:
     """None if the reply is free. A schema that llguidance cannot compile gets a 400."""
     if choice.mode == "required":
@@ -41,6 +42,8 @@ def reply_grammar(
     lark, answers = _Lark(tokenizer), []
     if output:
         lark.param = output.param
+        if not isinstance(output, OutputSchema):
+            raise invalid(output.param, "this server does not support it; leave it out.")
         answers.append(lark.json(output.schema, is_strict=True))
         lark.compile(answers[0])
     if reply.syntax:  # Beside an output schema, the model may still call a tool instead.

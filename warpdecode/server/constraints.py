@@ -1,0 +1,112 @@
+"""The request fields with which vLLM, SGLang and llama.cpp constrain an answer."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from warpdecode.server.body import Fields, parse_json
+from warpdecode.server.conversation import Json, OutputSchema
+from warpdecode.server.errors import invalid
+from warpdecode.server.output_grammar import GrammarKind, OutputGrammar
+
+Constraint = OutputSchema | OutputGrammar
+
+
+def _parsed(schema: Any) -> Any:
+    try:
+        return parse_json(schema, is_finite=True) if isinstance(schema, str) else schema
+    except ValueError as error:
+        raise ValueError(f"is not valid JSON: {error}") from None
+
+
+_Schema = Annotated[Json, BeforeValidator(_parsed, Json | str)]
+_Text = Annotated[str, Field(min_length=1)]
+_Choices = Annotated[list[str], Field(min_length=1)]
+
+
+class _StructuredOutputs(Fields):
+    model_config = ConfigDict(extra="forbid")
+
+    json_schema: _Schema | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: _Text | None = None
+    choice: _Choices | None = None
+    grammar: _Text | None = None
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    disable_fallback: bool = False  # There is one backend, so it changes nothing.
+
+
+class ConstraintFields(Fields):
+    structured_outputs: _StructuredOutputs = _StructuredOutputs(json=None)
+    guided_json: _Schema | None = None
+    guided_regex: _Text | None = None
+    guided_choice: _Choices | None = None
+    guided_grammar: _Text | None = None
+    guided_whitespace_pattern: str | None = None
+    json_schema: _Schema | None = None
+    regex: _Text | None = None
+    ebnf: _Text | None = None
+    grammar: str = ""  # llama.cpp's clients send "" for none.
+    grammar_lazy: bool = False
+
+    def constraint(self, own: OutputSchema | None) -> Constraint | None:
+        """The one constraint that the request has, if any. `own` is from the API's own field."""
+        self._refuse_options()
+        given: list[Constraint] = [*filter(None, [own]), *self._given()]
+        if len(given) > 1:
+            raise _both(given[0].param, given[1].param)
+        whitespace = self._whitespace()
+        if given and isinstance(output := given[0], OutputSchema) and whitespace is not None:
+            return OutputGrammar("json", output.schema, output.param, whitespace)
+        return given[0] if given else None
+
+    def _given(self) -> list[Constraint]:
+        nested = self.structured_outputs
+        any_object = {"type": "object"} if nested.json_object else None
+        fields: list[tuple[GrammarKind, Any, str]] = [
+            ("json", nested.json_schema, "structured_outputs.json"),
+            ("json", any_object, "structured_outputs.json_object"),
+            ("regex", nested.regex, "structured_outputs.regex"),
+            ("choice", nested.choice, "structured_outputs.choice"),
+            ("grammar", nested.grammar, "structured_outputs.grammar"),
+            ("json", self.guided_json, "guided_json"),
+            ("regex", self.guided_regex, "guided_regex"),
+            ("choice", self.guided_choice, "guided_choice"),
+            ("grammar", self.guided_grammar, "guided_grammar"),
+            ("json", self.json_schema, "json_schema"),
+            ("regex", self.regex, "regex"),
+            ("grammar", self.ebnf, "ebnf"),
+            ("grammar", self.grammar or None, "grammar"),
+        ]
+        return [
+            OutputSchema(source, param) if kind == "json" else OutputGrammar(kind, source, param)
+            for kind, source, param in fields
+            if source is not None
+        ]
+
+    def _whitespace(self) -> str | None:
+        nested = self.structured_outputs
+        patterns = {
+            "structured_outputs.disable_any_whitespace": (
+                "" if nested.disable_any_whitespace else None
+            ),
+            "structured_outputs.whitespace_pattern": nested.whitespace_pattern,
+            "guided_whitespace_pattern": self.guided_whitespace_pattern,
+        }
+        given = [param for param, pattern in patterns.items() if pattern is not None]
+        if len(given) > 1:
+            raise _both(given[0], given[1])
+        return patterns[given[0]] if given else None
+
+    def _refuse_options(self) -> None:
+        if self.structured_outputs.disable_additional_properties:
+            problem = 'this server does not support it; use "additionalProperties": false.'
+            raise invalid("structured_outputs.disable_additional_properties", problem)
+        if self.grammar_lazy:
+            raise invalid("grammar_lazy", "this server does not support it; leave it out.")
+
+
+def _both(first: str, second: str) -> Exception:
+    return invalid(second, f"cannot be used together with {first}; leave one of them out.")
