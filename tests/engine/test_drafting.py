@@ -65,7 +65,8 @@ def play(outputs, predictions=(), prompt=(1, 2, 3)):
     """Return the speed-up over plain decode, and what the engine did."""
     runner, scheduler = ScriptedRunner(outputs), Scheduler(PagePool(4096), 128, 8192)
     info = EngineInfo(8192, VOCAB_SIZE, 65536, "", "")
-    engine = Engine(info, scheduler, runner, Grammars(None, 0), Speculator(costs(), 63, 128))
+    grammars = Grammars(CONFIGS / "no tokenizer", VOCAB_SIZE)
+    engine = Engine(info, scheduler, runner, grammars, Speculator(costs(), 63, 128))
     given = dict(enumerate(predictions))
     requests = [
         Request(str(i), list(prompt), len(output), prediction=given.get(i, []))

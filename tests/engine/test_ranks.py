@@ -34,7 +34,7 @@ from warpdecode.model import load
 from warpdecode.model.config import load_config
 from warpdecode.model.parallel import Rank
 from warpdecode.options import EngineOptions
-from warpdecode.protocol import Request, Sampling, StartupError
+from warpdecode.protocol import Request, Sampling, StartupError, ThinkingBudget
 from warpdecode.weights.quantize import quantize_into
 from warpdecode.weights.weight import FORMATS, Weight
 
@@ -162,6 +162,7 @@ def busy_day(options, links):
         Request("greedy", prompt, 30, GREEDY),
         Request("drawn", random_tokens(28), 30, drawn),
         constrained("grammar"),
+        Request("budget", prompt[:5], 9, GREEDY, thinking_budget=ThinkingBudget(4, None, 260)),
         Request("scored", random_tokens(30), 0, num_logprobs=0, score_prompt=True),
     )
     run(engine, Request("warm", prompt, 1, GREEDY))
@@ -174,6 +175,7 @@ def busy_day(options, links):
 def test_chunks_preemption_grammars_scores_and_the_prefix_cache_work_alike(on_ranks, qwen):
     sizes = {"max_total_tokens": 112, "max_num_batched_tokens": 16}
     (tokens, scores), (alone, expected) = (on_ranks(n, busy_day, qwen, **sizes)[0] for n in (2, 1))
+    assert tokens[3][4] == 260
     assert tokens == alone and scores == pytest.approx(expected, abs=1e-4)
 
 

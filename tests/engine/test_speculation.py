@@ -119,8 +119,7 @@ def test_drafts_keep_to_a_grammar(qwen, kind):
 
 
 def test_a_grammar_that_fails_after_a_draft_fails_where_plain_decode_does(qwen):
-    choices = " | ".join(f'"{i}" "x"' for i in range(3000))
-    request = constrained("a", f'start: /[a-z]{{12}}/ "-" ({choices})')
+    request = constrained("a", 'start: /[a-z]{12}/ /[-+]/ loop\nloop: loop "x"')
     [expected], engine = run(plain_engine(qwen), request), cpu_engine(qwen)
     [deltas] = run(engine, predicting(request, expected, "too long"))
     assert tokens_of(deltas) == tokens_of(expected) and engine.scheduler.num_accepted_tokens

@@ -24,6 +24,7 @@ class Sequence:
     slot: int = 0
     pages: list[int] = field(default_factory=list)
     ended: bool = False
+    is_paused: bool = False  # It waits for its grammar's mask, and is left out of steps.
     arrival: int = 0  # Smaller is older.
     was_preempted: bool = False
     keys: PageKeys | None = None  # None bypasses the prefix cache.
@@ -85,6 +86,8 @@ class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)  # Decode first.
     admissions: list[Admission] = field(default_factory=list)
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # (slot, index, page)
+    may_force: bool = False  # A row may have to close its reasoning, so the draw needs masks.
+    paused: set[Sequence] = field(default_factory=set)  # Their rows draw nothing, and run again.
 
     @property
     def has_drafts(self) -> bool:

@@ -49,7 +49,7 @@ class Runner:
             self.graphs = DecodeGraphs(self._decode, self.num_slots, self.max_rows_with_drafts)
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        """If a row has a grammar, the step stops at its logits and needs a call to `draw`."""
+        """If a row may be masked, the step stops at its logits and needs a call to `draw`."""
         if self.followers.pipes:
             rows = [(c.slot, c.positions, c.ids, c.draw, c.scored, c.drafts) for c in plan.chunks]
             self.followers.send((plan.new_pages, rows))
@@ -57,7 +57,7 @@ class Runner:
             self.sampler.admit(admission)
         step = PendingStep(plan)
         step.undrawn = self._run(plan.new_pages, plan.chunks, step.score)
-        if all(chunk.seq.request.grammar is None for chunk in step.drawing):
+        if not plan.may_force and all(chunk.seq.request.grammar is None for chunk in step.drawing):
             self.draw(step, {})
         return step
 

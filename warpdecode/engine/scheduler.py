@@ -76,7 +76,7 @@ class Scheduler:
         if self._may_admit and self.num_preemptions == num_preemptions:
             self._may_admit = False
             self._admit(plan)
-        if prefilling := [seq for seq in self.running if seq.num_planned < seq.prefill_length]:
+        if prefilling := [seq for seq in self.running if seq.num_to_prefill and not seq.is_paused]:
             self._plan_prefills(prefilling, plan)
         elif drafts:
             plan.chunks = [self._drafted(c, drafts.get(c.seq, ()), plan) for c in plan.chunks]
@@ -87,13 +87,24 @@ class Scheduler:
         deltas = (
             self._advance(chunk, result)
             for chunk, result in zip(plan.chunks, results, strict=True)
-            if not chunk.seq.ended
+            if not chunk.seq.ended and chunk.seq not in plan.paused
         )
         return [delta for delta in deltas if delta]
 
+    def pause(self, chunk: Chunk, plan: StepPlan) -> None:
+        """Take back the draw of a chunk in the newest plan. Its row runs again after the pause."""
+        seq = chunk.seq
+        seq.is_paused = True
+        plan.paused.add(seq)
+        self._release_unplanned(seq)
+        seq.num_planned -= 1
+        seq.length -= 1
+        if chunk.scored:  # Its scores go unread too.
+            seq.num_planned = seq.num_scored = chunk.scored.start
+
     def _plan_decodes(self, plan: StepPlan) -> None:
         for seq in self.running:  # Preemption shortens this list, but only from seq onwards.
-            if seq.num_planned < seq.prefill_length or seq.num_drawn >= seq.request.max_tokens:
+            if seq.is_paused or seq.num_to_prefill or seq.num_drawn >= seq.request.max_tokens:
                 continue
             if pages_for(seq.length) > len(seq.pages):
                 # The youngest has the least work to redo, and the oldest always gets to finish.
@@ -117,12 +128,15 @@ class Scheduler:
         seq = chunk.seq
         seq.num_planned += num_accepted
         seq.length += num_accepted
-        num_pages = pages_for(seq.num_planned)
-        self.pool.release(seq.pages[num_pages:])
-        del seq.pages[num_pages:]
+        self._release_unplanned(seq)
         self.num_drafts += 1
         self.num_draft_tokens += len(chunk.drafts)
         self.num_accepted_tokens += num_accepted
+
+    def _release_unplanned(self, seq: Sequence) -> None:
+        num_pages = pages_for(seq.num_planned)
+        self.pool.release(seq.pages[num_pages:])
+        del seq.pages[num_pages:]
 
     def _plan_prefills(self, prefilling: list[Sequence], plan: StepPlan) -> None:
         """Shortest first, but half is kept for the oldest, so that short ones cannot starve it."""
