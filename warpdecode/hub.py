@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from huggingface_hub import errors, snapshot_download
-
+from warpdecode.download import download, remove_partial_files, require_room
+from warpdecode.jsonfile import read_json
 from warpdecode.protocol import StartupError
 
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _TEXT_FILES = [
     "config.json",
     "hf_quant_config.json",
@@ -17,8 +18,8 @@ _TEXT_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    _INDEX,
 ]
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 
 def find_model(model: str, revision: str | None) -> tuple[Path, Callable[[], object] | None]:
@@ -35,8 +36,8 @@ def find_model(model: str, revision: str | None) -> tuple[Path, Callable[[], obj
         return path, None
     if path.exists():
         raise StartupError(f"{model} is a file. Give the folder that holds config.json.")
-    folder = _download(model, revision, _TEXT_FILES)
-    return folder, partial(_download, model, folder.name, _WEIGHT_FILES)  # The name is the commit.
+    folder = download(model, revision, _TEXT_FILES)
+    return folder, partial(_download_weights, model, folder)
 
 
 def _snapshot(cached: Path, revision: str | None) -> Path:
@@ -54,18 +55,24 @@ def _snapshot(cached: Path, revision: str | None) -> Path:
     return snapshots[commit]
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except errors.HFValidationError:
-        raise StartupError(f"{name} is neither a folder nor a Hugging Face name.") from None
-    except errors.RevisionNotFoundError:
-        raise StartupError(f"{name} has no revision {revision}.") from None
-    except errors.RepositoryNotFoundError:
-        raise StartupError(
-            f"{name} is not a folder, and Hugging Face has no such model that we may read. "
-            "For a private or gated one, set HF_TOKEN."
-        ) from None
-    except Exception as error:  # The library passes on those of its HTTP client and of the disk.
-        reason = " ".join(str(error).split())
-        raise StartupError(f"{name} is not a folder, and cannot be downloaded: {reason}") from None
+def _download_weights(name: str, folder: Path) -> None:
+    """With the weights in the cache, this needs no network."""
+    if (folder / _SINGLE).exists():
+        return
+    files = _shards(folder / _INDEX) if (folder / _INDEX).exists() else [_SINGLE]
+    if missing := [file for file in files if not (folder / file).exists()]:
+        commit = folder.name
+        require_room(name, commit, missing)
+        download(name, commit, missing)
+        remove_partial_files(name)  # Of a replica that was stopped while we took over its files.
+
+
+def _shards(index: Path) -> list[str]:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(v, str) for v in shards.values()):
+        raise StartupError(f"{index} needs a weight_map from tensor names to files.")
+    paths = sorted(map(PurePosixPath, set(shards.values())))
+    for path in paths:
+        if path.is_absolute() or ".." in path.parts or "\\" in str(path) or not path.parts:
+            raise StartupError(f"{index} names {str(path)!r}, which is no file in its folder.")
+    return [str(path) for path in paths]

@@ -70,7 +70,7 @@ class EngineProcess:
     def __exit__(self, *_: object) -> None:
         self._watchdog.cancel()
         for child in self._children:
-            child.kill()  # It holds nothing that needs saving.
+            child.kill()  # It has nothing to save. Whoever gave `fetch` cleans up after it.
         for receiver in self._receivers:
             receiver.join()
         self._sender.shutdown(cancel_futures=True)

@@ -1,0 +1,113 @@
+"""Downloads files into the Hugging Face cache: only if they fit, and leaving no partial ones."""
+
+import glob
+import os
+import shutil
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from huggingface_hub import constants, errors, snapshot_download
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
+from tqdm import tqdm
+
+from warpdecode.protocol import StartupError
+
+_PARTIAL = ".incomplete"  # The library writes `blobs/ETAG.RANDOM.incomplete`, and never resumes it.
+
+
+def download(name: str, revision: str | None, files: Sequence[str]) -> Path:
+    """Fetch those of `files` that the repository has, and return their snapshot's folder."""
+    patterns = [glob.escape(file) for file in files]
+    with _explaining_errors(name, revision), _exiting_cleanly_on_signals():
+        remove_partial_files(name)
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+
+
+def require_room(name: str, commit: str, files: Sequence[str]) -> None:
+    """Raise `StartupError` unless the repository has all of `files`, and the disk can hold them."""
+    patterns, folder = [glob.escape(file) for file in files], _cache_folder(name)
+    with _explaining_errors(name, commit):
+        # Measured first, so that a file that another replica finishes meanwhile counts only once.
+        free, begun = shutil.disk_usage(folder).free, _partial_bytes(name)
+        found = snapshot_download(name, revision=commit, allow_patterns=patterns, dry_run=True)
+    if absent := sorted(set(files) - {file.filename for file in found}):
+        raise StartupError(f"{name} has no file {absent[0]}. Weights must be safetensors files.")
+    needed = sum(file.file_size or 0 for file in found if file.will_download) - begun
+    if needed > free:
+        raise StartupError(
+            f"{name} needs {_size(needed)} more of disk, but {folder} has {_size(free)} free. "
+            "Make room, or move the cache with HF_HOME (in Docker, with `-v FOLDER:/cache`)."
+        )
+
+
+def remove_partial_files(name: str) -> None:
+    """Remove what killed downloads have left. A running one holds its file's lock."""
+    folder = _cache_folder(name)
+    for file in _partial_files(name):
+        etag = file.name.partition(".")[0]
+        lock = folder.parent / ".locks" / folder.name / f"{etag}.lock"
+        with suppress(OSError), WeakFileLock(lock, timeout=0.1):  # Held, or a read-only cache.
+            file.unlink()
+
+
+def _cache_folder(name: str) -> Path:
+    root = Path(constants.HF_HUB_CACHE).expanduser()
+    return root / repo_folder_name(repo_id=name, repo_type="model")
+
+
+def _partial_files(name: str) -> list[Path]:
+    return list(_cache_folder(name).glob(f"blobs/*{_PARTIAL}"))
+
+
+def _partial_bytes(name: str) -> int:
+    """The disk that other replicas' downloads of this model have taken so far."""
+    total = 0
+    for file in _partial_files(name):
+        with suppress(FileNotFoundError):
+            total += file.stat().st_blocks * 512
+    return total
+
+
+def _size(num_bytes: int) -> str:
+    return tqdm.format_sizeof(num_bytes, "B")
+
+
+@contextmanager
+def _exiting_cleanly_on_signals() -> Iterator[None]:
+    """The library's threads cannot be stopped, so remove their files and exit under them."""
+
+    def stop(number: int, _: object) -> None:
+        for file in psutil.Process().open_files():
+            if file.path.endswith(_PARTIAL):
+                Path(file.path).unlink(missing_ok=True)
+        os._exit(128 + number)
+
+    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _explaining_errors(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError:
+        raise StartupError(f"{name} is neither a folder nor a Hugging Face name.") from None
+    except errors.RevisionNotFoundError:
+        raise StartupError(f"{name} has no revision {revision}.") from None
+    except errors.RepositoryNotFoundError:
+        raise StartupError(
+            f"{name} is not a folder, and Hugging Face has no such model that we may read. "
+            "For a private or gated one, set HF_TOKEN."
+        ) from None
+    except Exception as error:  # The library passes on those of its HTTP client and of the disk.
+        cause = error.__cause__ if isinstance(error, errors.DryRunError) else None
+        reason = " ".join(str(cause or error).split())
+        raise StartupError(f"{name} is not a folder, and cannot be downloaded: {reason}") from None
