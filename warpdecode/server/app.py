@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from datetime import UTC, datetime
 
@@ -11,7 +12,7 @@ from starlette.exceptions import HTTPException
 from warpdecode.options import ServerOptions
 from warpdecode.protocol import EngineClient, EngineInfo
 from warpdecode.server import chat, completions, messages, responses, tokens
-from warpdecode.server.body import Fields, parse_body, read_body
+from warpdecode.server.body import MAX_BODY_BYTES, Fields, parse_body
 from warpdecode.server.checkpoint import ServedModel, load_served_model
 from warpdecode.server.conversation import Job, Json, Writer
 from warpdecode.server.errors import ApiError
@@ -23,12 +24,17 @@ from warpdecode.server.respond import (
     json_response,
     shutting_down,
 )
+from warpdecode.server.uploads import SMALL_BODY_BYTES, Uploads
 
 # A handler returns the reply itself, or what to generate and how to write it.
 Handler = Callable[[Json, ServedModel, EngineInfo], Json | tuple[Job, Writer]]
 
 Admit = Callable[[], AbstractContextManager[None]]
 Routes = dict[str, tuple[Handler, list[type[Fields]]]]
+
+# The largest body that each lane takes, and its threads. Parsing, rendering and tokenizing take
+# time and memory in proportion to a body, so it waits only for others of about its size.
+_LANES = {SMALL_BODY_BYTES: 8, 512 * 2**10: 4, MAX_BODY_BYTES: 2}
 
 _GENERATING_ROUTES: Routes = {
     "/v1/chat/completions": (chat.accept, [chat.ChatBody]),
@@ -52,12 +58,14 @@ def create_app(
     """
     model = load_served_model(options)
     created = datetime.now(UTC).replace(microsecond=0)
+    uploads = Uploads()
+    lanes = {size: ThreadPoolExecutor(num_threads) for size, num_threads in _LANES.items()}
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     for path, (handler, _) in _POST_ROUTES.items():
         admit = preparing if path in _GENERATING_ROUTES else nullcontext
-        app.post(path, summary=path)(_endpoint(handler, model, engine, admit))
+        app.post(path, summary=path)(_endpoint(handler, model, engine, admit, uploads, lanes))
 
     @app.get("/openapi.json", include_in_schema=False)
     def openapi() -> Response:
@@ -91,14 +99,22 @@ def _model_list(name: str, created: datetime, context: int) -> Json:
 
 
 def _endpoint(
-    handler: Handler, model: ServedModel, engine: EngineClient, admit: Admit
+    handler: Handler,
+    model: ServedModel,
+    engine: EngineClient,
+    admit: Admit,
+    uploads: Uploads,
+    lanes: dict[int, ThreadPoolExecutor],
 ) -> Callable[[Request], Awaitable[Response]]:
     async def post(request: Request) -> Response:
         info = _ready(engine)
         try:
-            raw = await read_body(request)
-            with admit():
-                result = await asyncio.to_thread(lambda: handler(parse_body(raw), model, info))
+            async with uploads.body(request) as raw:
+                lane = next(lane for size, lane in lanes.items() if len(raw) <= size)
+                with admit():
+                    result = await asyncio.get_running_loop().run_in_executor(
+                        lane, lambda: handler(parse_body(raw), model, info)
+                    )
         except asyncio.CancelledError:
             raise shutting_down() from None
         if isinstance(result, dict):

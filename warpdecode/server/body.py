@@ -8,9 +8,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any, TypeVar
 
-from fastapi import Request
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from starlette.requests import ClientDisconnect
 
 from warpdecode.server.conversation import Json
 from warpdecode.server.errors import ApiError, invalid
@@ -39,25 +37,6 @@ class Fields(BaseModel):
 
 
 FieldsT = TypeVar("FieldsT", bound=Fields)
-
-
-async def read_body(request: Request) -> bytearray:
-    length = request.headers.get("content-length", "")
-    if length.isdecimal() and int(length) > MAX_BODY_BYTES:
-        raise _too_large()
-    raw = bytearray()
-    try:
-        async for piece in request.stream():
-            raw += piece
-            if len(raw) > MAX_BODY_BYTES:
-                raise _too_large()
-    except ClientDisconnect:
-        raise ApiError("The request body was cut short.") from None
-    return raw
-
-
-def _too_large() -> ApiError:
-    return ApiError(f"The request body is larger than {MAX_BODY_BYTES // 2**20} MiB.", status=413)
 
 
 def parse_body(raw: bytearray) -> Json:

@@ -15,6 +15,7 @@ from warpdecode.server.generate import Generation
 KEEP_ALIVE_S = 10.0
 RETRY_AFTER_S = 3
 _FAREWELL_TIMEOUT_S = 1.0
+_STATUS_HEADERS = {408: {"Connection": "close"}, 503: {"Retry-After": str(RETRY_AFTER_S)}}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-store"),
@@ -28,7 +29,7 @@ def to_json(value: Json) -> str:
 
 
 def json_response(value: Json, status: int = 200) -> Response:
-    headers = {"Retry-After": str(RETRY_AFTER_S)} if status == 503 else None
+    headers = _STATUS_HEADERS.get(status)
     return Response(to_json(value), status, headers, media_type="application/json")
 
 

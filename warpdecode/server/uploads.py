@@ -1,0 +1,69 @@
+"""Receives request bodies, within limits on their size, their pace and their memory together."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+
+from warpdecode.server.body import MAX_BODY_BYTES
+from warpdecode.server.errors import ApiError
+
+MAX_PAUSE_S = 30.0
+MIN_BYTES_PER_S = 8 * 2**10
+MAX_HELD_BYTES = 512 * 2**20
+SMALL_BODY_BYTES = 64 * 2**10  # No more than its connection buffers anyway, so it always has room.
+
+
+class Uploads:
+    """Counts the bytes of all the bodies that are arriving, or are still to be tokenized."""
+
+    def __init__(self) -> None:
+        self._num_bytes = 0
+
+    @asynccontextmanager
+    async def body(self, request: Request) -> AsyncIterator[bytearray]:
+        """Yield the whole body, and free it on leaving, even if a traceback still refers to it."""
+        length = request.headers.get("content-length", "")
+        if length.isdecimal() and int(length) > MAX_BODY_BYTES:
+            raise _too_large()
+        raw = bytearray()
+        try:
+            await self._receive(request, raw)
+            yield raw
+        finally:
+            self._num_bytes -= len(raw)
+            raw.clear()
+
+    async def _receive(self, request: Request, raw: bytearray) -> None:
+        now_s = asyncio.get_running_loop().time
+        start_s = now_s()
+        try:
+            async with asyncio.timeout(MAX_PAUSE_S) as timeout:
+                async for piece in request.stream():
+                    self._append(raw, piece)
+                    due_s = start_s + len(raw) / MIN_BYTES_PER_S
+                    timeout.reschedule(min(now_s(), due_s) + MAX_PAUSE_S)
+        except ClientDisconnect:
+            raise ApiError("The request body was cut short.") from None
+        except TimeoutError:
+            message = (
+                f"The request body stopped arriving for {MAX_PAUSE_S:g} s, "
+                f"or came slower than {MIN_BYTES_PER_S // 2**10} KiB a second."
+            )
+            raise ApiError(message, status=408) from None
+
+    def _append(self, raw: bytearray, piece: bytes) -> None:
+        size = len(raw) + len(piece)
+        if size > MAX_BODY_BYTES:
+            raise _too_large()
+        if piece and size > SMALL_BODY_BYTES and self._num_bytes + len(piece) > MAX_HELD_BYTES:
+            message = f"Request bodies already fill their {MAX_HELD_BYTES // 2**20} MiB of memory."
+            raise ApiError(message, status=503, code="queue_full")
+        raw += piece
+        self._num_bytes += len(piece)
+
+
+def _too_large() -> ApiError:
+    return ApiError(f"The request body is larger than {MAX_BODY_BYTES // 2**20} MiB.", status=413)
