@@ -12,7 +12,7 @@ import pytest
 from tests.server import harness
 from tests.serving import read_metrics
 from warpdecode.options import ServerOptions
-from warpdecode.protocol import EngineStats, StartupError
+from warpdecode.protocol import EngineStats
 from warpdecode.serve import build_app
 from warpdecode.server import generate
 from warpdecode.server.app import create_app
@@ -43,7 +43,7 @@ def test_the_key_guards_every_route_but_health(folder):
     routes = create_app(ServerOptions(folder, "tiny"), Engine()).routes
     paths = {route.path for route in routes} - {"/health"}
     paths |= {"/metrics", "/absent", "/health/", "/healthz", "/health%2F..%2Fmetrics", "/v1/health"}
-    with served(folder, api_key=KEY) as (engine, http):
+    with served(folder, api_keys=(KEY,)) as (engine, http):
         assert http.get("/health").status_code == 200
         for path in paths:
             for method in ("GET", "POST", "OPTIONS"):
@@ -64,15 +64,24 @@ def test_the_key_is_taken_from_either_header_and_only_whole(folder):
     ]
     wrong = [{"Authorization": value} for value in (KEY, f"Basic {KEY}", "Bearer", "Bearer x")]
     wrong += [{"X-Api-Key": value} for value in ("", KEY[:-1], KEY + "x", KEY.upper(), b"\xff")]
-    with served(folder, api_key=KEY) as (_, http):
+    with served(folder, api_keys=(KEY,)) as (_, http):
         statuses = [http.get("/v1/models", headers=h).status_code for h in right + wrong]
     assert statuses == [200] * len(right) + [401] * len(wrong)
 
 
-@pytest.mark.parametrize("key", ["", " ", "secret\n", "secrét"])
-def test_a_key_that_no_client_could_send_stops_start_up(folder, key):
-    with pytest.raises(StartupError, match="must be printable ASCII, not empty"):
-        build_app(ServerOptions(folder, "tiny", api_key=key), Engine())
+def test_every_key_works_and_has_a_prefix_cache_of_its_own(folder):
+    def salt(key, **fields):
+        reply = http.post(COMPLETIONS, json={"prompt": "a"} | fields, headers={"x-api-key": key})
+        assert reply.status_code == 200
+        return engine.requests[-1].cache_salt
+
+    with served(folder, api_keys=("alice", "bob")) as (engine, http):
+        engine.script = [1] * 16
+        alices = [salt("alice"), salt("alice", cache_salt="x"), salt("alice", cache_salt="None")]
+        bobs = [salt("bob"), salt("bob", cache_salt="x"), salt("bob", cache_salt=alices[0])]
+        assert len({*alices, *bobs}) == 6
+        assert [salt("alice"), salt("bob", cache_salt="x")] == [alices[0], bobs[1]]
+        assert http.get("/v1/models", headers={"x-api-key": "alicebob"}).status_code == 401
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -180,7 +189,7 @@ def test_a_client_that_is_dropped_for_not_reading_counts_as_an_abort(folder, mon
 
 def test_each_request_logs_one_line_without_its_prompt_or_key(folder, caplog):
     caplog.set_level(logging.INFO, "warpdecode")
-    with served(folder, api_key=KEY) as (engine, http):
+    with served(folder, api_keys=(KEY,)) as (engine, http):
         engine.script = [1, 0.01, 2, 3]
         http.post(f"/{KEY}", headers={"x-api-key": "wrong-secret"})
         http.headers["x-api-key"] = KEY

@@ -20,8 +20,7 @@ from tests.checkpoints import CONFIGS, END_TOKEN, oracle
 from tests.server.harness import wait_until
 from tests.serving import COMMAND, launched, serving
 from warpdecode import cli
-from warpdecode.options import ServerOptions
-from warpdecode.serve import _allow_more_connections, _announce_port
+from warpdecode.serve import _allow_more_connections
 
 MESSAGES = [{"role": "user", "content": "héllo"}]
 ENDLESS = {"prompt": "a", "max_tokens": 10**6, "ignore_eos": True, "stream": True}
@@ -269,17 +268,6 @@ def test_a_life_from_a_hub_cache_folder_to_sigterm_in_mid_stream(
         assert own.log.count("finish=length prompt_tokens=34 cached_tokens=0") == 2
         assert "finish=abort" in own.log
         assert "secret" not in own.log and "Traceback" not in own.log
-
-
-@pytest.mark.parametrize(
-    ("host", "key", "warns"),
-    [("0.0.0.0", None, True), ("0.0.0.0", "k", False), ("127.0.0.1", None, False)],
-)
-def test_an_open_port_without_a_key_gets_a_warning(qwen, caplog, host, key, warns):
-    with socket.socket() as unlistening:
-        unlistening.bind((host, 0))
-        _announce_port(ServerOptions(qwen, "tiny", host=host, api_key=key), unlistening)
-    assert ("no API key" in caplog.text) == warns
 
 
 def test_a_low_limit_on_open_files_is_raised():

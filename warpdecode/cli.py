@@ -10,6 +10,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer import Argument, Option
 
+from warpdecode.access import choose_keys, parse_origins
 from warpdecode.bench import BenchError, BenchOptions, format_json, format_table, run_bench
 from warpdecode.logs import configure_logging
 from warpdecode.options import (
@@ -126,8 +127,14 @@ def serve(
     enable_auto_tool_choice: Annotated[
         bool, Option("--enable-auto-tool-choice", help="Accepted as in vLLM. Always on.")
     ] = False,
-    api_key: Annotated[
-        str | None, Option(envvar="WARPDECODE_API_KEY", help="Needed on every route but /health.")
+    api_key: Annotated[  # Typer would split a list's variable at its spaces.
+        list[str] | None, Option(help="May be repeated. By default, WARPDECODE_API_KEY.")
+    ] = None,
+    no_api_key: Annotated[
+        bool, Option("--no-api-key", help="Listen beyond loopback even without a key.")
+    ] = False,
+    allowed_origins: Annotated[
+        list[str] | None, Option(metavar="ORIGIN", help="A site that may call. May be repeated.")
     ] = None,
     max_queued_requests: Annotated[
         int, _count("Sequences that may wait. More get a 503.")
@@ -137,14 +144,15 @@ def serve(
     ] = ServerOptions.shutdown_timeout_s,
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
+    from warpdecode.download import remove_partial_files
     from warpdecode.hub import find_model
     from warpdecode.model.config import load_config, require_divisible
     from warpdecode.serve import run_server
 
     if not 0 < gpu_memory_utilization <= 1:
         raise typer.BadParameter("--gpu-memory-utilization must be above 0 and at most 1.")
-    if api_key is None and "WARPDECODE_API_KEY" in os.environ:  # Typer drops an empty one.
-        raise StartupError("WARPDECODE_API_KEY is empty. To serve without a key, unset it.")
+    keys = choose_keys(api_key or [], os.environ.get("WARPDECODE_API_KEY"), no_api_key, host)
+    origins = parse_origins(allowed_origins or [])
     overrides = _json_object(hf_overrides)
     if model.lower().endswith(".gguf"):
         load_config(Path(model))  # Refuses it by name.
@@ -179,11 +187,16 @@ def serve(
         chat_template=chat_template,
         tool_call_parser=tool_call_parser,
         reasoning_parser=reasoning_parser,
-        api_key=api_key,
+        api_keys=keys,
+        no_api_key=no_api_key,
+        allowed_origins=origins,
         max_queued_requests=max_queued_requests,
         shutdown_timeout_s=shutdown_timeout,
     )
-    if failure := asyncio.run(run_server(options, engine_options, fetch)):
+    failure = asyncio.run(run_server(options, engine_options, fetch))
+    if fetch:
+        remove_partial_files(model)  # The engine is killed, even in the middle of its download.
+    if failure:
         _fail(failure)
 
 

@@ -48,6 +48,8 @@ class ServerOptions:
     chat_template: Path | None = None
     tool_call_parser: str | None = None  # None goes by the template, for this and the next.
     reasoning_parser: str | None = None
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    no_api_key: bool = False  # The server is meant to be reached from elsewhere without a key.
+    allowed_origins: tuple[str, ...] = ()  # Besides local pages and editors' web views.
     max_queued_requests: int = 2048
     shutdown_timeout_s: int = 8  # Within the 10 s that `docker stop` allows.

@@ -1,7 +1,6 @@
 """Runs the HTTP server beside the engine process, until a signal or a failure ends both."""
 
 import asyncio
-import ipaddress
 import logging
 import resource
 import signal
@@ -12,14 +11,17 @@ from contextlib import suppress
 import uvicorn
 from starlette.types import ASGIApp
 
+from warpdecode.access import address_family
 from warpdecode.engine.process import EngineProcess
 from warpdecode.options import EngineOptions, ServerOptions
 from warpdecode.protocol import ReportingEngine, StartupError
 from warpdecode.server.allocator import limit_kept_memory
 from warpdecode.server.app import create_app
 from warpdecode.server.auth import KeyGuard
+from warpdecode.server.connection import Connection
 from warpdecode.server.metrics import Metrics
 from warpdecode.server.monitor import Monitor
+from warpdecode.server.origins import OriginGuard, with_cors
 
 logger = logging.getLogger(__name__)
 # Longer than clients keep an idle connection, so that none is closed just as it is reused.
@@ -36,6 +38,7 @@ async def run_server(
         engine = EngineProcess(engine_options, fetch)
         config = uvicorn.Config(
             build_app(options, engine),
+            http=Connection,
             ws="none",
             log_config=None,
             access_log=False,
@@ -45,11 +48,10 @@ async def run_server(
         server = uvicorn.Server(config)
         for number in (signal.SIGINT, signal.SIGTERM):  # Uvicorn raises them again after draining.
             signal.signal(number, server.handle_exit)
-        _announce_port(options, listener)
+        url = _url(options, listener)
+        logger.info("Listening at %s, with 503 until the model is loaded.", url)
         with engine:
-            announcer = asyncio.create_task(
-                _announce_ready(engine, options, _url(options, listener))
-            )
+            announcer = asyncio.create_task(_announce_ready(engine, options, url))
             watcher = asyncio.create_task(_stop_on_failure(engine, server))
             await server.serve([listener])
             announcer.cancel()
@@ -58,12 +60,14 @@ async def run_server(
 
 
 def build_app(options: ServerOptions, engine: ReportingEngine) -> ASGIApp:
-    """The API with its metrics, inside the key's guard, inside the request log."""
+    """The API with its metrics, inside its guard and CORS, inside the request log."""
     metrics = Metrics(options.served_model_name, lambda: engine.stats)
     monitor = Monitor(engine, metrics, options.max_queued_requests)
     app = create_app(options, monitor, monitor.preparing)
     app.add_api_route("/metrics", metrics.scrape)
-    return monitor.watch(app if options.api_key is None else KeyGuard(app, options.api_key))
+    if options.api_keys:  # CORS goes outside: a preflight has no key, and a page must see its 401.
+        return monitor.watch(with_cors(KeyGuard(app, options.api_keys), options.allowed_origins))
+    return monitor.watch(OriginGuard(with_cors(app, options.allowed_origins), options))
 
 
 def _allow_more_connections() -> None:
@@ -75,9 +79,8 @@ def _allow_more_connections() -> None:
 
 def _listen(host: str, port: int) -> socket.socket:
     """Bind before the model loads, so that a port in use is found at once."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=address_family(host))
     except OSError as error:
         raise StartupError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
@@ -87,15 +90,6 @@ def _listen(host: str, port: int) -> socket.socket:
 def _url(options: ServerOptions, listener: socket.socket) -> str:
     host = f"[{options.host}]" if ":" in options.host else options.host
     return f"http://{host}:{listener.getsockname()[1]}"
-
-
-def _announce_port(options: ServerOptions, listener: socket.socket) -> None:
-    logger.info("Listening at %s, with 503 until the model is loaded.", _url(options, listener))
-    if options.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-        logger.warning(
-            "There is no API key, so anyone who can reach this port can use the model. "
-            "Set --api-key or WARPDECODE_API_KEY."
-        )
 
 
 async def _announce_ready(engine: EngineProcess, options: ServerOptions, url: str) -> None:

@@ -7,11 +7,12 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warpdecode.protocol import EngineInfo, ReportingEngine, Request, TokenDelta
+from warpdecode.server.auth import KEY_INDEX
 from warpdecode.server.errors import ApiError
 from warpdecode.server.metrics import Metrics
 
@@ -35,6 +36,7 @@ class _Progress:
 class _Exchange:
     """One HTTP request and its response."""
 
+    scope: Scope
     id: str = field(default_factory=lambda: f"req_{uuid.uuid4().hex}")
     start_s: float = field(default_factory=time.monotonic)
     sequences: list[_Progress] = field(default_factory=list)
@@ -64,6 +66,9 @@ class Monitor:
         """Raises `ApiError` if the queue is full."""
         exchange, progress = self._exchange.get(), _Progress(len(request.prompt))
         self._require_room(len(self._open), len(exchange.sequences))
+        if (key := exchange.scope.get(KEY_INDEX)) is not None:
+            # A cache hit would tell the holder of one key what the holder of another has sent.
+            request = replace(request, cache_salt=f"key {key}, salt {request.cache_salt!r}")
 
         def record_and_deliver(delta: TokenDelta) -> None:
             self._record(delta, progress, exchange)
@@ -127,7 +132,7 @@ class Monitor:
         metrics.generation_tokens.inc(len(delta.token_ids))
 
     async def _follow(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = _Exchange()
+        exchange = _Exchange(scope)
 
         async def receive_and_note() -> Message:
             message = await receive()
@@ -149,11 +154,11 @@ class Monitor:
             self._exchange.reset(token)
             task = asyncio.current_task()  # Shutdown cancels it, and the app still ends its reply.
             exchange.was_cut |= not exchange.is_complete or bool(task and task.cancelling())
-            if scope["path"] not in _PROBES or exchange.status == 401:
-                self._finish(exchange, scope)
+            if scope["path"] not in _PROBES or exchange.status in (401, 403):
+                self._finish(exchange)
 
-    def _finish(self, exchange: _Exchange, scope: Scope) -> None:
-        metrics, sequences = self._metrics, exchange.sequences
+    def _finish(self, exchange: _Exchange) -> None:
+        metrics, sequences, scope = self._metrics, exchange.sequences, exchange.scope
         has_failed = exchange.status != 200 or any(seq.reason == "error" for seq in sequences)
         for seq in sequences:
             # In a reply that went well, only a stop string makes the server end a sequence.
