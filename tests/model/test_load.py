@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.checkpoints import CONFIGS, change_tensors, write_tiny
 from tests.driving import GREEDY, cpu_engine, random_tokens, run, tokens_of
@@ -89,3 +90,41 @@ def test_dummy_weights_spread_tokens_over_the_experts(monkeypatch):
     uniform = 128 * (1 - (1 - 8 / 128) ** 8)
     assert sum(woken[-48:]) / 48 == pytest.approx(uniform, rel=0.05)
     assert len(set(outputs)) > 40
+
+
+@pytest.mark.parametrize("junk", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize(
+    "name", [EXPERT, "model.embed_tokens.weight", "model.layers.0.self_attn.k_norm.weight"]
+)
+def test_a_value_that_is_not_finite_stops_start_up_by_name(copy, name, junk):
+    tensor = load_file(copy / "model.safetensors", backend="pread")[name]
+    tensor.view(-1)[-2] = junk
+    change_tensors(copy, {name: tensor})
+    with pytest.raises(StartupError, match=rf"{name} holds NaN or infinity, in .*model\.safet"):
+        cpu_engine(copy)
+
+
+def test_a_value_too_large_for_the_dtype_stops_start_up(copy):
+    change_tensors(copy, {"model.norm.weight": torch.full((64,), torch.finfo().max)})
+    with pytest.raises(StartupError, match=r"model\.norm\.weight overflows torch\.bfloat16"):
+        cpu_engine(copy, dtype="bfloat16")
+
+
+def test_a_shard_whose_second_half_is_nan_is_named(tmp_path):
+    write_tiny(tmp_path, "qwen3_moe", {"max_shard_size": "100KB"})
+    shard = next(tmp_path.glob("model-00002-*"))
+    data = shard.read_bytes()
+    shard.write_bytes(data[: len(data) // 2].ljust(len(data), b"\xff"))
+    with pytest.raises(StartupError, match=f"holds NaN or infinity, in .*{shard.name}"):
+        cpu_engine(tmp_path)
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp8", "nvfp4", "mxfp4"])
+def test_quantising_hides_no_nan_or_infinity(tmp_path, format):
+    write_tiny(tmp_path, "qwen3_moe", moe_intermediate_size=32)
+    for junk in (torch.nan, torch.inf, -torch.inf):
+        tensor = torch.ones(32, 64)
+        tensor[17, 40] = junk
+        change_tensors(tmp_path, {EXPERT: tensor})
+        with pytest.raises(StartupError, match=f"{EXPERT} holds NaN or infinity"):
+            cpu_engine(tmp_path, quantization=format)

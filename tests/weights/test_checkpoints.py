@@ -186,6 +186,36 @@ def test_a_wrong_scale_stops_start_up_by_name(tmp_path, name, changes, message):
         cpu_engine(folder)
 
 
+@pytest.mark.parametrize(
+    ("name", "suffix", "junk"),
+    [
+        ("qwen-fp8-block", "weight", 0x7F),
+        ("ct-mxfp8", "weight", 0xFF),
+        ("qwen-fp8-block", "weight_scale_inv", torch.inf),
+        ("ct-fp8-channel", "weight_scale", torch.nan),
+        ("ct-mxfp4", "weight_scale", 0xFF),
+        ("modelopt-nvfp4", "weight_scale", 0x7F),
+        ("modelopt-nvfp4", "weight_scale_2", torch.nan),
+        ("ct-nvfp4", "weight_global_scale", torch.inf),
+    ],
+)
+def test_a_code_or_scale_that_is_not_finite_stops_start_up_by_name(tmp_path, name, suffix, junk):
+    folder, tensors = copy_of(name, tmp_path)
+    tensor = tensors[f"{GATE}.{suffix}"].clone()
+    (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).view(-1)[-1] = junk
+    change_tensors(folder, {f"{GATE}.{suffix}": tensor})
+    with pytest.raises(StartupError, match=rf"{GATE}\.{suffix} .*, in .*model\.safetensors"):
+        cpu_engine(folder)
+
+
+@pytest.mark.parametrize("junk", [torch.nan, torch.inf, -torch.inf])
+def test_a_cache_scale_that_is_not_finite_stops_start_up_by_name(tmp_path, junk):
+    folder, _ = copy_of("modelopt-nvfp4", tmp_path)
+    change_tensors(folder, {f"{LAYER}.self_attn.v_scale": torch.tensor([0.02, junk])})
+    with pytest.raises(StartupError, match=r"v_scale holds NaN or infinity, in .*model\.safet"):
+        cpu_engine(folder)
+
+
 def compressed(**weights):
     group = {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"} | weights}
     return {"quant_method": "compressed-tensors", "config_groups": {"any": group}}

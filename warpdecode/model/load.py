@@ -1,6 +1,5 @@
 """Allocates a rank's weights, and fills them from a checkpoint or at random."""
 
-import math
 from collections.abc import Mapping
 from functools import partial
 
@@ -16,6 +15,7 @@ from warpdecode.model.transformer import Weights
 from warpdecode.protocol import StartupError
 from warpdecode.weights import layouts
 from warpdecode.weights.checkpoint import Checkpoint, Entry
+from warpdecode.weights.finite import is_finite
 from warpdecode.weights.layouts import Fill, LayoutError
 from warpdecode.weights.quantize import fill_random, quantize_into
 from warpdecode.weights.weight import FORMATS, PLAIN, Format, Weight
@@ -96,11 +96,29 @@ def load_weights(
     progress = partial(tqdm, desc="Loading weights", unit="B", unit_scale=True)
     with progress(total=checkpoint.num_bytes, disable=rank.index > 0) as bar:
         for name, tensor in checkpoint.tensors(mapped=rank.size > 1):
-            if name in source.fills:
-                source.fills[name](tensor)
+            try:
+                if name in source.fills:
+                    source.fills[name](tensor)
+            except LayoutError as error:
+                file = checkpoint.entries[name].file
+                raise StartupError(f"The checkpoint's tensor {error}, in {file}.") from None
             bar.update(tensor.nbytes)
         bar.update(checkpoint.num_bytes - bar.n)  # The headers.
+    # Testing the fused weights where they lie is far quicker than testing each tensor as it comes.
+    for tensors, names in source.origins:
+        if not all(map(is_finite, tensors)):
+            culprits = (name for name in names if not is_finite(checkpoint.read(name)))
+            if name := next(culprits, None):
+                raise _not_finite(checkpoint, name)
+            raise StartupError(f"The weight that starts with tensor {names[0]} overflows {dtype}.")
     return weights
+
+
+def _not_finite(checkpoint: Checkpoint, name: str) -> StartupError:
+    return StartupError(
+        f"The checkpoint's tensor {name} holds NaN or infinity, in "
+        f"{checkpoint.entries[name].file}. Download or convert that file again."
+    )
 
 
 def _assemble(
@@ -195,12 +213,15 @@ class _Stored(_Allocator):
         self._checkpoint, self._entries, self._target = checkpoint, checkpoint.entries, target
         self._fp8_blocks = config.quantization.fp8_blocks
         self.fills: dict[str, Fill] = {}
+        # What must be finite once filled, and the checkpoint's tensors that it comes from.
+        self.origins: list[tuple[list[Tensor], list[str]]] = []
 
     def plain(self, name: str, *shape: int) -> Tensor:
         layouts.find(self._entries, [name], layouts.FLOAT_TYPES)
         layouts.require_shape(self._entries, name, shape)
         tensor = self._empty(shape)
         self.fills[name] = tensor.copy_
+        self.origins.append(([tensor], [name]))
         return tensor
 
     def matrices(self, parts: list[Part], matrix_rows: int, precise: bool = False) -> list[Weight]:
@@ -222,6 +243,8 @@ class _Stored(_Allocator):
             else:
                 self.fills[layout.data] = partial(_quantize, rows, part.window, format, matrix_rows)
             start += part.num_rows
+        floats = weight.tensors[1:] if format.bits == 4 else weight.tensors
+        self.origins.append((floats, [name for layout in found for name in layout.float_names]))
         return [weight]
 
     def kv_scales(self, attention: str) -> KvScales:
@@ -231,9 +254,11 @@ class _Stored(_Allocator):
         for name in (f"{attention}.{kind}_scale", f"{attention}.{kind}_proj.{kind}_scale"):
             if name in self._entries:
                 self.fills[name] = lambda _: None
+                if not is_finite(scales := self._checkpoint.read(name).float()):
+                    raise _not_finite(self._checkpoint, name)
                 # Where each head has a scale, the largest is the one that clips none.
-                scale = float(self._checkpoint.read(name).float().max())
-                return scale if 0 < scale < math.inf else 1.0  # It was left uncalibrated.
+                scale = float(scales.max())
+                return scale if scale > 0 else 1.0  # It was left uncalibrated.
         return 1.0
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from warpdecode.protocol import StartupError
 from warpdecode.weights.checkpoint import Entry
+from warpdecode.weights.finite import is_finite
 from warpdecode.weights.weight import FORMATS, PLAIN, Format, Weight
 from warpdecode.weights.window import Window
 
@@ -35,6 +35,12 @@ class Layout:
     scales: str | None = None
     row_scales: str | None = None
 
+    @property
+    def float_names(self) -> list[str]:
+        """The tensors that can hold a NaN, which FP4 values cannot."""
+        names = [None if self.format.bits == 4 else self.data, self.scales, self.row_scales]
+        return [name for name in names if name]
+
     def fills(self, weight: Weight, window: Window) -> dict[str, Fill]:
         """For each tensor, a function that copies its window into `weight`."""
         fills: dict[str, Fill] = {self.data: lambda t: window.copy_data(weight, t)}
@@ -56,8 +62,8 @@ class Layout:
         values = stored.float().reshape(-1, 1)
         if self.row_scales.endswith("_global_scale"):  # compressed-tensors stores a divisor.
             values = 1 / values
-        if not values.isfinite().all():
-            raise StartupError(f"The checkpoint's tensor {self.row_scales} is no usable scale.")
+        if not (is_finite(stored) and is_finite(values)):
+            raise LayoutError(f"{self.row_scales} is no usable scale")
         rows_for_each = math.prod(self.shape[:-1]) // len(values)
         window.copy_row_scales(weight, values.expand(-1, rows_for_each).flatten())
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from warpdecode.weights.finite import E8M0_NAN
 from warpdecode.weights.weight import E2M1_MAGNITUDES, E4M3, Weight, spread_scales
 
 _LARGEST = {8: 448.0, 4: 6.0}
@@ -51,7 +52,7 @@ def _quantize(weight: Weight, values: Tensor, matrix_rows: int) -> None:
     if weight.scales is not None:
         wanted = _peaks(values, format.block_rows, format.block_columns) / largest
         if format.scale_dtype == torch.uint8:  # Rounded up, so that no value is clipped.
-            wanted = wanted.log2().ceil() + 127
+            wanted = (wanted.log2().ceil() + 127).nan_to_num(E8M0_NAN, posinf=E8M0_NAN)
         elif format.scale_dtype == E4M3:
             wanted = wanted.clamp(2.0**-9, _LARGEST[8])
         weight.scales.copy_(wanted)
