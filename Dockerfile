@@ -1,5 +1,5 @@
 # Torch's wheels carry the CUDA libraries, and NVIDIA's container runtime brings the driver.
-ARG BASE=debian:bookworm-slim
+ARG BASE=debian:trixie-slim
 FROM ${BASE}
 
 # Triton compiles a small C launcher at run time, hence gcc and the headers.

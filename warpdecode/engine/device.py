@@ -1,5 +1,6 @@
 """Chooses the device, the dtype and the kernels, and says plainly why a choice cannot work."""
 
+import ctypes
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -17,6 +18,11 @@ from warpdecode.protocol import StartupError
 if TYPE_CHECKING:
     from warpdecode.kernels.triton_ops import TritonKernels
 
+# From the first version up to the second, cuBLAS can give wrong results beside another kernel that
+# uses tensor memory, as ours do (NVIDIA's bug 5807900). The gaps are its patch releases.
+_FAULTY_CUBLAS = (((12, 8, 0), (12, 9, 2)), ((13, 0, 0), (13, 1, 1)), ((13, 2, 0), (13, 3, 0)))
+_TENSOR_MEMORY_GENERATIONS = (10, 11)
+
 
 def choose_device(wanted: Device) -> torch.device:
     if wanted == "cpu":
@@ -26,9 +32,14 @@ def choose_device(wanted: Device) -> torch.device:
         if torch.cuda.is_available():
             return torch.device("cuda", torch.cuda.current_device())
     if problems := [str(warning.message) for warning in caught if "CUDA" in str(warning.message)]:
+        fix = "Install NVIDIA driver 580 or later, which PyTorch's default build needs"
+        if "Error 802" in problems[0]:  # "System not yet initialized", on a node with NVSwitches.
+            fix = (
+                "Start NVIDIA Fabric Manager on the host, in the driver's version "
+                "(`systemctl start nvidia-fabricmanager`)"
+            )
         raise StartupError(
-            f"The GPU cannot be used. Install NVIDIA driver 580 or later, which PyTorch's default "
-            f"build needs, or pass --device cpu. PyTorch reports: {problems[0]}"
+            f"The GPU cannot be used. {fix}, or pass --device cpu. PyTorch reports: {problems[0]}"
         )
     if wanted == "cuda":
         raise StartupError(
@@ -54,9 +65,30 @@ def reads_fp8(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 9)
 
 
+def cublas_version() -> tuple[int, int, int]:
+    """Of the library that torch has loaded, which need not be the one that pip installed."""
+    assert torch.version.cuda
+    library = ctypes.CDLL(f"libcublasLt.so.{torch.version.cuda.partition('.')[0]}")
+    number = library.cublasLtGetVersion()
+    return number // 10000, number // 100 % 100, number % 100
+
+
+def _require_sound_cublas(device: torch.device) -> None:
+    if torch.cuda.get_device_capability(device)[0] not in _TENSOR_MEMORY_GENERATIONS:
+        return
+    version = cublas_version()
+    if any(first <= version < fixed for first, fixed in _FAULTY_CUBLAS):
+        raise StartupError(
+            f"PyTorch has loaded cuBLAS {'.'.join(map(str, version))}, which can give wrong "
+            f"results on the {describe(device)}. Run `pip install torch==2.14.1`, which brings "
+            "cuBLAS 13.1.1, and keep any other cuBLAS out of LD_LIBRARY_PATH."
+        )
+
+
 def gpu_kernels(device: torch.device, moe_kernel: MoeKernel = "warp") -> "TritonKernels":
     if torch.cuda.get_device_capability(device) < (8, 0):
         raise StartupError(f"{describe(device)} has no BF16 tensor cores. Pass --device cpu.")
+    _require_sound_cublas(device)
     try:
         import triton
 

@@ -35,7 +35,7 @@ def own_device(device: torch.device, rank: Rank) -> torch.device:
     if (num_bytes := shutil.disk_usage("/dev/shm").total) < _SHARED_MEMORY_BYTES:
         raise StartupError(
             f"Several GPUs need 1 GiB of shared memory, and /dev/shm has {num_bytes >> 20} MiB. "
-            "Add --shm-size 1g to `docker run`."
+            "Add --shm-size 1g --ulimit memlock=-1 to `docker run`."
         )
     torch.cuda.set_device(rank.index)
     return torch.device("cuda", rank.index)
@@ -50,14 +50,23 @@ def join_group(device: torch.device, rank: Rank, links: Links) -> None:
     os.environ["NCCL_NET"] = "Socket"  # Keeps it off InfiniBand. NVLink and PCIe carry the data.
     os.environ["NCCL_RAS_ENABLE"] = "0"  # That service wants a fixed port.
     is_gpu = device.type == "cuda"
-    dist.init_process_group(
-        "nccl" if is_gpu else "gloo",
-        store=_store(links),
-        rank=rank.index,
-        world_size=rank.size,
-        timeout=_TIMEOUT,
-        device_id=device if is_gpu else None,
-    )
+    try:
+        dist.init_process_group(
+            "nccl" if is_gpu else "gloo",
+            store=_store(links),
+            rank=rank.index,
+            world_size=rank.size,
+            timeout=_TIMEOUT,
+            device_id=device if is_gpu else None,
+        )
+    except dist.DistBackendError as error:
+        if "NVLS" not in str(error):
+            raise
+        raise StartupError(
+            "NCCL cannot use the NVSwitches' multicast (NVLS). Restart NVIDIA Fabric Manager on "
+            "the host, or set NCCL_NVLS_ENABLE=0 to sum over plain NVLink. "
+            f"It reports: {' '.join(str(error).split())}"
+        ) from None
 
 
 def _store(links: Links) -> TCPStore:

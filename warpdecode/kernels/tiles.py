@@ -151,8 +151,16 @@ def projection(
         return Tile(form="cublas")
     is_aligned = num_rows % 16 == width % 8 == 0
     if format.bits < 16 and num_tokens > 128 and is_aligned and has_bulk(generation):
-        return _bulk(num_tokens, num_rows, width, format, num_sms)
-    return _matmul(num_tokens, num_rows, width, format, num_sms)
+        return _bulk(num_tokens, num_rows, width, format, generation, num_sms)
+    tile = _matmul(num_tokens, num_rows, width, format, num_sms)
+    if tile.splits > 1 and tile.tokens == 128 and _spills_sooner(format, generation):
+        return replace(tile, registers=255)
+    return tile
+
+
+def _spills_sooner(format: Format, generation: int) -> bool:
+    """On Blackwell, a sum leaves tensor memory for the registers to take each block's scale."""
+    return generation >= 10 and format.scale_dtype == torch.float32
 
 
 def has_bulk(generation: int) -> bool:
@@ -160,12 +168,14 @@ def has_bulk(generation: int) -> bool:
     return generation in (9, 10)
 
 
-def _bulk(num_tokens: int, num_rows: int, width: int, format: Format, num_sms: int) -> Tile:
+def _bulk(
+    num_tokens: int, num_rows: int, width: int, format: Format, generation: int, num_sms: int
+) -> Tile:
     tile = replace(wide(format), form="bulk")
     # Two programs fit on an SM. FP8 is cheap to decode, so where wide tiles would leave much of a
     # round idle, it shares the work among more programs.
     load = _programs(tile, num_tokens, num_rows) / num_sms
-    if format.bits == 8 and (load <= 1 or 2 < load < 3):
+    if format.bits == 8 and (load <= 1 or 2 < load < 3 or _spills_sooner(format, generation)):
         tile = replace(tile, depth=in_one_block(128, format), tokens=128)
     return _split(tile, width, min(2 * num_sms // _programs(tile, num_tokens, num_rows), 4))
 
