@@ -13,7 +13,8 @@ from warpdecode.engine.device import (
     reads_fp8,
 )
 from warpdecode.engine.memory import gib
-from warpdecode.kernels.check import SHAPES, STEPS, TOLERANCE, Result, Rig, Shape, Step, row_error
+from warpdecode.kernels.check import SHAPES, STEPS, TOLERANCE, Result, Rig, row_error
+from warpdecode.kernels.check_inputs import Shape, Step
 from warpdecode.protocol import StartupError
 from warpdecode.weights.weight import FORMATS, PLAIN, Format
 

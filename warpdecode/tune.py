@@ -15,7 +15,8 @@ from warpdecode.engine.device import (
     explaining_triton_errors,
 )
 from warpdecode.engine.trial import Trial, graph_microseconds
-from warpdecode.kernels.check import Rig, Shape, Step
+from warpdecode.kernels.check import Rig
+from warpdecode.kernels.check_inputs import Shape, Step
 from warpdecode.kernels.ops import Kernels
 from warpdecode.kernels.precompile import compiling
 from warpdecode.kernels.tiles import Form, Tile, tile_name

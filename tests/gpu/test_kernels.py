@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from warpdecode.kernels.check import SHAPES, Rig, Step
+from warpdecode.kernels.check import SHAPES, Rig
+from warpdecode.kernels.check_inputs import Step
 from warpdecode.kernels.ops import Cache, Rope
 from warpdecode.selftest import check_shape
 from warpdecode.weights.weight import FORMATS

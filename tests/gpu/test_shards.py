@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from warpdecode.kernels.check import SHAPES, TOLERANCE, Rig, Step, row_error
+from warpdecode.kernels.check import SHAPES, TOLERANCE, Rig, row_error
+from warpdecode.kernels.check_inputs import Step
 from warpdecode.kernels.ops import Cache, Experts, Rope
 from warpdecode.kernels.precompile import compiling
 from warpdecode.kernels.reference import ReferenceKernels

@@ -16,7 +16,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from warpdecode.kernels import dequant
-from warpdecode.kernels.check import SHAPES, STEPS, Rig, Step
+from warpdecode.kernels.check import SHAPES, STEPS, Rig
+from warpdecode.kernels.check_inputs import Step
 from warpdecode.kernels.draws import Draws, DrawState
 from warpdecode.kernels.launch import Launcher
 from warpdecode.kernels.ops import Batch, Cache, Rope
@@ -92,7 +93,8 @@ def main(arch, cases):
 
     features = {"pdl": arch >= 90, "native_fp4": arch >= 100}
     kernels = TritonKernels(Launcher(*CARDS[arch], arch // 10, **features, run=compile_only))
-    with torch.device("meta"), mock.patch.object(torch, "addmm"):  # cuBLAS has no meta twin.
+    # cuBLAS has no meta twin.
+    with torch.device("meta"), mock.patch.object(torch, "addmm", lambda *args, **named: None):
         for name, format, *few in (case.split(":") for case in cases):
             shape = next(shape for shape in SHAPES if name in shape.name)
             rig = Rig(shape, torch.device("meta"), FORMATS[format])

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from warpdecode.kernels import long_attention
-from warpdecode.kernels.check import TOLERANCE, Rig, Shape, Step, row_error
+from warpdecode.kernels.check import TOLERANCE, Rig, row_error
+from warpdecode.kernels.check_inputs import Shape, Step
 from warpdecode.kernels.reference import ReferenceKernels
 
 SHAPE = Shape("long", 64, 2, 1, 64, num_experts=2, top_k=1, expert_width=16, vocab_size=16)

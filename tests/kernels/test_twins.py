@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from warpdecode.kernels import attention
-from warpdecode.kernels.check import TOLERANCE, Rig, Shape, Step, row_error
+from warpdecode.kernels.check import TOLERANCE, Rig, row_error
+from warpdecode.kernels.check_inputs import Shape, Step
 from warpdecode.kernels.ops import Routing
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.weights.weight import FORMATS

@@ -20,7 +20,7 @@ from warpdecode.kernels.draws import Draws
 from warpdecode.kernels.ops import Batch
 from warpdecode.model.transformer import Transformer
 
-_SCORED_ROWS = 256  # Prompts are scored this many rows at a time, as each takes V floats.
+SCORED_ROWS = 256  # Prompts are scored this many rows at a time, as each takes V floats.
 
 Score = Callable[[int, range, Tensor], None]  # A chunk's index, some positions and their logits.
 
@@ -150,7 +150,7 @@ class Runner:
     def _score(self, x: Tensor, chunks: Chunks, score: Score) -> None:
         for index, end in enumerate(accumulate(len(chunk.positions) for chunk in chunks)):
             chunk = chunks[index]
-            for start in range(0, len(chunk.scored), _SCORED_ROWS):
-                scored = chunk.scored[start : start + _SCORED_ROWS]
+            for start in range(0, len(chunk.scored), SCORED_ROWS):
+                scored = chunk.scored[start : start + SCORED_ROWS]
                 first = end - chunk.positions.stop + scored.start
                 score(index, scored, self.model.logits(x[first : first + len(scored)]))

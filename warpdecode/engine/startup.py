@@ -16,6 +16,7 @@ from warpdecode.engine.device import (
 )
 from warpdecode.engine.grammar import Grammars
 from warpdecode.engine.group import join_group, own_device
+from warpdecode.engine.kernel_check import check_kernels
 from warpdecode.engine.links import UNLINKED, Links
 from warpdecode.engine.loop import Engine
 from warpdecode.engine.memory import MemoryBudget, gib
@@ -63,10 +64,7 @@ def start_engine(
         model = Transformer(config, weights, rotary, kernels, fp8_cache, rank)
         runner = Runner(model, num_slots, max_rows_with_drafts)
         if device.type == "cuda":
-            logger.info("Compiling and warming up the kernels.")
-            with explaining_triton_errors(device):
-                precompile(runner, max_step_tokens)
-                warm_up(runner, max_step_tokens)
+            _prepare_kernels(runner, max_step_tokens)
         bytes_per_token = sum(layer.nbytes for layer in runner.cache) // PAGE_SIZE
         num_pages = budget.num_pages(bytes_per_token, context, num_slots)
         capacity = min(num_pages * PAGE_SIZE, options.max_total_tokens or num_pages * PAGE_SIZE)
@@ -86,6 +84,15 @@ def start_engine(
     grammars = Grammars(options.model / "tokenizer.json", config.vocab_size)
     scheduler = Scheduler(pool, num_slots, max_step_tokens)
     return Engine(info, scheduler, runner, grammars, _speculator(options, runner))
+
+
+def _prepare_kernels(runner: Runner, max_step_tokens: int) -> None:
+    logger.info("Compiling, checking and warming up the kernels.")
+    with explaining_triton_errors(runner.device):
+        precompile(runner, max_step_tokens)
+        check_kernels(runner, max_step_tokens)
+        torch.cuda.empty_cache()  # The KV cache takes what is left after the warm-up's peak alone.
+        warm_up(runner, max_step_tokens)
 
 
 def _speculator(options: EngineOptions, runner: Runner) -> Speculator | None:

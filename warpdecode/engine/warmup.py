@@ -8,14 +8,23 @@ import torch
 from warpdecode.engine.grammar import mask_bytes
 from warpdecode.engine.pages import PAGE_SIZE
 from warpdecode.engine.plan import Admission, Chunk, Sequence, StepPlan
-from warpdecode.engine.runner import Runner
+from warpdecode.engine.runner import SCORED_ROWS, Runner
 from warpdecode.kernels.draws import Draws
 from warpdecode.kernels.ops import Batch
+from warpdecode.kernels.tiles import bucket
 from warpdecode.protocol import MAX_TOP_LOGPROBS, Request, Sampling
 
 _LONG_PREFIX = 2**15 - 1  # It takes kernels of its own, and at this length the most memory.
 _GREEDY = Sampling(temperature=0)
 _COSTLIEST = Sampling(top_p=0.9, min_p=0.01, seed=0, frequency_penalty=1, logit_bias={0: 1})
+
+
+def most_decode_rows(runner: Runner) -> int:
+    return max(runner.num_slots, runner.max_rows_with_drafts)
+
+
+def most_head_rows(runner: Runner, max_step_tokens: int) -> int:
+    return max(most_decode_rows(runner), min(max_step_tokens, SCORED_ROWS))
 
 
 def precompile(runner: Runner, max_step_tokens: int) -> None:
@@ -35,10 +44,14 @@ def precompile(runner: Runner, max_step_tokens: int) -> None:
             late = (range(_LONG_PREFIX, _LONG_PREFIX + size),)
             prefill = Batch(rows, rows, zeros[None], PAGE_SIZE, zeros, 0)
             short.forward(rows, replace(prefill, prefills=late), cache)
-            x = short.forward(rows, prefill, cache)
-            if size <= runner.num_slots:
-                short.forward(rows, replace(prefill, num_decode=size), cache)
-                compilers.draw(short.logits(x), Draws(rows, rows, rows, rows), runner.sampler.state)
+            short.forward(rows, prefill, cache)
+        for size in _sizes(most_decode_rows(runner)):
+            rows, has_drafts = zeros[:size], bucket(size) > bucket(runner.num_slots)
+            decode = Batch(rows, rows, zeros[None], PAGE_SIZE, zeros, size, has_drafts)
+            short.forward(rows, decode, cache)
+        for size in _sizes(most_head_rows(runner, max_step_tokens)):
+            rows, x = zeros[:size], torch.zeros(size, model.config.hidden_size, device=zeros.device)
+            compilers.draw(short.logits(x), Draws(rows, rows, rows, rows), runner.sampler.state)
         num_heads = len(model.rank.share(model.config.num_heads))
         long_attention.plan(model.kernels.launch, max_step_tokens, num_heads, cache[0])
 

@@ -83,7 +83,7 @@ class ReferenceKernels:
     ) -> None:
         x.add_(self._project(hidden, weight), alpha=scale)
 
-    def _rope_and_cache(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> Tensor:
+    def rope_and_cache(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> Tensor:
         q, k, v = rotated_heads(qkv, rope, batch, len(cache.entries) // 2)
         entries = torch.cat([k / cache.scales.key, v / cache.scales.value], dim=1)
         if cache.entries.dtype == E4M3:
@@ -93,7 +93,7 @@ class ReferenceKernels:
         return q.to(qkv.dtype)
 
     def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
-        q = self._rope_and_cache(qkv, rope, cache, batch)
+        q = self.rope_and_cache(qkv, rope, cache, batch)
         slots, counts = (t.tolist() for t in batch.slots.unique_consecutive(return_counts=True))
         outputs = []
         for slot, queries, positions in zip(

@@ -107,18 +107,18 @@ def load_weights(
     # Testing the fused weights where they lie is far quicker than testing each tensor as it comes.
     for tensors, names in source.origins:
         if not all(map(is_finite, tensors)):
-            culprits = (name for name in names if not is_finite(checkpoint.read(name)))
-            if name := next(culprits, None):
-                raise _not_finite(checkpoint, name)
+            for name in names:
+                _require_finite(checkpoint, name)
             raise StartupError(f"The weight that starts with tensor {names[0]} overflows {dtype}.")
     return weights
 
 
-def _not_finite(checkpoint: Checkpoint, name: str) -> StartupError:
-    return StartupError(
-        f"The checkpoint's tensor {name} holds NaN or infinity, in "
-        f"{checkpoint.entries[name].file}. Download or convert that file again."
-    )
+def _require_finite(checkpoint: Checkpoint, name: str) -> None:
+    if not is_finite(checkpoint.read(name)):
+        raise StartupError(
+            f"The checkpoint's tensor {name} holds NaN or infinity, in "
+            f"{checkpoint.entries[name].file}. Download or convert that file again."
+        )
 
 
 def _assemble(
@@ -254,10 +254,9 @@ class _Stored(_Allocator):
         for name in (f"{attention}.{kind}_scale", f"{attention}.{kind}_proj.{kind}_scale"):
             if name in self._entries:
                 self.fills[name] = lambda _: None
-                if not is_finite(scales := self._checkpoint.read(name).float()):
-                    raise _not_finite(self._checkpoint, name)
+                _require_finite(self._checkpoint, name)
                 # Where each head has a scale, the largest is the one that clips none.
-                scale = float(scales.max())
+                scale = float(self._checkpoint.read(name).float().max())
                 return scale if scale > 0 else 1.0  # It was left uncalibrated.
         return 1.0
 

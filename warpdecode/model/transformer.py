@@ -32,6 +32,11 @@ class Weights:
     final_norm: Norm
     head: Weight  # [V, H], the embedding itself when tied
 
+    @property
+    def upcoming(self) -> list[Weight]:
+        """For each layer, the first weight that is read after it."""
+        return [layer.qkv[0] for layer in self.layers[1:]] + [self.head]
+
     def packed_formats(self) -> list[str]:
         matrices = [self.head]
         for layer in self.layers:
@@ -62,8 +67,7 @@ class Transformer:
         x = self.weights.embedding.index_select(0, ids).float()
         if config.embedding_scale != 1:
             x *= config.embedding_scale
-        layers = self.weights.layers
-        upcoming = [layer.qkv[0] for layer in layers[1:]] + [self.weights.head]
+        layers, upcoming = self.weights.layers, self.weights.upcoming
         for layer, entries, next_weight in zip(layers, cache, upcoming, strict=True):
             kv = Cache(entries, layer.kv_scales) if self.fp8_cache else Cache(entries)
             norm, rope = layer.attention_norm, Rope(self.rotary, layer.qk_norms)

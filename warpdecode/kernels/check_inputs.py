@@ -1,0 +1,151 @@
+"""Random inputs for the kernels. Gains, scales and pages all differ, so that a mix-up shows."""
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from warpdecode.kernels.ops import Batch, Cache, KvScales, Norm, Rope, Routing
+from warpdecode.kernels.reference import rotated_heads
+from warpdecode.weights.quantize import fill_random
+from warpdecode.weights.weight import E4M3, Format, Weight
+
+_PAGE_SIZE = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    name: str
+    hidden_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    num_experts: int
+    top_k: int
+    expert_width: int
+    vocab_size: int
+    qk_norm: bool = True
+    renormalize: bool = True
+
+    def num_bytes(self, format: Format) -> int:
+        """About what checking this shape takes: the experts, and the head as the twin widens it."""
+        experts = 3 * self.num_experts * self.expert_width * (format.bits + 1) // 8
+        return self.hidden_size * (experts + 14 * self.vocab_size)
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A step's rows: the position of each decode row, then (start, length) of each prefill."""
+
+    decode: tuple[int, ...] = ()
+    prefill: tuple[tuple[int, int], ...] = ()
+    num_padding: int = 0
+    num_drafts: int = 0  # Further decode rows of the first sequence.
+
+    def __str__(self) -> str:
+        return f"{self.num_decode} decode + {sum(n for _, n in self.prefill)} prefill"
+
+    @property
+    def num_decode(self) -> int:
+        return len(self.decode) + self.num_drafts
+
+    @property
+    def prefills(self) -> tuple[range, ...]:
+        return tuple(range(start, start + length) for start, length in self.prefill)
+
+    @property
+    def runs(self) -> list[tuple[int, int]]:
+        """Each sequence's first position and number of rows."""
+        decode = [(start, 1 + self.num_drafts * (i == 0)) for i, start in enumerate(self.decode)]
+        return decode + list(self.prefill)
+
+
+def _avoid_ties(qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> None:
+    """Zero the few queries and keys that FP32's last bits could round either way.
+
+    Both ways are right, yet in a long context they can move a row by more than the tolerance.
+    """
+    q, k, _ = rotated_heads(qkv, rope, batch, len(cache.entries) // 2)
+
+    def has_tie(heads: Tensor, dtype: torch.dtype) -> Tensor:
+        low, high = ((heads * factor).to(dtype).float() for factor in (1 - 1e-6, 1 + 1e-6))
+        return (low != high).any(-1)
+
+    tied = torch.cat([has_tie(q, qkv.dtype), has_tie(k / cache.scales.key, cache.entries.dtype)], 1)
+    qkv.unflatten(1, (-1, q.shape[2]))[:, : tied.shape[1]][tied] = 0
+
+
+class RandomInputs:
+    def __init__(self, shape: Shape, device: torch.device, fp8_cache: bool) -> None:
+        self.shape, self.device, self.fp8_cache = shape, device, fp8_cache
+        D = shape.head_dim
+        self.qk_norms = (self.random_norm(D), self.random_norm(D)) if shape.qk_norm else None
+
+    def random(self, *size: int, std: float = 1.0, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=self.device).normal_(0, std)
+
+    def random_weight(self, format: Format, num_rows: int, width: int, count: int = 1) -> Weight:
+        format = format.splitting_at([num_rows])
+        weight = Weight.empty(format, count * num_rows, width, torch.bfloat16, self.device)
+        if self.device.type == "meta":
+            return weight
+        fill_random(weight, width**-0.5)
+        for scales in weight.tensors[1:]:  # Those of normal weights are nearly all alike.
+            if scales.dtype == torch.float32:
+                scales *= torch.empty_like(scales).uniform_(0.5, 1.5)
+            elif scales.dtype == torch.uint8:
+                scales -= torch.randint_like(scales, 2)
+        return weight
+
+    def random_norm(self, size: int) -> Norm:
+        return Norm(self.random(size, std=0.3) + 1, eps=0.25)
+
+    def rope(self, batch: Batch) -> Rope:
+        table = self.random(batch.page_table.shape[1] * _PAGE_SIZE, self.shape.head_dim, std=0.7)
+        return Rope(table.float(), self.qk_norms)
+
+    def batch(self, step: Step) -> tuple[Batch, Cache]:
+        """Return a batch on shuffled pages, and a cache that is NaN wherever it is unwritten."""
+        runs = step.runs
+        counts = [math.ceil((start + length) / _PAGE_SIZE) for start, length in runs]
+        pages = torch.randperm(sum(counts)) + 1
+        table = torch.zeros(len(runs), max(counts), dtype=torch.int32)
+        written = torch.zeros((sum(counts) + 1) * _PAGE_SIZE, dtype=torch.bool)
+        for slot, (count, end) in enumerate(zip(counts, accumulate(counts), strict=True)):
+            table[slot, :count] = pages[end - count : end]
+            locations = table[slot, :count, None] * _PAGE_SIZE + torch.arange(_PAGE_SIZE)
+            written[locations.flatten()[: runs[slot][0]]] = True
+        cache = self.random(2 * self.shape.num_kv_heads, len(written), self.shape.head_dim)
+        cache.masked_fill_(~written.to(self.device)[:, None], math.nan)
+        rows = [(p, slot) for slot, (start, n) in enumerate(runs) for p in range(start, start + n)]
+        positions, slots = torch.tensor(rows, dtype=torch.int32).T.contiguous().to(self.device)
+        num_live = positions.new_tensor([len(rows) - step.num_padding])
+        table = table.to(self.device)
+        batch = Batch(
+            positions,
+            slots,
+            table,
+            _PAGE_SIZE,
+            num_live,
+            step.num_decode,
+            bool(step.num_drafts),
+            step.prefills,
+        )
+        if not self.fp8_cache:
+            return batch, Cache(cache)
+        return batch, Cache((16 * cache).to(E4M3), KvScales(key=0.07, value=0.05))
+
+    def for_attention(self, step: Step) -> tuple[Tensor, Rope, Cache, Batch]:
+        (batch, cache), shape = self.batch(step), self.shape
+        num_heads = shape.num_heads + 2 * shape.num_kv_heads
+        qkv, rope = self.random(len(batch.slots), num_heads * shape.head_dim), self.rope(batch)
+        _avoid_ties(qkv, rope, cache, batch)
+        return qkv, rope, cache, batch
+
+    def routing(self, num_tokens: int) -> Routing:
+        shape = self.shape
+        ids = self.random(num_tokens, shape.num_experts).topk(shape.top_k).indices.int()
+        gates = self.random(num_tokens, shape.top_k, dtype=torch.float32).softmax(-1)
+        return Routing(self.random(num_tokens, shape.hidden_size), ids, gates)
