@@ -1,8 +1,12 @@
 """Five coding tools each edit a file through the server, with the model's tokens scripted."""
 
+import base64
 import json
 import os
+import re
+import struct
 import subprocess
+import zlib
 from pathlib import Path
 
 import pytest
@@ -20,6 +24,7 @@ MODEL, KEY, CONTEXT = "qwen3-coder", "test-key", 65536
 TASK = "In hello.py, change the greeting"
 BEFORE, AFTER = '    print("hello")', '    print("adiós")\n    return 0'
 FAREWELL = "The greeting is changed."
+SETTINGS = Path(__file__).parents[2] / "docs" / "clients.md"
 
 
 class Trial:
@@ -40,6 +45,22 @@ class Trial:
         path.write_text(settings if isinstance(settings, str) else json.dumps(settings))
         return path
 
+    def screenshot(self):
+        """A black PNG of 8 by 8 pixels."""
+        header, rows = struct.pack(">IIBBBBB", 8, 8, 8, 0, 0, 0, 0), zlib.compress(bytes(72))
+        image = b"\x89PNG\r\n\x1a\n"
+        for chunk in (b"IHDR" + header, b"IDAT" + rows, b"IEND"):
+            image += (
+                struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+            )
+        (self.project / "shot.png").write_bytes(image)
+        return self.project / "shot.png"
+
+    def last_turn(self):
+        """The last prompt that had tools, which is not that of a side request."""
+        prompts = (self._tokenizer.decode(request.prompt) for request in self._engine.requests)
+        return [prompt for prompt in prompts if "<tools>" in prompt][-1]
+
     def script(self, *calls, text=FAREWELL):
         """One call in each turn, and then text. Side requests offer no tools, and get the text."""
 
@@ -54,14 +75,14 @@ class Trial:
 
         self._engine.script = reply
 
-    def run(self, *command, **environment):
+    def run(self, *command, stdin="", **environment):
         folders = [self._tools / "node_modules/.bin", self._tools / "aider/bin", os.defpath]
         environment |= {"HOME": str(self.home), "PATH": os.pathsep.join(map(str, folders))}
         result = subprocess.run(
             command,
             cwd=self.project,
             env=environment | {"LANG": "C.UTF-8"},
-            stdin=subprocess.DEVNULL,
+            input=stdin,
             capture_output=True,
             text=True,
             timeout=300,
@@ -77,7 +98,7 @@ def server(tmp_path_factory):
     engine.stats = EngineStats(num_slots=8)
     engine.widen(CONTEXT)
     template = QWEN / "chat_templates" / "qwen3_coder.jinja"
-    options = ServerOptions(folder, MODEL, chat_template=template, api_key=KEY)
+    options = ServerOptions(folder, MODEL, chat_template=template, api_keys=(KEY,))
     with serve(build_app(options, engine)) as running:
         yield running.url, engine, tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
 
@@ -141,32 +162,51 @@ def test_qwen_code(trial):
     )
 
 
-def test_codex(trial):
-    command = f"cat > hello.py <<'END'\ndef main():\n{AFTER}\nEND"
-    trial.script(("exec_command", {"cmd": command, "yield_time_ms": 9000}))
-    settings = f"""
-        model = "{MODEL}"
-        model_provider = "local"
-        model_context_window = {CONTEXT}
+def run_codex(trial, *flags):
+    """With the two files that the docs give."""
+    section = SETTINGS.read_text(encoding="utf-8").split("## Codex")[1]
+    settings, catalog = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)[:2]
+    offline = """
         check_for_update_on_startup = false
         analytics.enabled = false
-        features = {{ plugins = false, apps = false }}
-        [model_providers.local]
-        name = "local"
-        base_url = "{trial.url}/v1"
-        env_key = "LOCAL_KEY"
-        wire_api = "responses"
+        features = { plugins = false, apps = false }
     """
-    trial.configure(".codex/config.toml", settings)
-    trial.run("codex", "exec", "--sandbox", "workspace-write", TASK, LOCAL_KEY=KEY)
+    trial.configure(
+        ".codex/config.toml", offline + settings.replace("http://127.0.0.1:8000", trial.url)
+    )
+    trial.configure(".codex/local-models.json", catalog)
+    trial.run("codex", "exec", *flags, "--sandbox", "workspace-write", TASK, LOCAL_KEY=KEY)
 
 
-def test_claude_code(trial):
-    path = {"file_path": str(trial.file)}
+def test_codex_edits_through_the_shell(trial):
+    command = f"cat > hello.py <<'END'\ndef main():\n{AFTER}\nEND"
+    trial.script(("exec_command", {"cmd": command, "yield_time_ms": 9000}))
+    run_codex(trial)
+
+
+def test_codex_edits_with_apply_patch_after_a_screenshot(trial):
+    image, added = trial.screenshot(), AFTER.replace("\n", "\n+")
+    patch = f"*** Begin Patch\n*** Update File: hello.py\n@@\n-{BEFORE}\n+{added}\n*** End Patch\n"
+    trial.script(("view_image", {"path": str(image)}), ("apply_patch", {"input": patch}))
+    run_codex(trial, "--image", image)
+    assert "<name>apply_patch</name>" in trial.last_turn()
+    assert trial.last_turn().count("[image omitted") == 2  # The user's, and the tool's.
+
+
+def test_claude_code_edits_after_a_screenshot(trial):
+    image, path = trial.screenshot(), {"file_path": str(trial.file)}
     edit = {"old_string": BEFORE, "new_string": AFTER, "replace_all": False}
-    trial.script(("Read", path), ("Edit", path | edit))
+    trial.script(("Read", {"file_path": str(image)}), ("Read", path), ("Edit", path | edit))
+    data = base64.b64encode(image.read_bytes()).decode()
+    pasted = {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": data},
+    }
+    message = {"role": "user", "content": [pasted, {"type": "text", "text": TASK}]}
     trial.run(
-        *("claude", "-p", TASK, "--permission-mode", "acceptEdits"),
+        *("claude", "-p", "--permission-mode", "acceptEdits", "--verbose"),
+        *("--input-format", "stream-json", "--output-format", "stream-json"),
+        stdin=json.dumps({"type": "user", "message": message}) + "\n",
         ANTHROPIC_BASE_URL=trial.url,
         ANTHROPIC_AUTH_TOKEN=KEY,
         ANTHROPIC_MODEL=MODEL,
@@ -176,3 +216,4 @@ def test_claude_code(trial):
         DISABLE_TELEMETRY="1",
         DISABLE_AUTOUPDATER="1",
     )
+    assert trial.last_turn().count("[image omitted") == 2  # The user's, and the tool's.

@@ -35,6 +35,20 @@ def running(qwen_folder):
         yield engine, server.url
 
 
+@pytest.fixture(scope="package")
+def running_coder(qwen_folder, running):
+    """A second server over the same engine, with Qwen3-Coder's template."""
+    template = harness.QWEN / "chat_templates" / "qwen3_coder.jinja"
+    with harness.serve(harness.make_app(qwen_folder, running[0], chat_template=template)) as server:
+        yield server.url
+
+
+@pytest.fixture(scope="package")
+def coder(running_coder):
+    with httpx.Client(base_url=running_coder, trust_env=False, timeout=20) as client:
+        yield client
+
+
 @pytest.fixture
 def engine(running):
     engine, _ = running
@@ -57,3 +71,20 @@ def client(running):
         base_url=f"{running[1]}/v1", api_key="unused", max_retries=0, http_client=transport
     ) as client:
         yield client
+
+
+@pytest.fixture
+def says(engine, ids):
+    """Script the replies to the next requests."""
+
+    def script(*replies):
+        engine.widen(2048)
+        scripts = iter([[*ids(reply), harness.IM_END] for reply in replies])
+        engine.script = lambda request: next(scripts)
+
+    return script
+
+
+@pytest.fixture
+def prompt(engine, qwen):
+    return lambda: qwen.decode(engine.requests[-1].prompt, skip_special_tokens=False)

@@ -5,38 +5,24 @@ import json
 import anthropic
 import pytest
 
-from tests.server.calls import ARGUMENTS, CHAT_TOOLS, EDIT, EDIT_SCHEMA, written
+from tests.server.apis import (
+    ASK,
+    BODY,
+    CHAT,
+    MESSAGES,
+    MESSAGES_TOOLS,
+    RESPONSES,
+    RESPONSES_TOOLS,
+    TOOLS,
+    streamed_or_not,
+)
+from tests.server.calls import ARGUMENTS, CHAT_TOOLS, written
 from tests.server.harness import IM_END, events
 from warpdecode.server import respond
 from warpdecode.server.syntax import CallSyntax
 
-CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
-ASK = {"role": "user", "content": "Fix it"}
-BODY = {"messages": [ASK], "input": [ASK]}
 CALLS = [("edit", ARGUMENTS), ("edit", {"path": "b"})]
 FIRST_TURN = f"<think>\nHm é.\n</think>\n\nOn it.\n{written(CallSyntax.JSON, *CALLS)}"
-RESPONSES_TOOLS = [{"type": "function", **EDIT}]
-MESSAGES_TOOLS = [{"name": "edit", "description": EDIT["description"], "input_schema": EDIT_SCHEMA}]
-TOOLS = {CHAT: CHAT_TOOLS[:1], RESPONSES: RESPONSES_TOOLS, MESSAGES: MESSAGES_TOOLS}
-streamed_or_not = pytest.mark.parametrize("stream", [False, True])
-every_api = pytest.mark.parametrize("route", TOOLS)
-
-
-@pytest.fixture
-def says(engine, ids):
-    """Script the replies to the next requests."""
-
-    def script(*replies):
-        engine.widen(2048)
-        scripts = iter([[*ids(reply), IM_END] for reply in replies])
-        engine.script = lambda request: next(scripts)
-
-    return script
-
-
-@pytest.fixture
-def prompt(engine, qwen):
-    return lambda: qwen.decode(engine.requests[-1].prompt, skip_special_tokens=False)
 
 
 @pytest.fixture
@@ -160,13 +146,6 @@ def test_cut_call_is_labelled_as_cut(http, says, route, label, stream, limit):
     assert '"name":"edit"' in reply and label in reply and '"completed"' not in reply
 
 
-def test_calls_are_text_when_no_tool_may_be_called(http, says, prompt):
-    says(output := written(CallSyntax.JSON, *CALLS))
-    reply = http.post(CHAT, json=BODY | {"tools": CHAT_TOOLS, "tool_choice": "none"}).json()
-    assert reply["choices"][0]["message"] == {"role": "assistant", "content": output}
-    assert "<tools>" not in prompt()
-
-
 def test_codex_gets_namespaces_back_and_its_instructions_merged(http, says, prompt):
     says(written(CallSyntax.JSON, ("wait", {}), ("agents__edit", {}), ("edit", {}), ("other", {})))
     inner = [{"type": "function", "name": name} for name in ("wait", "edit")]
@@ -198,29 +177,17 @@ def test_claude_codes_prompt_is_stable(http, says, prompt):
     assert "Fix it<|im_end|>\n<|im_start|>system\nNote<|im_end|>" in prompts[0]
 
 
-@every_api
-def test_image_is_refused_from_a_user_and_omitted_from_a_result(http, engine, prompt, route):
-    parts = [{"type": {CHAT: "image_url", RESPONSES: "input_image", MESSAGES: "image"}[route]}]
-    result = {
-        CHAT: {"role": "tool", "content": parts},
-        RESPONSES: {"type": "function_call_output", "output": parts},
-        MESSAGES: {"role": "user", "content": [{"type": "tool_result", "content": parts}]},
-    }[route]
-    refusal = http.post(route, json={name: [ASK | {"content": parts}] for name in BODY})
-    assert refusal.status_code == 400 and "image" in refusal.json()["error"]["message"]
-    http.post(route, json={name: [ASK, result] for name in BODY}).raise_for_status()
-    assert "<tool_response>\n[image omitted]\n</tool_response>" in prompt()
-
-
 @pytest.mark.parametrize(
     ("route", "fields", "param"),
     [
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"background": True}, "background"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
-        (RESPONSES, {"tools": [{"type": "custom", "name": "a"}]}, "tools[0]"),
-        (MESSAGES, {"messages": [ASK, {"role": "assistant", "content": "{"}]}, "messages"),
-        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "a"}]}, "tools[0].type"),
+        (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include"),
+        (RESPONSES, {"n": 2}, "n"),
+        (RESPONSES, {"system": "Be brief."}, "system"),
+        (MESSAGES, {"logprobs": True}, "logprobs"),
+        (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0]"),
         (MESSAGES, {"tools": MESSAGES_TOOLS, "tool_choice": {"type": "tool"}}, "tool_choice"),
         (MESSAGES, {"system": "word " * 600}, None),
     ],
@@ -274,7 +241,11 @@ def test_held_back_text_is_covered_by_keep_alives_and_failure_ends_the_stream(
 def test_salt_goes_in_and_the_cached_count_comes_out(http, engine, route, stream):
     engine.num_cached_tokens = 4
     body = BODY if route in TOOLS else {"prompt": "a b c d e f"}
-    body = body | {"cache_salt": "team", "n": 2, "stream": stream}
+    body = body | {
+        "cache_salt": "team",
+        "n": 1 if route in (RESPONSES, MESSAGES) else 2,
+        "stream": stream,
+    }
     response = http.post(route, json=body | {"stream_options": {"include_usage": True}})
     last = list(events(response))[-1 if route == RESPONSES else -2] if stream else response.json()
     usage = last.get("response", last)["usage"]
@@ -284,7 +255,8 @@ def test_salt_goes_in_and_the_cached_count_comes_out(http, engine, route, stream
         assert usage["input_tokens"] == len(engine.requests[0].prompt) - 4
     else:
         details = "input_tokens_details" if route == RESPONSES else "prompt_tokens_details"
-        assert usage[details] == {"cached_tokens": 4}
+        written = {"cache_write_tokens": 0} if route == RESPONSES else {}
+        assert usage[details] == {"cached_tokens": 4} | written
 
 
 def test_reasoning_that_quotes_its_closing_tag_stays_out_of_the_answer(http, engine, ids):

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from textwrap import indent
 from typing import NamedTuple
 
 import pytest
@@ -29,11 +30,13 @@ class Parsed(NamedTuple):
         return [(name, json.loads(arguments)) for name, arguments in self.calls]
 
 
-def parse(pieces, syntax, thinking=Thinking.MAYBE, several=True, schema=EDIT_SCHEMA, end=True):
+def parse(
+    pieces, syntax, thinking=Thinking.MAYBE, several=True, schema=EDIT_SCHEMA, end=True, cut=False
+):
     parser = Parser(ReplyFormat(thinking, syntax, [Tool("edit", schema, {})], several))
     events = [event for piece in pieces for event in parser.feed(piece)]
     reasoning, text, calls = "", "", []
-    for event in events + parser.feed("", is_last=end):
+    for event in events + parser.feed("", is_last=end, is_cut=cut):
         if isinstance(event, Reasoning):
             reasoning += event.text
         elif isinstance(event, Text):
@@ -93,6 +96,63 @@ def test_any_string_argument_arrives_exactly(syntax):
         assert (parsed.reasoning, parsed.text, parsed.loaded) == ("A\n\nB", "  Sure.", calls)
 
 
+LINES = ["<tool_call>", "<function=edit>", "<parameter=path>", "<parameter=line>", "<parameter=x>"]
+LINES += ["</parameter>", "</parameter>", "</function>", "</tool_call>", "</text>", "prose", ""]
+# The list in docs/tools.md. Each of these reads as a call that is complete without the rest.
+UNCARRIED = re.compile(
+    r"</parameter>\s*<parameter=(?!(path|text)>)"
+    r"|</(function|tool_call)>.*(<function=|<tool_call>\s*\{)"
+    r"|^<parameter=(line|force|ranges|note)>?$"
+    r"|</parameter>\s*<parameter=text>\s*(</parameter>|$)",
+    re.DOTALL | re.MULTILINE,
+)
+
+
+def quoted_call(rng, depth=2):
+    values = [quoted_call(rng, depth - 1) if depth and rng.random() < 0.3 else "1" for _ in "abc"]
+    names = rng.sample(["path", "text", "line", "x"], rng.randint(0, 3))
+    return written(XML, ("edit", dict(zip(names, values, strict=False))))
+
+
+def carries(value, rng):
+    """In a middle or last parameter, of a first or last call."""
+    calls = [("edit", {"path": "a", "text": value} | rng.choice([{}, {"force": True}]))]
+    calls.insert(rng.randint(0, 1), ("edit", {"path": "b", "line": 2}))
+    calls = calls if rng.random() < 0.5 else [call for call in calls if "text" in call[1]]
+    parsed = parse(split(written(XML, *calls), rng), XML)
+    return (parsed.text, parsed.loaded) == ("", calls)
+
+
+def test_any_text_but_the_documented_few_is_carried_as_an_xml_value():
+    rng, num_tried = random.Random(0), 0
+    for _ in range(6000):
+        pieces = rng.choices(rng.choice([LINES, LINES + FRAGMENTS]), k=rng.randint(0, 9))
+        value = "".join(piece + rng.choice(["\n", "\n", "\n", "", " "]) for piece in pieces)
+        if not UNCARRIED.search(value):
+            num_tried += 1
+            assert carries(value, rng), value
+    assert num_tried > 4000
+
+
+def test_any_text_whose_tags_pair_up_is_carried_as_an_xml_value():
+    rng = random.Random(0)
+    mentions = ["Use <parameter=x> here.", "`</parameter>`, `</function>`", "<function=f> opens."]
+    for _ in range(1000):
+        parts = [rng.choice([quoted_call(rng), *mentions]) for _ in range(rng.randint(1, 4))]
+        value = "\n".join(parts)
+        value = rng.choice([value, value, value.replace("\n", "\r\n"), indent(value, "    ")])
+        assert carries(value, rng), value
+
+
+def test_a_call_that_breaks_off_after_a_quoted_call_is_never_valid():
+    output = written(XML, ("edit", {"text": f"A\n{written(XML, ('edit', ARGUMENTS))}\nThe rest."}))
+    for length in range(output.index("<parameter="), output.index("The rest.") + 9):
+        for cut in [True, False] if length > output.index("The rest.") else [True]:
+            [(_, arguments)] = parse([output[:length]], XML, cut=cut).calls
+            with pytest.raises(json.JSONDecodeError):
+                json.loads(arguments)
+
+
 @pytest.mark.parametrize("syntax", CallSyntax)
 def test_arguments_stream_and_a_cut_call_is_never_valid(syntax):
     output = written(syntax, ("edit", {"line": 12, "text": "one two"}))
@@ -100,7 +160,7 @@ def test_arguments_stream_and_a_cut_call_is_never_valid(syntax):
     assert so_far == '{"line": 12, "text": "one'
     end = output.index("</function>") + 10 if syntax is XML else output.index("}")
     for length in range(end + 1):
-        parsed = parse([output[:length]], syntax)
+        parsed = parse([output[:length]], syntax, cut=True)
         if not parsed.calls:
             assert parsed.text == output[:length]
             continue
@@ -116,6 +176,18 @@ def test_arguments_stream_and_a_cut_call_is_never_valid(syntax):
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"$ref": "#/$defs/name"}, "true", "true"),
         ({"$ref": "#/properties/x"}, "1", 1),
+        ({"allOf": [{"$ref": "#/$defs/name"}, {"minLength": 1}]}, "7", "7"),
+        ({"type": "STRING"}, "7", "7"),
+        ({"properties": {}}, '{"a": 1}', {"a": 1}),
+        ({"type": "integer", "nullable": True}, "null", None),
+        ({"type": "boolean"}, "TRUE", True),
+        ({"type": "array"}, "('a', None, True,)", ["a", None, True]),
+        ({"type": "array"}, "['\\d', '\\ud83d']", ["\\d", "\ufffd"]),
+        ({"type": "array"}, '["a\nb"]', ["a\nb"]),
+        ({"type": "array"}, "[1e999]", "[1e999]"),
+        ({"type": "array"}, "[open('a')]", "[open('a')]"),
+        ({"type": "array"}, "[" * 5000, "[" * 5000),
+        ({"type": "object"}, "{1, 2}", "{1, 2}"),
         ({"type": "number"}, "5", 5),
         ({"type": "number"}, "NaN", "NaN"),
         ({"type": "integer"}, "five", "five"),
@@ -127,11 +199,12 @@ def test_arguments_stream_and_a_cut_call_is_never_valid(syntax):
         ({"type": 5, "anyOf": "nonsense"}, '{"a": 1}', {"a": 1}),
         (True, "plain", "plain"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_xml_values_get_the_types_of_the_schema(schema, text, value):
     root = {"properties": {"x": schema}, "$defs": {"name": {"type": "string"}}}
     [(_, arguments)] = parse(written(XML, ("edit", {"x": text})), XML, schema=root).calls
-    assert arguments == json.dumps({"x": value})
+    assert arguments == json.dumps({"x": value}, ensure_ascii=False)
 
 
 @pytest.mark.parametrize(

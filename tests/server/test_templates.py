@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 from tests.server.calls import CHAT_TOOLS
 from tests.server.harness import IM_END, IM_START, QWEN, ScriptedEngine, write_granite_checkpoint
 from warpdecode.options import ServerOptions
+from warpdecode.protocol import ThinkingBudget
 from warpdecode.server import chat
 from warpdecode.server.checkpoint import load_served_model
 from warpdecode.server.conversation import Chat
@@ -124,6 +125,23 @@ def test_prompt_equals_transformers(model, reference, name, variables, sent, mea
 def test_template_decides_how_the_reply_is_read(model, name, syntax, thinking):
     reply = accept(with_template(model, name), messages=PLAIN, tools=CHAT_TOOLS).reply_format
     assert (reply.syntax, reply.thinking) == (syntax, thinking)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_continued_prompt_equals_transformers(model, reference, name):
+    model, messages = with_template(model, name), [*PLAIN, say("assistant", "Because")]
+    job = accept(model, messages=messages, continue_final_message=True)
+    assert (
+        job.requests[0].prompt
+        == reference.apply_chat_template(
+            messages, chat_template=model.template.source, continue_final_message=True
+        )["input_ids"]
+    )
+
+
+def test_a_model_whose_template_has_no_switch_is_made_to_stop_thinking(model, ids):
+    job = accept(with_template(model, "qwen3_thinking_2507"), messages=PLAIN, enable_thinking=False)
+    assert job.requests[0].thinking_budget == ThinkingBudget(0, None, *ids("</think>"))
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -59,7 +59,7 @@ BAD_ON_BOTH = [
     ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
     ({"response_format": {"type": "json_object"}, "min_tokens": 9}, "min_tokens"),
     ({"cache_salt": ""}, "cache_salt"),
-    ({"guided_json": {}}, "guided_json"),
+    ({"guided_json": "{"}, "guided_json"),
     ({"prompt_logprobs": 0}, "prompt_logprobs"),
     ({"use_beam_search": True}, "use_beam_search"),
 ]
@@ -71,7 +71,6 @@ BAD_ON_CHAT = [
     ({"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),
     ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
     ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "messages[0].content"),
-    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
     ({"max_tokens": 0}, "max_tokens"),
     ({"top_logprobs": 2}, "top_logprobs"),
     ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
@@ -126,7 +125,7 @@ def test_nulls_and_harmless_fields_change_nothing(http, engine, route):
     harmless = {"store": False, "user": "me", "best_of": 1, "suffix": "", "bad_words": []}
     harmless |= {"response_format": {"type": "text"}, "stream_options": {"include_usage": None}}
     extras = [{}, nulls, harmless, {"tools": [], "tool_choice": "auto"}]
-    for fields in [*extras, {"tools": TOOLS, "tool_choice": "none"}]:
+    for fields in [*extras, {"tool_choice": "none", "n": 1, "typical_p": 1.0}]:
         assert post(http, route, **fields).status_code == 200
     plain, *others = [(r.prompt, r.sampling, r.max_tokens) for r in engine.requests]
     assert others == [plain] * 4

@@ -1,52 +1,39 @@
 """The Chat Completions dialect."""
 
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import ClassVar
 
 from pydantic import Field
 
 from warpdecode.protocol import MAX_TOP_LOGPROBS, EngineInfo
-from warpdecode.server.body import refuse_unsupported, validate
+from warpdecode.server.body import validate
 from warpdecode.server.chat_fields import ChatFields
 from warpdecode.server.checkpoint import ServedModel
 from warpdecode.server.conversation import Event, Job, Json, Writer
 from warpdecode.server.errors import invalid
-from warpdecode.server.fields import UNSUPPORTED, GenerationFields, ToolFields
+from warpdecode.server.fields import ChoicesFields, ToolFields
 from warpdecode.server.prompt import prepare
 from warpdecode.server.reply import Call, ChoicesWriter, Part, blank_choice
+from warpdecode.server.unsupported import refuse_unsupported
 
 _ROLE = {"role": "assistant"}
-_UNSUPPORTED: dict[str, list[Any]] = UNSUPPORTED | {
-    "add_generation_prompt": [True],
-    "audio": [],
-    "chat_template": [],
-    "continue_final_message": [False],
-    "documents": [[]],
-    "echo": [False],
-    "function_call": ["none", "auto"],
-    "functions": [[]],
-    "include_reasoning": [True],
-    "modalities": [["text"]],
-    "web_search_options": [],
-}
 
 
-class ChatBody(GenerationFields, ChatFields, ToolFields):
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+class ChatBody(ChoicesFields, ChatFields, ToolFields):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    add_special_tokens: bool = False  # A template writes its own.
 
 
 def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Writer]:
-    refuse_unsupported(payload, _UNSUPPORTED)
+    refuse_unsupported(payload, ChatBody)
     body = validate(ChatBody, payload)
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true.")
-    conversation = body.conversation(
-        body.chat(payload, body.choice()),
-        model.default_sampling,
-        max_tokens=body.max_completion_tokens or body.max_tokens,
+    if body.add_generation_prompt is False and not body.continue_final_message:
+        raise invalid("add_generation_prompt", "may be false only with continue_final_message.")
+    conversation = replace(
+        body.conversation(body.chat(payload, body.choice()), model.default_sampling),
+        num_choices=body.num_choices(),
         num_logprobs=body.top_logprobs if body.logprobs else None,
     )
     job = prepare(conversation, model, info)

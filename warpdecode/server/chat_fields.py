@@ -5,25 +5,34 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field, model_validator
 
 from warpdecode.server.body import Fields
+from warpdecode.server.content import AnyText
 from warpdecode.server.conversation import Chat, Json, Tool, ToolChoice
-from warpdecode.server.fields import template_variables
-from warpdecode.server.history import Arguments, PlainText, ToolName, join_result_parts, tool_call
+from warpdecode.server.errors import invalid
+from warpdecode.server.history import Arguments, ToolName, tool_call
+from warpdecode.server.thinking import ThinkingFields
 
 
 class _CalledFunction(Fields):
-    name: str
+    name: str = ""
     arguments: Arguments = Field({})
 
 
 class _ToolCall(Fields):
     id: str = ""
-    type: Literal["function"] = "function"
     function: _CalledFunction
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_custom(cls, value: Any) -> Any:
+        match value:
+            case {"custom": {"name": name, "input": text}}:
+                return value | {"function": {"name": name, "arguments": {"input": text}}}
+        return value
 
 
 class _Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: PlainText = ""
+    content: AnyText = ""
     name: str | None = None
     reasoning_content: str | None = Field(
         None, validation_alias=AliasChoices("reasoning_content", "reasoning")
@@ -33,12 +42,12 @@ class _Message(Fields):
 
     @model_validator(mode="before")
     @classmethod
-    def _read_content(cls, value: Any) -> Any:
+    def _refuse_lost_content(cls, value: Any) -> Any:
         match value:
             case {"role": "system" | "developer" | "user"} if "content" not in value:
                 raise ValueError("content is missing")  # A misspelled key would be a blank turn.
-            case {"role": "tool", "content": content}:
-                return value | {"content": join_result_parts(content)}
+            case {"function_call": dict()}:
+                raise ValueError("this server does not support function_call; use tool_calls")
         return value
 
     def for_template(self) -> Json:
@@ -67,16 +76,21 @@ class _Tool(Fields):
         return Tool(self.function.name, self.function.parameters, definition, self.function.strict)
 
 
-class ChatFields(Fields):
+class ChatFields(ThinkingFields):
     messages: list[_Message] = Field(min_length=1, fail_fast=True)
     tools: list[_Tool] = Field([], fail_fast=True)
-    chat_template_kwargs: Json = Field({})
-    reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
     def chat(self, payload: Json, choice: ToolChoice) -> Chat:
         """`payload` is what these fields were read from."""
-        may_think = self.reasoning_effort != "none"
-        variables = template_variables(self.chat_template_kwargs, may_think=may_think)
+        last = self.messages[-1]
+        if self.continue_final_message:
+            if last.role != "assistant" or last.tool_calls:
+                problem = "needs a last message from the assistant, without calls."
+                raise invalid("continue_final_message", problem)
+            if self.add_generation_prompt:
+                raise invalid("add_generation_prompt", "must be false with continue_final_message.")
         messages = [message.for_template() for message in self.messages]
         tools = [tool.tool(payload["tools"][i]) for i, tool in enumerate(self.tools)]
-        return Chat(messages, variables, tools, choice)
+        return self.chat_of(messages, tools, choice, is_prefilled=self.continue_final_message)

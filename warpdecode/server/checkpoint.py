@@ -1,6 +1,5 @@
 """Reads what the server needs from a checkpoint: tokenizer, template, end tokens and defaults."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,13 +13,8 @@ from warpdecode.server.conversation import Json
 from warpdecode.server.errors import ApiError
 from warpdecode.server.fields import SamplingFields
 from warpdecode.server.fill import Filling
-from warpdecode.server.syntax import (
-    CALL_TOKENS,
-    REASONING_TOKENS,
-    CallSyntax,
-    can_think,
-    choose_call_syntax,
-)
+from warpdecode.server.markers import Markers
+from warpdecode.server.syntax import CallSyntax, can_think, choose_call_syntax
 from warpdecode.server.template import ChatTemplate
 from warpdecode.server.tokenizer import Tokenizer
 
@@ -34,7 +28,7 @@ class ServedModel:
     template: ChatTemplate | None
     call_syntax: CallSyntax | None
     can_think: bool
-    escape_markers: Callable[[str], str]  # For the text of messages.
+    markers: Markers
     filling: Filling
     end_ids: frozenset[int]
     default_sampling: Sampling
@@ -56,15 +50,13 @@ def load_served_model(options: ServerOptions) -> ServedModel:
         end_ids.add(end_id)
     template = _load_template(options, tokenizer_config, named_tokens)
     source = template.source if template else ""
-    # Agents show the model examples of calls, which should look as its own calls do.
-    markers = tokenizer.special.keys() - {*CALL_TOKENS, *REASONING_TOKENS}
     return ServedModel(
         name=options.served_model_name,
         tokenizer=tokenizer,
         template=template,
         call_syntax=choose_call_syntax(source, options.tool_call_parser),
         can_think=can_think(source, options.reasoning_parser),
-        escape_markers=tokenizer.escaper(markers),
+        markers=Markers(tokenizer),
         filling=Filling(tokenizer),
         end_ids=frozenset(end_ids),
         default_sampling=_default_sampling(generation, generation_path),

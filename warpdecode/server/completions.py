@@ -1,28 +1,29 @@
 """The Completions dialect."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import Field, SkipValidation, field_validator
 
 from warpdecode.protocol import MAX_TOP_LOGPROBS, EngineInfo, Logprobs
-from warpdecode.server.body import refuse_unsupported, validate
+from warpdecode.server.body import validate
 from warpdecode.server.checkpoint import ServedModel
 from warpdecode.server.conversation import Job, Json, RawPrompt, Writer
 from warpdecode.server.errors import invalid
-from warpdecode.server.fields import UNSUPPORTED, GenerationFields
+from warpdecode.server.fields import MAX_TOKENS_NAMES, ChoicesFields
 from warpdecode.server.prompt import prepare
 from warpdecode.server.reply import ChoicesWriter, Part
 from warpdecode.server.tokenizer import Detokenizer, Tokenizer
+from warpdecode.server.unsupported import refuse_unsupported
 
 MAX_CHOICES = 1024
 
 
-class CompletionsBody(GenerationFields):
+class CompletionsBody(ChoicesFields):
     prompt: SkipValidation[RawPrompt | list[RawPrompt]]  # `_prompts` has the clearer message.
     suffix: str = ""
-    max_tokens: int = Field(16, ge=0)
-    max_completion_tokens: int | None = Field(None, ge=0)
+    max_tokens: int = Field(16, ge=0, validation_alias=MAX_TOKENS_NAMES)
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
     add_special_tokens: bool = True
@@ -34,18 +35,16 @@ class CompletionsBody(GenerationFields):
 
 
 def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Writer]:
-    refuse_unsupported(payload, UNSUPPORTED)
+    refuse_unsupported(payload, CompletionsBody)
     body = validate(CompletionsBody, payload)
     prompts = _prompts(body.prompt)
     if len(prompts) * body.n > MAX_CHOICES:
         raise invalid("prompt", f"the number of prompts times n must not exceed {MAX_CHOICES}.")
     if body.suffix and (body.echo or len(prompts) > 1 or not isinstance(prompts[0], str)):
         raise invalid("suffix", "needs one prompt, as text, and does not go with echo.")
-    limit = body.max_completion_tokens
-    conversation = body.conversation(
-        prompts,
-        model.default_sampling,
-        max_tokens=body.max_tokens if limit is None else limit,
+    conversation = replace(
+        body.conversation(prompts, model.default_sampling),
+        num_choices=body.num_choices(),
         num_logprobs=body.logprobs,
         score_prompt=body.echo and body.logprobs is not None,
         suffix=body.suffix,

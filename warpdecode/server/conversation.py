@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol
 
 from warpdecode.protocol import FinishReason, Logprobs, Request, Sampling
 from warpdecode.server.errors import ApiError
+from warpdecode.server.output_grammar import OutputGrammar
 from warpdecode.server.syntax import CallSyntax, Thinking
 
 Json = dict[str, Any]
@@ -34,10 +35,8 @@ class Chat:
     template_variables: Json = field(default_factory=dict)
     tools: list[Tool] = field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
-
-    @property
-    def offered_tools(self) -> list[Tool]:
-        return [] if self.tool_choice.mode == "none" else self.tools
+    continues_last_message: bool = False  # The assistant's, in place of starting a new one.
+    max_reasoning_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +53,7 @@ class Conversation:
     sampling: Sampling
     max_tokens: int | None  # None takes all the room left.
     suffix: str = ""  # The text after the gap that a raw prompt is to fill.
-    output_schema: OutputSchema | None = None
+    constraint: OutputSchema | OutputGrammar | None = None
     cache_salt: str | None = None
     add_special_tokens: bool = False
     num_choices: int = 1  # For each prompt.

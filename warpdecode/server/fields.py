@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
+    AliasChoices,
     BeforeValidator,
     Field,
     ValidationError,
@@ -15,6 +16,8 @@ from pydantic import (
 
 from warpdecode.protocol import Sampling
 from warpdecode.server.body import Fields
+from warpdecode.server.constraints import ConstraintFields
+from warpdecode.server.content import part_text
 from warpdecode.server.conversation import (
     Chat,
     Conversation,
@@ -24,42 +27,13 @@ from warpdecode.server.conversation import (
     ToolChoice,
 )
 from warpdecode.server.errors import invalid
-from warpdecode.server.history import part_text
 
 MAX_N = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024
 MAX_SALT_LENGTH = 1024
-
-# Transformers takes these beside a template's variables, and acts on them itself.
-_RESERVED_VARIABLES = frozenset(
-    {"add_generation_prompt", "chat_template", "continue_final_message", "messages", "tools"}
-)
-
-# Options of OpenAI and vLLM that would change the reply, each with the values that would not.
-UNSUPPORTED: dict[str, list[Any]] = {
-    "allowed_token_ids": [],
-    "bad_words": [[]],
-    "guided_choice": [],
-    "guided_grammar": [],
-    "guided_json": [],
-    "guided_regex": [],
-    "include_stop_str_in_output": [False],
-    "logits_processors": [[]],
-    "logprob_token_ids": [[]],
-    "prompt_embeds": [],
-    "prompt_logprobs": [],
-    "repetition_detection": [],
-    "return_tokens_as_token_ids": [False],
-    "structural_tag": [],
-    "structured_outputs": [],
-    "thinking_token_budget": [],
-    "truncate_prompt_tokens": [],
-    "use_beam_search": [False],
-    "vllm_xargs": [{}],
-}
-
+MAX_TOKENS_NAMES = AliasChoices("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 StopStrings = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
@@ -67,13 +41,6 @@ StopStrings = Annotated[
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value, str | list[str]),
     AfterValidator(lambda stops: [stop for stop in stops if stop]),
 ]
-
-
-def template_variables(given: Json, *, may_think: bool) -> Json:
-    """`may_think` is from the API's own field, and `chat_template_kwargs` overrides it."""
-    if reserved := _RESERVED_VARIABLES & given.keys():
-        raise invalid(f"chat_template_kwargs.{min(reserved)}", "a request cannot set it.")
-    return given if may_think else {"enable_thinking": False} | given
 
 
 class SamplingFields(Fields):
@@ -97,15 +64,8 @@ class SamplingFields(Fields):
         return replace(defaults, **{name: getattr(self, name) for name in given})
 
 
-class ReplyFields(SamplingFields):
-    """What every route that generates takes."""
-
-    stream: bool = False
-    cache_salt: str | None = Field(None, min_length=1, max_length=MAX_SALT_LENGTH)
-
-
 class _NamedTool(Fields):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: str
 
     @model_validator(mode="before")
@@ -178,51 +138,55 @@ class Prediction(Fields):
     content: Annotated[RawPrompt, BeforeValidator(_predicted, str | list[Json] | list[int])]
 
 
-class GenerationFields(ReplyFields):
-    """What Chat Completions and Completions share."""
+class ReplyFields(SamplingFields, ConstraintFields):
+    """What every route that generates takes. Each API's name for a setting works on all of them."""
 
-    n: int = Field(1, ge=1, le=MAX_N)
-    best_of: int | None = None
+    stream: bool = False
+    cache_salt: str | None = Field(None, min_length=1, max_length=MAX_SALT_LENGTH)
+    max_tokens: int | None = Field(None, ge=1, validation_alias=MAX_TOKENS_NAMES)
     min_tokens: int = Field(0, ge=0)
-    stop: StopStrings = Field([])
+    stop: StopStrings = Field([], validation_alias=AliasChoices("stop", "stop_sequences"))
     stop_token_ids: list[int] = Field([], max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False
-    add_special_tokens: bool
+    add_special_tokens: bool = False  # A template writes its own.
     skip_special_tokens: bool = True
-    return_token_ids: bool = False
-    stream_options: StreamOptions = StreamOptions()
     response_format: OutputFormat = OutputFormat(type="text", schema=None)
     prediction: Prediction | None = None
 
     def conversation(
-        self,
-        source: Chat | list[RawPrompt],
-        defaults: Sampling,
-        *,
-        max_tokens: int | None,
-        num_logprobs: int | None,
-        score_prompt: bool = False,
-        suffix: str = "",
+        self, source: Chat | list[RawPrompt], defaults: Sampling, schema: OutputSchema | None = None
     ) -> Conversation:
-        if self.best_of not in (None, self.n):
-            raise invalid("best_of", "this server supports it only when it equals n.")
-        if max_tokens is not None and self.min_tokens > max_tokens:
-            raise invalid("min_tokens", f"must not exceed max_tokens, which is {max_tokens}.")
+        """`schema` is from the API's own field, if that is not `response_format`."""
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise invalid("min_tokens", f"must not exceed max_tokens, which is {self.max_tokens}.")
+        shared = self.response_format.output_schema("response_format")
+        if schema and shared:
+            raise invalid("response_format", f"cannot be used together with {schema.param}.")
         return Conversation(
             source=source,
-            suffix=suffix,
-            output_schema=self.response_format.output_schema("response_format"),
+            constraint=self.constraint(schema or shared),
             cache_salt=self.cache_salt,
             add_special_tokens=self.add_special_tokens,
             sampling=self.sampling(defaults),
-            num_choices=self.n,
-            max_tokens=max_tokens,
+            max_tokens=self.max_tokens,
             min_tokens=self.min_tokens,
             stop_strings=self.stop,
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
-            num_logprobs=num_logprobs,
-            score_prompt=score_prompt,
             prediction=self.prediction.content if self.prediction else None,
         )
+
+
+class ChoicesFields(ReplyFields):
+    """What Chat Completions and Completions share."""
+
+    n: int = Field(1, ge=1, le=MAX_N)
+    best_of: int | None = None
+    return_token_ids: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    def num_choices(self) -> int:
+        if self.best_of not in (None, self.n):
+            raise invalid("best_of", "this server supports it only when it equals n.")
+        return self.n

@@ -22,7 +22,7 @@ class Filling:
     def __init__(self, tokenizer: Tokenizer) -> None:
         added = tokenizer.added
         self._markers = next((form for form in _FORMS if added.keys() >= set(form)), ())
-        self._escape = tokenizer.escaper({*self._markers, *tokenizer.special})
+        self._escape = tokenizer.escaper(tokenizer.markers)
         self._middle_id = added[self._markers[-1]] if self._markers else None
         self._end_ids = frozenset(
             added[end] for end in added.keys() & {*self._markers, *_OTHER_ENDS}

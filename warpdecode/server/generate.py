@@ -4,12 +4,10 @@ import asyncio
 from contextlib import suppress
 
 from warpdecode.protocol import EngineClient, TokenDelta
-from warpdecode.server.conversation import Content, Done, Event, Job, Tokens
+from warpdecode.server.choice import Choice
+from warpdecode.server.conversation import Done, Event, Job
 from warpdecode.server.errors import ApiError
-from warpdecode.server.parser import Parser
-from warpdecode.server.stops import StopScanner
-from warpdecode.server.syntax import CALL_TOKENS, REASONING_TOKENS, THINK_CLOSE, Thinking
-from warpdecode.server.tokenizer import Detokenizer, Tokenizer
+from warpdecode.server.tokenizer import Tokenizer
 
 MAX_BACKLOG_BYTES = 32 * 2**20
 _BYTES_PER_TOKEN, _BYTES_PER_ALTERNATIVE = 400, 120  # Roughly, as Python objects.
@@ -22,7 +20,7 @@ class Generation:
         self._requests = job.requests
         self._engine = engine
         self._open = {
-            request.id: _Choice(number, job, tokenizer)
+            request.id: Choice(number, job, tokenizer)
             for number, request in enumerate(job.requests)
         }
         self._waiting: list[TokenDelta] = []
@@ -90,7 +88,8 @@ class Generation:
         if choice is None or self._error is not None:
             return []  # The engine runs ahead of a stop string.
         if delta.error is not None:
-            self.fail(ApiError(f"Generation failed: {delta.error}", status=500))
+            status = 400 if delta.is_grammar_error else 500  # Clients retry a 500.
+            self.fail(ApiError(f"Generation failed: {delta.error}", status=status))
             return []
         events = choice.read(delta)
         if isinstance(events[-1], Done):
@@ -102,74 +101,3 @@ class Generation:
 
 def engine_gone(failure: str) -> ApiError:
     return ApiError(f"The engine has stopped: {failure}", status=503)
-
-
-class _Choice:
-    """One sequence's way from tokens to text, reasoning and calls."""
-
-    def __init__(self, number: int, job: Job, tokenizer: Tokenizer) -> None:
-        conversation, reply = job.conversation, job.reply_format
-        self._number = number
-        self._min_tokens = conversation.min_tokens
-        markers = [*CALL_TOKENS] if reply.syntax else []
-        markers += REASONING_TOKENS if reply.thinking is not Thinking.NEVER else ()
-        self._detokenizer = Detokenizer(
-            tokenizer, skip_special_tokens=conversation.skip_special_tokens, keep=markers
-        )
-        self._stops = StopScanner(conversation.stop_strings)
-        self._parser = Parser(reply, number)
-        # Where the tag is a token, that alone ends the reasoning, as it does for a grammar.
-        self._think_close_id = tokenizer.added.get(THINK_CLOSE)
-        self._parser.may_end_reasoning = self._think_close_id is None
-        self._num_tokens = self._num_reasoning_tokens = self._num_cached_tokens = 0
-        self._num_predicted_tokens = 0
-
-    def read(self, delta: TokenDelta) -> list[Event]:
-        """Goes token by token, so that the result does not depend on how tokens were grouped."""
-        self._num_cached_tokens += delta.num_cached_tokens
-        content: list[Content] = []
-        num_read = 0
-        for token_id in delta.token_ids:
-            num_read += 1
-            self._num_tokens += 1
-            self._num_reasoning_tokens += self._parser.is_reasoning
-            self._parser.may_end_reasoning |= token_id == self._think_close_id
-            is_stop_id = delta.finish_reason == "stop" and num_read == len(delta.token_ids)
-            if not is_stop_id:
-                content += self._parser.feed(self._scan(self._detokenizer.add(token_id)))
-            if self._has_stopped:
-                break
-        # A delta of many tokens is a run of right guesses, and a stop string may cut it short.
-        num_unread = len(delta.token_ids) - num_read
-        self._num_predicted_tokens += max(delta.num_predicted_tokens - num_unread, 0)
-        ids, logprobs = delta.token_ids[:num_read], (delta.logprobs or [])[:num_read]
-        tokens = Tokens(self._number, ids, logprobs, delta.prompt_logprobs or [])
-        if self._has_stopped or delta.finish_reason:
-            return [tokens, *content, *self._finish(delta)]
-        return [tokens, *content]
-
-    @property
-    def _has_stopped(self) -> bool:
-        return self._stops.has_matched or self._parser.is_finished
-
-    def _finish(self, delta: TokenDelta) -> list[Event]:
-        rest = ""
-        if not self._has_stopped:
-            rest = self._scan(self._detokenizer.flush()) + self._stops.flush()
-        is_cut = delta.finish_reason == "length" and not self._has_stopped
-        content = self._parser.feed(rest, is_last=True)
-        # However it broke off: some clients would run what they can make of a partial call.
-        is_cut |= self._parser.num_whole_calls < self._parser.num_calls
-        done = Done(
-            self._number,
-            "length" if is_cut else "tool_calls" if self._parser.num_calls else "stop",
-            self._num_tokens,
-            self._num_reasoning_tokens,
-            self._num_cached_tokens,
-            self._stops.match,
-            self._num_predicted_tokens,
-        )
-        return [*content, done]
-
-    def _scan(self, text: str) -> str:
-        return self._stops.add(text, may_stop=self._num_tokens > self._min_tokens)

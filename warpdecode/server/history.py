@@ -1,6 +1,8 @@
 """Brings the messages and tools of every API to the form that chat templates expect."""
 
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import groupby
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -8,57 +10,18 @@ from pydantic import BeforeValidator, Field
 from warpdecode.server.body import parse_json
 from warpdecode.server.conversation import Json, Tool
 
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
-_OMITTED = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "[image omitted]"),
-    **dict.fromkeys(("document", "file", "input_file"), "[file omitted]"),
-}
+_NO_RESULT = "[no result]"
 
 
-def part_text(part: Any) -> str:
-    match part:
-        case str(text):
-            return text
-        case {"type": kind, "text": str(text)} if kind in _TEXT_PARTS:
-            return text
-        case {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"type": str(kind)} if kind not in _TEXT_PARTS:
-            raise ValueError(f"this server takes only text, not a part of type {kind[:40]!r}")
-    raise ValueError('each part must be {"type": "text", "text": "..."}')
+def parse_arguments(value: Any) -> Json:
+    """A call that was cut short stays in the history, so refusing it would end the conversation."""
+    parsed = value
+    if isinstance(value, str):
+        with suppress(ValueError):
+            parsed = parse_json(value.strip() or "{}", is_finite=True)
+    return parsed if isinstance(parsed, dict) else {"arguments": value}
 
 
-def _result_part_text(part: Any) -> str:
-    """A client would resend a refused result with every later turn, so media become a note."""
-    match part:
-        case {"type": str(kind)} if kind in _OMITTED:
-            return _OMITTED[kind]
-        case {"type": "tool_reference", "tool_name": str(name)}:
-            return f"The tool {name} is now available."
-    return part_text(part)
-
-
-def join_parts(value: Any) -> Any:
-    return "\n".join(map(part_text, value)) if isinstance(value, list) else value
-
-
-def join_result_parts(value: Any) -> Any:
-    return "\n".join(map(_result_part_text, value)) if isinstance(value, list) else value
-
-
-def parse_arguments(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    with suppress(ValueError):
-        if isinstance(arguments := parse_json(value.strip() or "{}", is_finite=True), dict):
-            return arguments
-    # A call that was cut short stays in the history, so refusing it would end the conversation.
-    return {"arguments": value}
-
-
-_Parts = str | list[str | Json]
-PlainText = Annotated[str, BeforeValidator(join_parts, json_schema_input_type=_Parts)]
-ResultText = Annotated[str, BeforeValidator(join_result_parts, json_schema_input_type=_Parts)]
 Arguments = Annotated[Json, BeforeValidator(parse_arguments, json_schema_input_type=str | Json)]
 # Models write a name inside quotes or a tag, with no way to escape these.
 ToolName = Annotated[str, Field(pattern=r'^[^\x00-\x20<>"\\]+$', max_length=256)]
@@ -71,6 +34,36 @@ def function_tool(name: str, description: str, parameters: Json, is_strict: bool
 
 def tool_call(call_id: str, name: str, arguments: Json) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def with_results_in_order(messages: list[Json]) -> list[Json]:
+    """Templates show no ids, so a result's place is all that ties it to its call."""
+    ordered: list[Json] = []
+    calls: list[Json] = []
+    for is_assistant, group in groupby(messages, lambda message: message["role"] == "assistant"):
+        turns = list(group)
+        if is_assistant:
+            calls = [call for turn in turns for call in turn.get("tool_calls", ())]
+        elif results := [turn for turn in turns if turn["role"] == "tool"]:
+            first = turns.index(results[0])
+            later = [turn for turn in turns[first:] if turn["role"] != "tool"]
+            turns = [*turns[:first], *_by_call(results, calls), *later]
+        ordered += turns
+    return ordered
+
+
+def _by_call(results: list[Json], calls: list[Json]) -> Iterator[Json]:
+    places = {call["id"]: place for place, call in enumerate(calls)}
+    if len(places) < len(calls) or not all(r.get("tool_call_id") in places for r in results):
+        yield from results  # The ids do not tell.
+        return
+    num_answered = 0
+    for result in sorted(results, key=lambda result: places[result["tool_call_id"]]):
+        place = places[result["tool_call_id"]]
+        for call in calls[num_answered:place]:
+            yield {"role": "tool", "content": _NO_RESULT, "tool_call_id": call["id"]}
+        num_answered = place + 1
+        yield result
 
 
 class History:

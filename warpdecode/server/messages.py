@@ -1,17 +1,18 @@
 """The dialect of Anthropic's Messages."""
 
+import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from warpdecode.protocol import EngineInfo
 from warpdecode.server.blocks import Block, BlocksWriter
-from warpdecode.server.body import Fields, refuse_unsupported, validate
+from warpdecode.server.body import Fields, validate
 from warpdecode.server.checkpoint import ServedModel
+from warpdecode.server.content import AnyText, any_part_text
 from warpdecode.server.conversation import (
     Chat,
-    Conversation,
     Job,
     Json,
     OutputSchema,
@@ -20,35 +21,44 @@ from warpdecode.server.conversation import (
     ToolStart,
     Writer,
 )
-from warpdecode.server.errors import ApiError, invalid
-from warpdecode.server.fields import ReplyFields, StopStrings, template_variables
+from warpdecode.server.errors import ApiError
+from warpdecode.server.fields import ReplyFields
 from warpdecode.server.history import (
+    Arguments,
     History,
-    ResultText,
     ToolName,
     function_tool,
-    join_parts,
     parse_arguments,
-    part_text,
     tool_call,
 )
 from warpdecode.server.prompt import count, prepare
 from warpdecode.server.render import render
+from warpdecode.server.thinking import ThinkingFields
+from warpdecode.server.unsupported import refuse_unsupported
 
-_UNSUPPORTED: dict[str, list[Any]] = {"container": [], "mcp_servers": [[]]}
 # Claude Code varies it between conversations, which would keep them from sharing a prefix.
-_BILLING_HEADER = "x-anthropic-billing-header:"
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_OWN_BLOCKS = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
+# The client runs these, but only Anthropic's models know their parameters.
+_SCHEMALESS_TOOLS = ("bash_", "computer_", "memory_", "text_editor_")
 
 
 def _as_blocks(value: Any) -> Any:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+    return [value] if isinstance(value, str) else value
+
+
+def _as_block(part: Any) -> Any:
+    if isinstance(part, dict) and part.get("type") in _OWN_BLOCKS:
+        return part
+    return {"type": "text", "text": any_part_text(part)}
 
 
 def _system_text(value: Any) -> Any:
-    if isinstance(value, list):
-        value = [part for part in value if not part_text(part).startswith(_BILLING_HEADER)]
-    return join_parts(value)
+    value = [value] if isinstance(value, str) else value
+    if not isinstance(value, list):
+        return value
+    return "\n".join(filter(None, (_BILLING_HEADER.sub("", any_part_text(p)) for p in value)))
 
 
 class _TextBlock(Fields):
@@ -65,17 +75,19 @@ class _ToolUseBlock(Fields):
     type: Literal["tool_use"]
     id: str = ""
     name: str
-    input: Json = Field({})
+    input: Arguments = Field({})
 
 
 class _ToolResultBlock(Fields):
     type: Literal["tool_result"]
     tool_use_id: str = ""
-    content: ResultText = ""
+    content: AnyText = ""
 
 
 _AnyBlock = Annotated[
-    _TextBlock | _ThinkingBlock | _ToolUseBlock | _ToolResultBlock, Field(discriminator="type")
+    _TextBlock | _ThinkingBlock | _ToolUseBlock | _ToolResultBlock,
+    Field(discriminator="type"),
+    BeforeValidator(_as_block),
 ]
 
 
@@ -104,11 +116,23 @@ class _Turn(Fields):
 
 
 class _MessagesTool(Fields):
-    type: Literal["custom"] = "custom"  # The other types run on Anthropic's side.
     name: ToolName
     description: str = ""
     input_schema: Json = Field({})
     strict: bool = False
+
+
+def _unless_hosted(tool: Any) -> Any:
+    """A tool that would run on Anthropic's side becomes None, and the model is not told of it."""
+    match tool:
+        case {"type": str(kind)} if kind != "custom" and "input_schema" not in tool:
+            if kind == "function" or kind.startswith(_SCHEMALESS_TOOLS):
+                raise ValueError(f"a tool of type {kind[:40]!r} needs an input_schema here")
+            return None
+    return tool
+
+
+_AnyTool = Annotated[_MessagesTool | None, BeforeValidator(_unless_hosted)]
 
 
 class _MessagesToolChoice(Fields):
@@ -123,10 +147,6 @@ class _MessagesToolChoice(Fields):
         return ToolChoice("required", self.name if self.type == "tool" else None, several)
 
 
-class _Thinking(Fields):
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
-
-
 class _OutputFormat(Fields):
     type: Literal["json_schema"]
     definition: Json = Field(alias="schema")
@@ -136,13 +156,13 @@ class _OutputConfig(Fields):
     format: _OutputFormat | None = None
 
 
-class CountBody(Fields):
+class CountBody(ThinkingFields):
+    thinks_by_default: ClassVar[bool] = False
+
     messages: list[_Turn] = Field(min_length=1, fail_fast=True)
     system: Annotated[str, BeforeValidator(_system_text, str | list[_TextBlock])] = ""
-    tools: list[_MessagesTool] = Field([], fail_fast=True)
+    tools: list[_AnyTool] = Field([], fail_fast=True)
     tool_choice: _MessagesToolChoice = _MessagesToolChoice()
-    thinking: _Thinking = _Thinking()
-    chat_template_kwargs: Json = Field({})
 
     def chat(self) -> Chat:
         history = History()
@@ -150,15 +170,16 @@ class CountBody(Fields):
             history.add("system", "content", self.system)
         for turn in self.messages:
             turn.add_to(history)
-        thinks = self.thinking.type != "disabled"
-        variables = template_variables(self.chat_template_kwargs, may_think=thinks)
-        tools = [function_tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools]
-        return Chat(history.messages(), variables, tools, self.tool_choice.choice())
+        messages = history.messages()
+        tools = [
+            function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+            for tool in filter(None, self.tools)
+        ]
+        is_prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        return self.chat_of(messages, tools, self.tool_choice.choice(), is_prefilled=is_prefilled)
 
 
 class MessagesBody(CountBody, ReplyFields):
-    max_tokens: int | None = Field(None, ge=1)
-    stop_sequences: StopStrings = Field([])
     output_config: _OutputConfig = _OutputConfig()
     output_format: _OutputFormat | None = None  # Its name in the beta.
 
@@ -169,27 +190,13 @@ def count_tokens(payload: Json, model: ServedModel, info: EngineInfo) -> Json:
 
 
 def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Writer]:
-    refuse_unsupported(payload, _UNSUPPORTED)
+    refuse_unsupported(payload, MessagesBody)
     body = validate(MessagesBody, payload)
-    if body.messages[-1].role == "assistant":
-        raise invalid(
-            "messages", "this server cannot continue an assistant message; end on a user's."
-        )
     output = body.output_config.format or body.output_format
-    conversation = Conversation(
-        body.chat(),
-        body.sampling(model.default_sampling),
-        body.max_tokens,
-        output_schema=OutputSchema(output.definition, "output_config.format") if output else None,
-        cache_salt=body.cache_salt,
-        stop_strings=body.stop_sequences,
-    )
+    schema = OutputSchema(output.definition, "output_config.format") if output else None
+    conversation = body.conversation(body.chat(), model.default_sampling, schema)
     job = prepare(conversation, model, info)
     return job, _MessageWriter(job, model.name, is_streamed=body.stream)
-
-
-def error_body(error: ApiError) -> Json:
-    return {"type": "error"} | error.body()
 
 
 class _MessageWriter(BlocksWriter):
@@ -204,7 +211,7 @@ class _MessageWriter(BlocksWriter):
         return self._frame([delta, {"type": "message_stop"}])
 
     def failure(self, error: ApiError) -> str:
-        return self._frame([error_body(error)])
+        return self._frame([error.anthropic_body()])
 
     def _opened(self, block: Block) -> Iterator[Json]:
         yield {

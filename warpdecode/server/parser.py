@@ -2,6 +2,8 @@
 
 import re
 import uuid
+from dataclasses import replace
+from itertools import islice
 
 from warpdecode.server import json_calls, xml_calls
 from warpdecode.server.conversation import (
@@ -12,7 +14,7 @@ from warpdecode.server.conversation import (
     ToolArguments,
     ToolStart,
 )
-from warpdecode.server.reader import Reader, Reading, Trimmed
+from warpdecode.server.reader import Reader, Reading, Sink, Trimmed
 from warpdecode.server.syntax import (
     CALL_CLOSE,
     CALL_OPEN,
@@ -25,7 +27,9 @@ from warpdecode.server.syntax import (
 )
 
 _NEWLINES = re.compile(r"\n*")
-_OPENERS = {
+_MAX_CALL_TRIES = 32  # Each reads the rest of the reasoning again.
+_OPENERS: dict[CallSyntax | None, tuple[str, ...]] = {
+    None: (),
     CallSyntax.JSON: (CALL_OPEN,),
     CallSyntax.XML: (CALL_OPEN, FUNCTION_OPEN),
     CallSyntax.GRANITE: (CALL_OPEN, GRANITE_CALLS),
@@ -38,6 +42,7 @@ class Parser:
     def __init__(self, reply_format: ReplyFormat, choice: int = 0) -> None:
         self.num_calls = self.num_whole_calls = 0
         self.is_reasoning = reply_format.thinking is Thinking.OPEN
+        self.is_in_call = False
         self.may_end_reasoning = True  # While this is off, the closing tag is only being quoted.
         self.is_finished = False  # Before the end, this means that the one call allowed is over.
         self._format, self._choice = reply_format, choice
@@ -48,9 +53,10 @@ class Parser:
         self._ends_in_call = False
         self._reading = self._read()
 
-    def feed(self, text: str, *, is_last: bool = False) -> list[Content]:
+    def feed(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> list[Content]:
+        """`is_cut` says that a limit made this text the last, rather than the model."""
         self._reader.feed(text)
-        self._reader.is_closed = is_last
+        self._reader.is_closed, self._reader.is_cut = is_last, is_cut
         try:
             next(self._reading)
         except StopIteration:
@@ -67,37 +73,71 @@ class Parser:
             yield from self._reader.until((), self._add_text)
             return
         while (yield from self._reader.until(_OPENERS[syntax], self._text)):
+            self.is_in_call = True
             if syntax is CallSyntax.XML:
                 yield from self._read_xml_call()
             else:
                 yield from self._read_json_calls()
+            self.is_in_call = False
             if self._has_enough_calls:
                 return
         if not self._ends_in_call:
             self._add_text(self._text.take_held())
 
     def _read_reasoning(self) -> Reading[None]:
-        reader = self._reader
+        reader, syntax = self._reader, self._format.syntax
         space = yield from reader.space()
-        if not (yield from reader.accept(THINK_OPEN)) and not self.is_reasoning:
+        if (yield from reader.accept(THINK_OPEN)):
+            self.is_reasoning = True
+            yield from reader.space()
+        elif self.is_reasoning:
+            reader.put_back(space.lstrip("\n"))  # It may continue a client's own sentence.
+        else:
             self._text(space)
             return
-        self.is_reasoning = True
-        yield from reader.space()
         reasoning = Trimmed(self._add_reasoning, "\n")
-        while (yield from reader.until((THINK_CLOSE,), reasoning)):
-            yield from reader.accept(THINK_CLOSE)
-            if self.may_end_reasoning:
-                break
-            reasoning(THINK_CLOSE)
-        self.is_reasoning = False
+        if not (yield from self._read_to_reasoning_end(reasoning, _OPENERS[syntax])):
+            # The model may have forgotten to close its reasoning, so this could be a real call.
+            self.is_in_call = True
+            pieces: list[str] = []
+            is_closed = yield from self._read_to_reasoning_end(pieces.append)
+            held = "".join(pieces)
+            start = len(held) if is_closed or reader.is_cut else self._start_of_final_calls(held)
+            reasoning(held[:start])
+            reader.put_back(held[start:])
+        self.is_reasoning = self.is_in_call = False
         yield from reader.span(_NEWLINES)
+
+    def _read_to_reasoning_end(self, sink: Sink, others: tuple[str, ...] = ()) -> Reading[bool]:
+        """Say whether the closing tag came before any of the other tags, and before the end."""
+        while (yield from self._reader.until((THINK_CLOSE, *others), sink)) == THINK_CLOSE:
+            yield from self._reader.accept(THINK_CLOSE)
+            if self.may_end_reasoning:
+                return True
+            sink(THINK_CLOSE)
+        return False
+
+    def _start_of_final_calls(self, text: str) -> int:
+        """Where nothing but whole calls remains of the text. A quoted call has words after it."""
+        answer = replace(self._format, thinking=Thinking.NEVER, allows_several_calls=True)
+        openers = "|".join(map(re.escape, _OPENERS[answer.syntax]))
+        for opener in islice(re.finditer(openers, text), _MAX_CALL_TRIES) if text else ():
+            parser = Parser(answer)
+            events = parser.feed(text[opener.start() :], is_last=True)
+            has_text = any(isinstance(event, Text) for event in events)
+            if not has_text and parser.num_whole_calls == parser.num_calls:
+                return opener.start()
+        return len(text)
 
     def _read_xml_call(self) -> Reading[None]:
         reader = self._reader
         reader.record()
         has_opener = yield from reader.accept(CALL_OPEN)
         yield from reader.space()
+        if (yield from reader.sees("{")):  # It slips into Qwen3's syntax at times.
+            reader.put_back(reader.stop_recording())
+            yield from self._read_json_calls()
+            return
         name = yield from xml_calls.read_name(reader, FUNCTION_OPEN)
         is_call = bool(name and has_opener)
         if name in self._schemas and not has_opener:

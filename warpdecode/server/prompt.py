@@ -3,9 +3,10 @@
 import hashlib
 import uuid
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 
-from warpdecode.protocol import GREEDY_BELOW, EngineInfo, Request, Sampling
+from warpdecode.protocol import GREEDY_BELOW, EngineInfo, Request, Sampling, ThinkingBudget
 from warpdecode.server.checkpoint import ServedModel
 from warpdecode.server.conversation import (
     Chat,
@@ -18,15 +19,16 @@ from warpdecode.server.conversation import (
 from warpdecode.server.errors import ApiError, invalid
 from warpdecode.server.grammar import reply_grammar
 from warpdecode.server.render import render, reply_format
+from warpdecode.server.slices import TooManyTokens, encode_within
+from warpdecode.server.syntax import CALL_OPEN, GRANITE_CALLS, THINK_CLOSE, THINK_OPEN, Thinking
 
 MAX_COUNTED_TOKENS = 2**19
-_SLICE_LENGTH = 2**16
-_ROOMY_CHARACTERS_PER_TOKEN = 6  # Code and prose have three to five.
+_BANNED = -100.0  # As a `logit_bias`.
 
 
 def prepare(conversation: Conversation, model: ServedModel, info: EngineInfo) -> Job:
     """Takes as long as the prompt is large, so keep it off the event loop."""
-    sampling = _engine_sampling(conversation.sampling, info.vocab_size)
+    sampling = _engine_sampling(_without_calls(conversation, model), info.vocab_size)
     stop_ids = _stop_ids(conversation, model, info.vocab_size)
     raw_prompts, reply = _raw_prompts(conversation, model)
     grammar = _grammar(conversation, reply, model)
@@ -49,6 +51,7 @@ def prepare(conversation: Conversation, model: ServedModel, info: EngineInfo) ->
             grammar=grammar,
             cache_salt=conversation.cache_salt,
             prediction=prediction,
+            thinking_budget=_thinking_budget(conversation, reply, model),
         )
         for choice in range(conversation.num_choices):
             seeded = replace(sampling, seed=_choice_seed(sampling.seed, choice))
@@ -60,8 +63,11 @@ def count(
     text: str, model: ServedModel, info: EngineInfo, *, add_special_tokens: bool
 ) -> list[int]:
     """Tokenize text that is only to be measured, and so may well exceed the context."""
-    _refuse_hopeless(text, max(MAX_COUNTED_TOKENS, info.max_model_len), model, info)
-    return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    limit = max(MAX_COUNTED_TOKENS, info.max_model_len)
+    try:
+        return encode_within(model.tokenizer, text, limit, add_special_tokens=add_special_tokens)
+    except TooManyTokens as error:
+        raise _overflow(error.estimate, info.max_model_len, info.max_model_len) from None
 
 
 def _raw_prompts(
@@ -79,7 +85,10 @@ def _raw_prompts(
 def _grammar(conversation: Conversation, reply: ReplyFormat, model: ServedModel) -> str | None:
     source = conversation.source
     choice = source.tool_choice if isinstance(source, Chat) else ToolChoice()
-    grammar = reply_grammar(reply, choice, conversation.output_schema, model.tokenizer)
+    constraint = conversation.constraint
+    if constraint and isinstance(source, Chat) and source.continues_last_message:
+        raise invalid(constraint.param, "cannot be used when the reply's start is given.")
+    grammar = reply_grammar(reply, choice, constraint, model.tokenizer)
     if grammar and (conversation.ignore_eos or conversation.min_tokens):
         param = "ignore_eos" if conversation.ignore_eos else "min_tokens"
         raise invalid(
@@ -93,8 +102,11 @@ def _tokenize(
 ) -> list[int]:
     param = "messages" if isinstance(conversation.source, Chat) else "prompt"
     if isinstance(raw, str):
-        _refuse_hopeless(raw, info.max_model_len, model, info)
-        raw = model.tokenizer.encode(raw, add_special_tokens=conversation.add_special_tokens)
+        limit, add_special_tokens = info.max_model_len, conversation.add_special_tokens
+        try:
+            raw = encode_within(model.tokenizer, raw, limit, add_special_tokens=add_special_tokens)
+        except TooManyTokens as error:
+            raise _overflow(error.estimate, limit, limit) from None
     if not raw:
         raise invalid(param, "must hold at least one token.")
     check_ids(param, raw, info.vocab_size)
@@ -104,8 +116,8 @@ def _tokenize(
 def _prediction(conversation: Conversation, model: ServedModel, info: EngineInfo) -> list[int]:
     param, raw, limit = "prediction.content", conversation.prediction or [], info.max_model_len
     if isinstance(raw, str):
-        if _hopeless_length(raw, limit, model) is None:
-            raw = model.tokenizer.encode(raw, add_special_tokens=False)
+        with suppress(TooManyTokens):
+            raw = encode_within(model.tokenizer, raw, limit, add_special_tokens=False)
     elif raw and isinstance(conversation.source, Chat):
         raise invalid(param, "must be text. Only /v1/completions takes token ids.")
     if isinstance(raw, str) or len(raw) > limit:
@@ -114,22 +126,27 @@ def _prediction(conversation: Conversation, model: ServedModel, info: EngineInfo
     return raw
 
 
-def _refuse_hopeless(text: str, limit: int, model: ServedModel, info: EngineInfo) -> None:
-    if (estimate := _hopeless_length(text, limit, model)) is not None:
-        raise _overflow(estimate, info.max_model_len, info.max_model_len)
-
-
-def _hopeless_length(text: str, limit: int, model: ServedModel) -> int | None:
-    """Count a very long text by slices, and give up with an estimate once it is far over."""
-    if len(text) <= max(limit * _ROOMY_CHARACTERS_PER_TOKEN, _SLICE_LENGTH):
+def _thinking_budget(
+    conversation: Conversation, reply: ReplyFormat, model: ServedModel
+) -> ThinkingBudget | None:
+    source, added = conversation.source, model.tokenizer.added
+    budget = source.max_reasoning_tokens if isinstance(source, Chat) else None
+    if budget is None or reply.thinking is Thinking.NEVER:
         return None
-    num_tokens = 0
-    for start in range(0, len(text), _SLICE_LENGTH):
-        piece = text[start : start + _SLICE_LENGTH]
-        num_tokens += len(model.tokenizer.encode(piece, add_special_tokens=False))
-        if num_tokens > 1.25 * limit:  # Each cut adds a few tokens to a slice's hundreds or more.
-            return num_tokens * len(text) // (start + len(piece))
-    return None
+    if not added.keys() >= {THINK_OPEN, THINK_CLOSE}:
+        problem = f"this model's reasoning cannot be bounded, since {THINK_CLOSE} is not one token."
+        raise invalid("thinking_token_budget", problem)
+    open_id = None if reply.thinking is Thinking.OPEN else added[THINK_OPEN]
+    return ThinkingBudget(budget, open_id, added[THINK_CLOSE])
+
+
+def _without_calls(conversation: Conversation, model: ServedModel) -> Sampling:
+    """With a `tool_choice` of none, the tools stay in the prompt so that its cache still hits."""
+    source, sampling, added = conversation.source, conversation.sampling, model.tokenizer.added
+    if not (isinstance(source, Chat) and source.tools and source.tool_choice.mode == "none"):
+        return sampling
+    bans = {added[opener]: _BANNED for opener in added.keys() & {CALL_OPEN, GRANITE_CALLS}}
+    return replace(sampling, logit_bias=sampling.logit_bias | bans)
 
 
 def check_ids(param: str, token_ids: Collection[int], vocab_size: int) -> None:
@@ -166,10 +183,7 @@ def _engine_sampling(sampling: Sampling, vocab_size: int) -> Sampling:
 
 def _stop_ids(conversation: Conversation, model: ServedModel, vocab_size: int) -> frozenset[int]:
     check_ids("stop_token_ids", conversation.stop_token_ids, vocab_size)
-    # A special token is left out of the text, where a stop string could never find it.
-    special = model.tokenizer.special
-    ids = {special[stop] for stop in conversation.stop_strings if stop in special}
-    ids.update(conversation.stop_token_ids, () if conversation.ignore_eos else model.end_ids)
+    ids = {*conversation.stop_token_ids, *(() if conversation.ignore_eos else model.end_ids)}
     stop_ids = frozenset(token_id for token_id in ids if token_id < vocab_size)
     if conversation.min_tokens and len(stop_ids) == vocab_size:
         raise invalid("stop_token_ids", "must leave a token to draw until min_tokens is reached.")

@@ -14,16 +14,21 @@ Sink = Callable[[str], object]
 
 _SPACE = re.compile(r"\s*")
 _PLAIN = re.compile(r"[^<]*")
+_ANYTHING = re.compile(r".*", re.DOTALL)
 
 
 class Reader:
     def __init__(self) -> None:
         self.is_closed = False  # No more text will come.
+        self.is_cut = False  # And a limit ended it, rather than the model.
         self._text, self._place = "", 0
         self._recording: list[str] | None = None
 
     def feed(self, text: str) -> None:
         self._text, self._place = self._text[self._place :] + text, 0
+
+    def put_back(self, text: str) -> None:
+        self._text, self._place = text + self._text[self._place :], 0
 
     def record(self) -> None:
         """Keep what is read from now on, in case it turns out to be plain text."""
@@ -73,6 +78,10 @@ class Reader:
 
     def space(self) -> Reading[str]:
         return self.span(_SPACE)
+
+    def rest(self) -> Reading[str]:
+        """Wait for the end of the text."""
+        return self.span(_ANYTHING)
 
     def until(self, tags: tuple[str, ...], sink: Sink) -> Reading[str]:
         """Pass text on up to a tag, which begins with <. Return it unread, or "" at the end."""

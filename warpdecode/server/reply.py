@@ -9,6 +9,7 @@ from typing import ClassVar
 from warpdecode.protocol import Logprobs
 from warpdecode.server.checkpoint import ServedModel
 from warpdecode.server.conversation import (
+    Chat,
     Done,
     Event,
     Job,
@@ -20,7 +21,7 @@ from warpdecode.server.conversation import (
     ToolStart,
 )
 from warpdecode.server.errors import ApiError
-from warpdecode.server.fields import GenerationFields
+from warpdecode.server.fields import ChoicesFields
 from warpdecode.server.respond import to_json
 
 
@@ -56,7 +57,7 @@ class ChoicesWriter(ABC):
     chunk_object: ClassVar[str]
     empty_content: ClassVar[Json]
 
-    def __init__(self, body: GenerationFields, job: Job, model: ServedModel) -> None:
+    def __init__(self, body: ChoicesFields, job: Job, model: ServedModel) -> None:
         self.is_streamed = body.stream
         self._body = body
         self._job = job
@@ -69,6 +70,7 @@ class ChoicesWriter(ABC):
         }
         self._unfinished = set(range(len(job.requests)))
         self._num_completion_tokens = self._num_cached_tokens = self._num_predicted_tokens = 0
+        self._num_reasoning_tokens = 0
 
     @abstractmethod
     def _content(self, part: Part) -> Json:
@@ -130,6 +132,7 @@ class ChoicesWriter(ABC):
                     part.finish_reason = event.reason
                     self._unfinished.remove(event.choice)
                     self._num_completion_tokens += event.num_tokens
+                    self._num_reasoning_tokens += event.num_reasoning_tokens
                     self._num_predicted_tokens += event.num_predicted_tokens
                     if event.choice % self._job.conversation.num_choices == 0:  # Once a prompt.
                         self._num_cached_tokens += event.num_cached_tokens
@@ -142,13 +145,14 @@ class ChoicesWriter(ABC):
             "total_tokens": self._job.num_prompt_tokens + self._num_completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
         }
-        if self._job.conversation.prediction is not None:
+        conversation, details = self._job.conversation, {}
+        if isinstance(conversation.source, Chat):
+            details["reasoning_tokens"] = self._num_reasoning_tokens
+        if conversation.prediction is not None:
             num_offered = sum(len(request.prediction) for request in self._job.requests)
-            usage["completion_tokens_details"] = {
-                "accepted_prediction_tokens": self._num_predicted_tokens,
-                "rejected_prediction_tokens": num_offered - self._num_predicted_tokens,
-            }
-        return usage
+            details["accepted_prediction_tokens"] = self._num_predicted_tokens
+            details["rejected_prediction_tokens"] = num_offered - self._num_predicted_tokens
+        return usage | {"completion_tokens_details": details} if details else usage
 
 
 def blank_choice(choice: int) -> Json:

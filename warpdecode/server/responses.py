@@ -1,46 +1,38 @@
 """The dialect of OpenAI's Responses, without stored state: each request brings its history."""
 
-from collections import Counter
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from warpdecode.protocol import EngineInfo
-from warpdecode.server.body import Fields, refuse_unsupported, validate
+from warpdecode.server.body import Fields, validate
 from warpdecode.server.checkpoint import ServedModel
-from warpdecode.server.conversation import Chat, Conversation, Job, Json, Writer
+from warpdecode.server.content import AnyText, as_json
+from warpdecode.server.conversation import Job, Json, Writer
 from warpdecode.server.errors import invalid
-from warpdecode.server.fields import OutputFormat, ReplyFields, ToolFields, template_variables
-from warpdecode.server.history import (
-    Arguments,
-    History,
-    PlainText,
-    ResultText,
-    ToolName,
-    function_tool,
-    tool_call,
-)
+from warpdecode.server.fields import OutputFormat, ReplyFields, ToolFields
+from warpdecode.server.history import Arguments, History, tool_call
 from warpdecode.server.prompt import prepare
-from warpdecode.server.responses_reply import ResponseWriter
+from warpdecode.server.responses_reply import Origin, ResponseWriter
+from warpdecode.server.responses_tools import AnyTool, by_model_name
+from warpdecode.server.thinking import ThinkingFields
+from warpdecode.server.unsupported import refuse_unsupported
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt")
-_UNSUPPORTED: dict[str, list[Any]] = {
-    "background": [False],
-    "top_logprobs": [0],
-    "truncation": ["disabled"],
-}
+_OWN_ITEMS = ("message", "reasoning", "function_call", "function_call_output", "additional_tools")
 
 
 class _MessageItem(Fields):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: PlainText
+    content: AnyText
 
 
 class _ReasoningItem(Fields):
     type: Literal["reasoning"]
-    content: PlainText = ""
-    summary: PlainText = ""
+    content: AnyText = ""
+    summary: AnyText = ""
 
 
 class _CallItem(Fields):
@@ -54,77 +46,63 @@ class _CallItem(Fields):
 class _OutputItem(Fields):
     type: Literal["function_call_output"]
     call_id: str = ""
-    output: ResultText = ""
+    output: AnyText = ""
 
 
-_Item = Annotated[
-    _MessageItem | _ReasoningItem | _CallItem | _OutputItem, Field(discriminator="type")
-]
+class _ToolsItem(Fields):
+    """Codex sends its tools this way under some model names."""
+
+    type: Literal["additional_tools"]
+    tools: list[AnyTool] = Field([], fail_fast=True)
 
 
 def _as_items(value: Any) -> Any:
-    if isinstance(value, str):
-        value = [{"role": "user", "content": value}]
-    if not isinstance(value, list):
-        return value
-    return [{"type": "message"} | item if isinstance(item, dict) else item for item in value]
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-class _FunctionTool(Fields):
-    type: Literal["function"]
-    name: ToolName
-    description: str = ""
-    parameters: Json = Field({})
-    strict: bool = False
+def _as_own_item(item: Any) -> Any:
+    """A client resends its history with every turn, so an item of any other type becomes text."""
+    if not isinstance(item, dict):
+        return item
+    match kind := item.get("type") or "message":
+        case "item_reference":
+            raise ValueError("this server stores nothing; send each item whole")
+        case "custom_tool_call":
+            return item | {"type": "function_call", "arguments": {"input": item.get("input", "")}}
+        case "custom_tool_call_output":
+            return item | {"type": "function_call_output"}
+        case str() if kind not in _OWN_ITEMS and kind.endswith("_output"):
+            return {"type": "function_call_output", "output": as_json(item)}
+        case str() if kind not in _OWN_ITEMS:
+            return {"type": "message", "role": "assistant", "content": as_json(item)}
+    return item | {"type": kind}
 
 
-class _Namespace(Fields):
-    type: Literal["namespace"]
-    name: ToolName
-    tools: list[_FunctionTool] = Field([], fail_fast=True)
-
-
-class _WebSearch(Fields):
-    """Codex always offers it. It would run on OpenAI's side, so the model is not told of it."""
-
-    type: Literal["web_search", "web_search_preview"]
-
-
-_AnyTool = Annotated[_FunctionTool | _Namespace | _WebSearch, Field(discriminator="type")]
-
-
-class _ReasoningOptions(Fields):
-    effort: str | None = None
+_Item = Annotated[
+    _MessageItem | _ReasoningItem | _CallItem | _OutputItem | _ToolsItem,
+    Field(discriminator="type"),
+    BeforeValidator(_as_own_item),
+]
 
 
 class _TextOptions(Fields):
     format: OutputFormat = OutputFormat(type="text", schema=None)
 
 
-class ResponsesBody(ReplyFields, ToolFields):
+class ResponsesBody(ReplyFields, ToolFields, ThinkingFields):
     input: Annotated[
         list[_Item],
         Field(min_length=1, fail_fast=True),
         BeforeValidator(_as_items, json_schema_input_type=str | list[_Item]),
     ]
     instructions: str = ""
-    tools: list[_AnyTool] = Field([], fail_fast=True)
-    max_output_tokens: int | None = Field(None, ge=1)
-    reasoning: _ReasoningOptions = _ReasoningOptions()
+    tools: list[AnyTool] = Field([], fail_fast=True)
     text: _TextOptions = _TextOptions()
-    chat_template_kwargs: Json = Field({})
+    include: list[str] = Field([], fail_fast=True)
 
-    def functions(self) -> dict[str, tuple[str, _FunctionTool]]:
-        """Each function with its namespace, by the name that the model knows it by."""
-        found = [("", tool) for tool in self.tools if isinstance(tool, _FunctionTool)]
-        for space in self.tools:
-            if isinstance(space, _Namespace):
-                found += [(space.name, tool) for tool in space.tools]
-        uses = Counter(tool.name for _, tool in found)
-        return {
-            f"{space}__{tool.name}" if space and uses[tool.name] > 1 else tool.name: (space, tool)
-            for space, tool in found
-        }
+    def all_tools(self) -> list[AnyTool]:
+        added = (item.tools for item in self.input if isinstance(item, _ToolsItem))
+        return list(chain(self.tools, *added))
 
     def history(self, names: dict[tuple[str, str], str]) -> list[Json]:
         """Templates give the tools to the first system message, so leading ones are merged."""
@@ -132,6 +110,8 @@ class ResponsesBody(ReplyFields, ToolFields):
         if self.instructions:
             history.add("system", "content", self.instructions)
         for item in self.input:
+            if isinstance(item, _ToolsItem):
+                continue
             is_leading &= isinstance(item, _MessageItem) and item.role in ("system", "developer")
             match item:
                 case _MessageItem():
@@ -154,25 +134,22 @@ def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Wr
     for name in _STATEFUL:
         if payload.get(name) is not None:
             raise invalid(name, "this server stores nothing; send the whole history in input.")
-    refuse_unsupported(payload, _UNSUPPORTED)
+    refuse_unsupported(payload, ResponsesBody)
     body = validate(ResponsesBody, payload)
-    functions = body.functions()
-    origins = {name: (space, tool.name) for name, (space, tool) in functions.items()}
-    chat = Chat(
-        body.history({origin: name for name, origin in origins.items()}),
-        template_variables(body.chat_template_kwargs, may_think=body.reasoning.effort != "none"),
-        [
-            function_tool(n, f.description, f.parameters, f.strict)
-            for n, (_, f) in functions.items()
-        ],
-        body.choice(),
-    )
-    conversation = Conversation(
-        chat,
-        body.sampling(model.default_sampling),
-        body.max_output_tokens,
-        output_schema=body.text.format.output_schema("text.format"),
-        cache_salt=body.cache_salt,
-    )
-    job = prepare(conversation, model, info)
-    return job, ResponseWriter(job, model.name, origins, is_streamed=body.stream)
+    if "message.output_text.logprobs" in body.include:
+        raise invalid("include", "this route has no log-probabilities; use /v1/chat/completions.")
+    functions = by_model_name(body.all_tools())
+    messages = body.history({(space, t.name): name for name, (space, t) in functions.items()})
+    tools = [tool.tool(name) for name, (_, tool) in functions.items()]
+    if not messages:
+        raise invalid("input", "must hold a message.")
+    chat = body.chat_of(messages, tools, body.choice(), is_prefilled=False)
+    schema = body.text.format.output_schema("text.format")
+    job = prepare(body.conversation(chat, model.default_sampling, schema), model, info)
+    origins = {
+        name: Origin(tool.name, space, tool.type == "custom")
+        for name, (space, tool) in functions.items()
+    }
+    settings = body.model_dump(include={"parallel_tool_calls", "tool_choice"})
+    settings["tools"] = [t.model_dump(mode="json", exclude_unset=True) for t in body.tools if t]
+    return job, ResponseWriter(job, model.name, origins, settings, is_streamed=body.stream)

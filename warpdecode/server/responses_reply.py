@@ -3,10 +3,12 @@
 import time
 from collections.abc import Iterable, Iterator
 from itertools import count
+from typing import NamedTuple
 
 from warpdecode.server.blocks import Block, BlocksWriter
 from warpdecode.server.conversation import Job, Json, Reasoning, Text, ToolStart
 from warpdecode.server.errors import ApiError
+from warpdecode.server.history import parse_arguments
 
 _STREAM_NAMES = {
     Reasoning: "response.reasoning_text",
@@ -16,13 +18,27 @@ _STREAM_NAMES = {
 _ID_PREFIXES = {Reasoning: "rs", Text: "msg", ToolStart: "fc"}
 
 
+class Origin(NamedTuple):
+    """What the client calls one of the model's tools."""
+
+    name: str
+    namespace: str = ""
+    is_custom: bool = False
+
+
 class ResponseWriter(BlocksWriter):
     def __init__(
-        self, job: Job, model_name: str, origins: dict[str, tuple[str, str]], *, is_streamed: bool
+        self,
+        job: Job,
+        model_name: str,
+        origins: dict[str, Origin],
+        settings: Json,
+        *,
+        is_streamed: bool,
     ) -> None:
-        """`origins` gives the namespace and the client's name for each of the model's tools."""
+        """`settings` are the request's fields that a response repeats."""
         super().__init__(job, model_name, is_streamed=is_streamed)
-        self._origins = origins
+        self._origins, self._settings = origins, settings
         self._created_at = int(time.time())
         self._sequence_numbers = count()
 
@@ -54,11 +70,15 @@ class ResponseWriter(BlocksWriter):
             yield _about(block, "response.content_part.added", part=_part(block))
 
     def _extended(self, block: Block, text: str) -> Iterator[Json]:
-        yield _about(block, f"{_STREAM_NAMES[type(block.first)]}.delta", delta=text)
+        if not self._is_custom(block):  # Its input has to be taken out of the whole arguments.
+            yield _about(block, f"{_STREAM_NAMES[type(block.first)]}.delta", delta=text)
 
     def _closed(self, block: Block) -> Iterator[Json]:
         item, done = self._item(block), f"{_STREAM_NAMES[type(block.first)]}.done"
-        if isinstance(block.first, ToolStart):
+        if self._is_custom(block):
+            yield _about(block, "response.custom_tool_call_input.delta", delta=item["input"])
+            yield _about(block, "response.custom_tool_call_input.done", input=item["input"])
+        elif isinstance(block.first, ToolStart):
             yield _about(block, done, name=item["name"], arguments=block.text)
         else:
             yield _about(block, done, text=block.text)
@@ -71,13 +91,19 @@ class ResponseWriter(BlocksWriter):
         item: Json = {"id": _item_id(block), "status": "incomplete" if is_cut else "completed"}
         match block.first:
             case ToolStart(id=call_id, name=name):
-                namespace, name = self._origins.get(name, ("", name))
-                item |= {"type": "function_call", "call_id": call_id, "name": name}
+                name, namespace, is_custom = self._origins.get(name, Origin(name))
+                item |= {"call_id": call_id, "name": name}
                 item |= {"namespace": namespace} if namespace else {}
-                return item | {"arguments": block.text}
+                if is_custom:
+                    return item | {"type": "custom_tool_call", "input": _custom_input(block.text)}
+                return item | {"type": "function_call", "arguments": block.text}
             case Reasoning():
                 return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+
+    def _is_custom(self, block: Block) -> bool:
+        origin = self._origins.get(block.first.name) if isinstance(block.first, ToolStart) else None
+        return origin is not None and origin.is_custom
 
     @property
     def _is_cut(self) -> bool:
@@ -94,6 +120,7 @@ class ResponseWriter(BlocksWriter):
             "error": None,
             "incomplete_details": None,
             "usage": None,
+            **self._settings,
         }
 
     def _reply(self) -> Json:
@@ -105,12 +132,22 @@ class ResponseWriter(BlocksWriter):
             "output": [self._item(block) for block in self._blocks],
             "usage": {
                 "input_tokens": num_prompt_tokens,
-                "input_tokens_details": {"cached_tokens": done.num_cached_tokens},
+                "input_tokens_details": {
+                    "cached_tokens": done.num_cached_tokens,
+                    "cache_write_tokens": 0,
+                },
                 "output_tokens": done.num_tokens,
                 "output_tokens_details": {"reasoning_tokens": done.num_reasoning_tokens},
                 "total_tokens": num_prompt_tokens + done.num_tokens,
             },
         }
+
+
+def _custom_input(arguments: str) -> str:
+    """The one parameter, whatever the model named it. Of a cut call, the unfinished JSON."""
+    values = parse_arguments(arguments)
+    text = values.get("input", next(iter(values.values()), "") if len(values) < 2 else None)
+    return text if isinstance(text, str) else arguments
 
 
 def _item_id(block: Block) -> str:

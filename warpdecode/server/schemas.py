@@ -12,6 +12,7 @@ _TYPE_NAMES = {
     list: "array",
     str: "string",
 }
+_ALL_TYPES = frozenset([*_TYPE_NAMES.values(), "null"])
 _MAX_COPIED_KEYS = 4096  # In spelling one schema out: references may form a cycle.
 
 
@@ -26,14 +27,30 @@ def properties(schema: Json, root: Json) -> Json:
 
 
 def parameter_types(root: Json, name: str) -> set[str]:
-    """The JSON types that a parameter may have. Empty if the schema does not say."""
-    types = set()
-    for branch in branches(properties(root, root).get(name), root):
-        if isinstance(kind := branch.get("type"), str):
-            types.add(kind)
-        else:
-            types.update(map(type_name, listed_values(branch) or ()))
-    return types
+    """The JSON types that a parameter may have, which is all of them if the schema does not say."""
+    objects = _with_all_of(branches(root, root), root)
+    schemas = [listed[name] for o in objects if name in (listed := _as_object(o.get("properties")))]
+    if not schemas:  # A client's patterns are not run, since one could take for ever.
+        schemas = [s for o in objects for s in _as_object(o.get("patternProperties")).values()]
+        schemas += [o["additionalProperties"] for o in objects if o.get("additionalProperties")]
+    types: set[str] = set()
+    for branch in branches({"anyOf": schemas}, root):
+        stated = filter(None, map(_stated_types, _with_all_of([branch], root)))
+        types |= set[str]().union(*stated) or _ALL_TYPES
+    return types or set(_ALL_TYPES)
+
+
+def _with_all_of(schemas: list[Json], root: Json) -> list[Json]:
+    parts = [part for s in schemas if isinstance(s.get("allOf"), list) for part in s["allOf"]]
+    return schemas + (branches({"anyOf": parts}, root) if parts else [])
+
+
+def _stated_types(schema: Json) -> set[str]:
+    if (kind := str(schema.get("type")).lower()) in _ALL_TYPES:  # Gemini's tools use capitals.
+        return {kind, "null"} if schema.get("nullable") is True else {kind}
+    if values := listed_values(schema):
+        return set(map(type_name, values))
+    return {kind for key, kind in (("properties", "object"), ("items", "array")) if key in schema}
 
 
 def listed_values(schema: Json) -> list[Any] | None:

@@ -11,6 +11,7 @@ FUNCTION_OPEN, FUNCTION_CLOSE = "<function=", "</function>"
 PARAMETER_OPEN, PARAMETER_CLOSE = "<parameter=", "</parameter>"
 REASONING_TOKENS = (THINK_OPEN, THINK_CLOSE)
 CALL_TOKENS = (CALL_OPEN, CALL_CLOSE, GRANITE_CALLS)
+RESULT_TOKENS = ("<tool_response>", "</tool_response>")
 
 
 class CallSyntax(Enum):

@@ -28,8 +28,8 @@ class ChatTemplate:
 
     def render(self, chat: Chat, *, add_generation_prompt: bool = True) -> str:
         variables = self._defaults | chat.template_variables
-        if tools := chat.offered_tools:
-            variables["tools"] = [tool.definition for tool in tools]
+        if chat.tools:
+            variables["tools"] = [tool.definition for tool in chat.tools]
         try:
             return self._template.render(
                 variables, messages=chat.messages, add_generation_prompt=add_generation_prompt

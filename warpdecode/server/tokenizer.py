@@ -11,6 +11,7 @@ import tokenizers
 from warpdecode.server.allocator import release_free_memory
 
 _LONG_TEXT = 2**15  # Characters. Tokenizing so many takes about 10 ms and 2 MiB.
+_TAG = re.compile(r"<\S+>")
 
 
 def _byte_alphabet() -> dict[int, int]:
@@ -39,14 +40,23 @@ class Tokenizer:
         self.added: dict[str, int] = {token.content: i for i, token in added.items()}
         self.special: dict[str, int] = {t.content: i for i, t in added.items() if t.special}
         self.special_ids = frozenset(self.special.values())
+        # Qwen does not flag all of its control tokens as special.
+        self.markers = frozenset({*self.special, *filter(_TAG.fullmatch, self.added)})
         for token in added.values():
-            if token.special and token.normalized:  # `escaper` needs it found before normalizing.
-                edges = {name: getattr(token, name) for name in ("lstrip", "rstrip", "single_word")}
-                early = tokenizers.AddedToken(token.content, normalized=False, **edges)
-                self._backend.add_special_tokens([early])
+            # `escaper` needs a marker found before normalizing.
+            if token.content in self.markers and token.normalized:
+                kept = ("lstrip", "rstrip", "single_word", "special")
+                flags = {name: getattr(token, name) for name in kept}
+                early = tokenizers.AddedToken(token.content, normalized=False, **flags)
+                self._backend.add_tokens([early])
         self._breaker = uuid.uuid4().hex
         steps = [tokenizers.normalizers.Replace(self._breaker, ""), self._backend.normalizer]
         self._backend.normalizer = tokenizers.normalizers.Sequence([s for s in steps if s])
+        # Whether a text that is cut after a word gives the same ids, with none added around it.
+        pieces = ["a1", " the", ", b", "\n\nof", ",c"]
+        apart = [token_id for piece in pieces for token_id in self._backend.encode(piece).ids]
+        together = self._backend.encode("".join(pieces)).ids
+        self.splits_at_words = self.is_byte_level and apart == together
 
     def escaper(self, markers: Collection[str]) -> Callable[[str], str]:
         """Return a function after which `encode` reads these markers in a text as plain text.
@@ -54,11 +64,17 @@ class Tokenizer:
         It puts a random word into each. Added tokens are looked for before the normalizer runs,
         which takes the word out again, so the text is split as if there were no such token.
         """
-        # Without its last character, since a template may put that after the text.
-        stems = "|".join(re.escape(marker[:-1]) for marker in markers if len(marker) > 2)
-        return partial(
-            re.compile(stems or "(?!)").sub, lambda m: m[0][0] + self._breaker + m[0][1:]
-        )
+        # A template may write the last character after the text, or the first before it too.
+        stems = [re.escape(marker[:-1]) for marker in markers if len(marker) > 2]
+        cores = [re.escape(marker[1:-1]) for marker in markers if len(marker) > 3]
+        anywhere = re.compile("|".join(stems) or "(?!)")
+        at_start = re.compile(rf"(?:{'|'.join(cores) or '(?!)'})(?:>|\Z)")
+
+        def escape(text: str) -> str:
+            lead = self._breaker if at_start.match(text) else ""
+            return lead + anywhere.sub(lambda m: m[0][0] + self._breaker + m[0][1:], text)
+
+        return escape
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch methods release the GIL.
@@ -110,8 +126,8 @@ class Detokenizer:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stream = None if tokenizer.is_byte_level else tokenizer.new_decode_stream()
 
-    def add(self, token_id: int) -> str:
-        if token_id in self._skipped:
+    def add(self, token_id: int, *, may_skip: bool = True) -> str:
+        if may_skip and token_id in self._skipped:
             return ""
         if self._stream:
             return self._stream(token_id) or ""

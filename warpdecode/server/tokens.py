@@ -3,10 +3,11 @@
 from pydantic import Field
 
 from warpdecode.protocol import EngineInfo
-from warpdecode.server.body import Fields, refuse_unsupported, validate
+from warpdecode.server.body import Fields, validate
 from warpdecode.server.chat_fields import ChatFields
 from warpdecode.server.checkpoint import ServedModel
 from warpdecode.server.conversation import Json, ToolChoice
+from warpdecode.server.errors import invalid
 from warpdecode.server.prompt import MAX_COUNTED_TOKENS, check_ids, count
 from warpdecode.server.render import render
 
@@ -18,7 +19,6 @@ class TokenizeTextBody(Fields):
 
 
 class TokenizeChatBody(ChatFields):
-    add_generation_prompt: bool = True
     add_special_tokens: bool = False
     return_token_strs: bool = False
 
@@ -33,10 +33,11 @@ def tokenize(payload: Json, model: ServedModel, info: EngineInfo) -> Json:
         body = validate(TokenizeTextBody, payload)
         text = body.prompt
     else:
-        refuse_unsupported(payload, {"chat_template": [], "continue_final_message": [False]})
+        if payload.get("chat_template") is not None:
+            raise invalid("chat_template", "a request cannot set it.")
         body = validate(TokenizeChatBody, payload)
         chat = body.chat(payload, ToolChoice())
-        text = render(chat, model, add_generation_prompt=body.add_generation_prompt)
+        text = render(chat, model, add_generation_prompt=body.add_generation_prompt is not False)
     ids = count(text, model, info, add_special_tokens=body.add_special_tokens)
     return {
         "count": len(ids),

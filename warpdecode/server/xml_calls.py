@@ -1,26 +1,36 @@
-"""Reads Qwen3-Coder's parameters, which are untyped text, as the JSON that clients expect."""
+"""Reads the parameters of a Qwen3-Coder call, and passes them on as one JSON object."""
 
-import json
 import re
-from contextlib import suppress
 
-from warpdecode.server.body import parse_json
 from warpdecode.server.conversation import Json
 from warpdecode.server.reader import Reader, Reading, Sink, Trimmed
-from warpdecode.server.schemas import parameter_types, type_name
-from warpdecode.server.syntax import CALL_CLOSE, FUNCTION_CLOSE, PARAMETER_CLOSE, PARAMETER_OPEN
+from warpdecode.server.schemas import parameter_types, properties
+from warpdecode.server.syntax import (
+    CALL_CLOSE,
+    CALL_OPEN,
+    FUNCTION_CLOSE,
+    FUNCTION_OPEN,
+    PARAMETER_CLOSE,
+    PARAMETER_OPEN,
+)
+from warpdecode.server.xml_types import to_json, typed
+from warpdecode.server.xml_values import OpenValue, clean_name, find_end
 
 _NAME = re.compile(r"[^<>\n]*")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # The template writes these.
 AFTER_VALUE = (PARAMETER_OPEN, FUNCTION_CLOSE, CALL_CLOSE)
+_TAGS = (*AFTER_VALUE, PARAMETER_CLOSE, FUNCTION_OPEN)
+_BEFORE_NEXT_CALL = f"{FUNCTION_CLOSE}\n{CALL_CLOSE}\n{CALL_OPEN}\n{FUNCTION_OPEN}"
 
 
 def read_name(reader: Reader, opener: str) -> Reading[str]:
     """The name in a tag such as `<function=NAME>`, or "" if there is no such tag."""
     if not (yield from reader.accept(opener)):
         return ""
-    name = yield from reader.span(_NAME)
-    return name.strip() if (yield from reader.accept(">")) else ""
+    name = clean_name((yield from reader.span(_NAME)))
+    if (yield from reader.accept(">")):
+        return name
+    # The model sometimes drops the `>`. With a space, the line may hold the value too.
+    return name if " " not in name and (yield from reader.sees("\n")) else ""
 
 
 def read_arguments(reader: Reader, schema: Json, sink: Sink) -> Reading[bool]:
@@ -29,55 +39,91 @@ def read_arguments(reader: Reader, schema: Json, sink: Sink) -> Reading[bool]:
     What was read of the place where it broke is then in the reader's recording.
     """
     sink("{")
-    separator = ""
+    values: dict[str, str] = {}
+    listed = properties(schema, schema)
     while True:
         reader.record()
         yield from reader.space()
-        if (yield from reader.accept(FUNCTION_CLOSE)) or (yield from reader.sees(CALL_CLOSE)):
+        if (yield from _read_call_end(reader, has_values=bool(values))):
             reader.stop_recording()
             sink("}")
             return True
         if not (name := (yield from read_name(reader, PARAMETER_OPEN))):
             return False
+        is_framed = bool((yield from reader.accept("\n")))
+        if name in values:  # A value ends before a repeated name only if the value repeats too.
+            repeats = (f"{values[name]}{frame}{PARAMETER_CLOSE}" for frame in ("\n", ""))
+            if not (yield from reader.accept(*repeats)):
+                return False
+            continue
         reader.stop_recording()
-        sink(f"{separator}{_to_json(name)}: ")
-        separator = ", "
-        types = parameter_types(schema, name)
-        if types == {"string"}:
-            sink('"')
-            if (yield from _read_value(reader, lambda text: sink(_to_json(text)[1:-1]))):
-                sink('"')
-        else:
-            pieces: list[str] = []
-            is_whole = yield from _read_value(reader, pieces.append)
-            text = "".join(pieces)
-            sink(_typed(text, types) if is_whole else _to_json(text)[:-1])
+        sink(f"{', ' if values else ''}{to_json(name)}: ")
+        value = OpenValue(name, is_framed, values, listed)
+        text = yield from _read_typed(reader, value, parameter_types(schema, name), sink)
+        if text is None:
+            return False
+        values[name] = text
 
 
-def _read_value(reader: Reader, sink: Sink) -> Reading[bool]:
-    """Pass a value on without the one newline that frames each end. Say whether it was closed."""
-    yield from reader.accept("\n")
-    value = Trimmed(sink, "\n")
-    while (yield from reader.until((PARAMETER_CLOSE,), value)):
-        closer = (yield from reader.accept(PARAMETER_CLOSE)) + (yield from reader.space())
-        if (yield from reader.sees(*AFTER_VALUE)) or not (yield from reader.peek()):
-            sink(value.take_held().removesuffix("\n"))
-            return True
-        value(closer)  # It was part of the value, as when a file about this syntax is written.
-    sink(value.take_held())
-    return False
+def _read_call_end(reader: Reader, *, has_values: bool) -> Reading[bool]:
+    if (yield from reader.accept(FUNCTION_CLOSE)) or (yield from reader.sees(CALL_CLOSE)):
+        return True
+    return has_values and not (yield from reader.peek()) and not reader.is_cut
 
 
-def _typed(text: str, types: set[str]) -> str:
-    """Text that is not of the parameter's type stays a string, for the client to complain of."""
-    with suppress(ValueError):
-        value = parse_json(_PYTHON_WORDS.get(text.strip(), text))
-        kind = type_name(value)
-        fits = kind in types or (kind == "integer" and "number" in types)
-        if "string" not in types or (fits and kind != "string"):
-            return _to_json(value)
-    return _to_json(text)
+def _read_typed(
+    reader: Reader, value: OpenValue, types: set[str], sink: Sink
+) -> Reading[str | None]:
+    """A string is passed on as it comes, and any other value once it is whole."""
+    if types == {"string"}:
+        sink('"')
+        text, is_whole = yield from _read_value(reader, value, lambda t: sink(to_json(t)[1:-1]))
+        sink('"' if is_whole else "")
+    else:
+        text, is_whole = yield from _read_value(reader, value, lambda _: None)
+        sink(typed(text, types) if is_whole else to_json(text)[:-1])
+    return text if is_whole else None
 
 
-def _to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+def _read_value(reader: Reader, value: OpenValue, sink: Sink) -> Reading[tuple[str, bool]]:
+    """Return the text without the newline that frames each end, and whether it was closed."""
+    pieces: list[str] = []
+
+    def add(text: str) -> None:
+        pieces.append(text)
+        sink(text)
+
+    lines = Trimmed(add, "\n")
+    wrong_closer = f"</{value.name}>"
+    yield from reader.until((*_TAGS, wrong_closer), lines)
+    held = lines.take_held()
+    is_in_place = held or not pieces or not value.is_framed
+    if is_in_place and (yield from _read_plain_closer(reader, value)):
+        add(held.removesuffix("\n"))
+        return "".join(pieces), True
+    # Only the rest of the output can tell whether this tag is the call's own.
+    sent = "".join(pieces)
+    output = sent + held + (yield from reader.rest())
+    end = find_end(output, value, is_cut=reader.is_cut)
+    if end is None:
+        add(output[len(sent) :])
+        return output, False
+    text = output[:end].removesuffix("\n")
+    reader.put_back(output[end:])
+    if not (yield from reader.accept(PARAMETER_CLOSE)):
+        text = text.removesuffix(f"\n{wrong_closer}")
+    add(text[len(sent) :])
+    return text, True
+
+
+def _read_plain_closer(reader: Reader, value: OpenValue) -> Reading[bool]:
+    """The usual case, which needs no waiting: a closer, and then a new parameter or a new call."""
+    reader.record()
+    is_closer = False
+    if (yield from reader.accept(f"{PARAMETER_CLOSE}\n")):
+        name = yield from read_name(reader, PARAMETER_OPEN)
+        is_closer = (
+            value.is_new(name) if name else bool((yield from reader.sees(_BEFORE_NEXT_CALL)))
+        )
+    reader.put_back(reader.stop_recording().removeprefix(PARAMETER_CLOSE if is_closer else ""))
+    return is_closer
