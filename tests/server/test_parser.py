@@ -117,7 +117,7 @@ def quoted_call(rng, depth=2):
 def carries(value, rng):
     """In a middle or last parameter, of a first or last call."""
     calls = [("edit", {"path": "a", "text": value} | rng.choice([{}, {"force": True}]))]
-    calls.insert(rng.randint(0, 1), ("edit", {"path": "b", "line": 2}))
+    calls.insert(rng.randint(0, 1), ("edit", rng.choice([{}, {"path": "b", "line": 2}])))
     calls = calls if rng.random() < 0.5 else [call for call in calls if "text" in call[1]]
     parsed = parse(split(written(XML, *calls), rng), XML)
     return (parsed.text, parsed.loaded) == ("", calls)

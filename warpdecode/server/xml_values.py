@@ -64,9 +64,12 @@ def find_end(output: str, value: OpenValue, *, is_cut: bool) -> int | None:
 
 def _possible_ends(output: str, value: OpenValue, is_cut: bool) -> Iterator[tuple[int, float]]:
     num_parameters = num_functions = 0  # Quoted, and still open.
+    function_doubt = _OPEN_FUNCTION
     for tag in _TAG.finditer(output):
         if (slip := _slip(tag, value, is_cut)) is not None:
-            yield tag.start(), num_parameters + num_functions * _OPEN_FUNCTION + slip
+            yield tag.start(), num_parameters + num_functions * function_doubt + slip
+            if tag["closer"] and tag["call_end"]:
+                function_doubt = 1  # If the call did end here, the next function is another call.
         if tag["closer"] and tag["name"] and _starts_line(tag):
             continue  # One parameter takes another's place.
         if tag["closer"] or tag["lone_closer"]:
