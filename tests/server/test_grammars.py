@@ -416,6 +416,8 @@ def test_forced_xml_call_carries_a_file_about_its_syntax(follower, text):
     for arguments in ({"text": text, "path": "a"}, {"text": text}):
         call = written(CallSyntax.XML, ("f", arguments))
         assert follower.accepts(call, fields, call_syntax=CallSyntax.XML) == ("path" in arguments)
+        _, *pieces = Parser(follower.job.reply_format).feed(call, is_last=True)
+        assert json.loads("".join(piece.text for piece in pieces)) == arguments
 
 
 NUMBER = {"type": "integer"}

@@ -139,6 +139,7 @@ def check_walks(grammar: str) -> None:
     start = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
     if start.is_error():
         problem = start.get_error().partition("\n")[0].split("JSON schema: ")[-1][:400]
+        problem = "it has too many symbols" if "grammar.symbols" in problem else problem
         raise ValueError(f"it cannot be compiled: {problem}")
     deadline = time.thread_time() + _WALKS_S
     for _ in range(_NUM_WALKS):
