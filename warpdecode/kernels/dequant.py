@@ -20,6 +20,10 @@ from warpdecode.kernels.widen import (
 )
 from warpdecode.weights.weight import Weight
 
+# Among axes that are equally contiguous, Triton 3.8 gives threads to the last first, and 3.6 to the
+# first. In the wrong order, weights and scales reach their thread by way of shared memory.
+_LAST_AXIS_FIRST = tl.constexpr(not triton.__version__.startswith("3.6"))
+
 
 class Packed(NamedTuple):
     """A `Weight` as a kernel's argument. The pointers' types tell the format."""
@@ -69,23 +73,26 @@ def load_columns(
 
 @triton.jit
 def _load(at, mask, SINGLY: tl.constexpr, EVICT: tl.constexpr):
-    """With no contiguous axis, threads lie along the first. SINGLY puts the columns there."""
-    if SINGLY:
-        at = _to_front(at)
-        if mask is not None:
-            mask = _to_front(mask)
+    """Threads lie along the columns, and then along the first axis. SINGLY loads no vectors."""
+    at = _in_thread_order(at, SINGLY, False)
     if mask is None:
         values = tl.load(at, eviction_policy=EVICT)
     else:
-        values = tl.load(at, mask, 0.0, eviction_policy=EVICT)
-    if SINGLY:
-        values = values.permute(1, 0) if len(at.shape) == 2 else values.permute(1, 2, 0)
-    return values
+        values = tl.load(at, _in_thread_order(mask, SINGLY, False), 0.0, eviction_policy=EVICT)
+    return _in_thread_order(values, SINGLY, True)
 
 
 @triton.jit
-def _to_front(values):
-    return values.permute(1, 0) if len(values.shape) == 2 else values.permute(2, 0, 1)
+def _in_thread_order(values, SINGLY: tl.constexpr, BACK: tl.constexpr):
+    """Permute the axes so that Triton lays its threads along them in that order, or BACK again."""
+    if _LAST_AXIS_FIRST:
+        return values if len(values.shape) == 2 else values.permute(1, 0, 2)
+    elif not SINGLY:
+        return values
+    elif len(values.shape) == 2:
+        return values.permute(1, 0)
+    else:
+        return values.permute(1, 2, 0) if BACK else values.permute(2, 0, 1)
 
 
 @triton.jit
