@@ -177,6 +177,8 @@ def test_arguments_stream_and_a_cut_call_is_never_valid(syntax):
         ({"$ref": "#/$defs/name"}, "true", "true"),
         ({"$ref": "#/properties/x"}, "1", 1),
         ({"allOf": [{"$ref": "#/$defs/name"}, {"minLength": 1}]}, "7", "7"),
+        ({"anyOf": [{"enum": ["[3]"]}, {"type": "array"}]}, "[1,2]", [1, 2]),
+        ({"anyOf": [{"enum": ["[1,2]"]}, {"type": "array"}]}, "[1,2]", "[1,2]"),
         ({"type": "STRING"}, "7", "7"),
         ({"properties": {}}, '{"a": 1}', {"a": 1}),
         ({"type": "integer", "nullable": True}, "null", None),
@@ -204,7 +206,7 @@ def test_arguments_stream_and_a_cut_call_is_never_valid(syntax):
 def test_xml_values_get_the_types_of_the_schema(schema, text, value):
     root = {"properties": {"x": schema}, "$defs": {"name": {"type": "string"}}}
     [(_, arguments)] = parse(written(XML, ("edit", {"x": text})), XML, schema=root).calls
-    assert arguments == json.dumps({"x": value}, ensure_ascii=False)
+    assert json.dumps(json.loads(arguments)) == json.dumps({"x": value})
 
 
 @pytest.mark.parametrize(

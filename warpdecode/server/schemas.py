@@ -26,8 +26,11 @@ def properties(schema: Json, root: Json) -> Json:
     return {name: item for part in listed if isinstance(part, dict) for name, item in part.items()}
 
 
-def parameter_types(root: Json, name: str) -> set[str]:
-    """The JSON types that a parameter may have, which is all of them if the schema does not say."""
+def parameter_types(root: Json, name: str, text: str | None = None) -> set[str]:
+    """The JSON types that a parameter may have, which is all of them if the schema does not say.
+
+    Given its `text`, a list of allowed strings counts only if that is one of them.
+    """
     objects = _with_all_of(branches(root, root), root)
     schemas = [listed[name] for o in objects if name in (listed := _as_object(o.get("properties")))]
     if not schemas:  # A client's patterns are not run, since one could take for ever.
@@ -35,8 +38,10 @@ def parameter_types(root: Json, name: str) -> set[str]:
         schemas += [o["additionalProperties"] for o in objects if o.get("additionalProperties")]
     types: set[str] = set()
     for branch in branches({"anyOf": schemas}, root):
-        stated = filter(None, map(_stated_types, _with_all_of([branch], root)))
-        types |= set[str]().union(*stated) or _ALL_TYPES
+        stated = set[str]().union(*map(_stated_types, _with_all_of([branch], root))) or _ALL_TYPES
+        values = listed_values(branch)
+        is_unlisted = text is not None and values is not None and text not in values
+        types |= stated - {"string"} if is_unlisted else stated
     return types or set(_ALL_TYPES)
 
 

@@ -59,7 +59,7 @@ def read_arguments(reader: Reader, schema: Json, sink: Sink) -> Reading[bool]:
         reader.stop_recording()
         sink(f"{', ' if values else ''}{to_json(name)}: ")
         value = OpenValue(name, is_framed, values, listed)
-        text = yield from _read_typed(reader, value, parameter_types(schema, name), sink)
+        text = yield from _read_typed(reader, value, schema, sink)
         if text is None:
             return False
         values[name] = text
@@ -71,16 +71,15 @@ def _read_call_end(reader: Reader, *, has_values: bool) -> Reading[bool]:
     return has_values and not (yield from reader.peek()) and not reader.is_cut
 
 
-def _read_typed(
-    reader: Reader, value: OpenValue, types: set[str], sink: Sink
-) -> Reading[str | None]:
+def _read_typed(reader: Reader, value: OpenValue, schema: Json, sink: Sink) -> Reading[str | None]:
     """A string is passed on as it comes, and any other value once it is whole."""
-    if types == {"string"}:
+    if parameter_types(schema, value.name) == {"string"}:
         sink('"')
         text, is_whole = yield from _read_value(reader, value, lambda t: sink(to_json(t)[1:-1]))
         sink('"' if is_whole else "")
     else:
         text, is_whole = yield from _read_value(reader, value, lambda _: None)
+        types = parameter_types(schema, value.name, text)
         sink(typed(text, types) if is_whole else to_json(text)[:-1])
     return text if is_whole else None
 
