@@ -148,6 +148,8 @@ def test_local_and_named_pages_get_cors(folder, keys):
             reply = http.post(COMPLETIONS, json=body, headers={"Origin": origin, "x-api-key": "k"})
             assert (reply.status_code, reply.headers[ALLOW]) == (200, origin)
             assert reply.headers["access-control-expose-headers"] == "x-request-id, Retry-After"
+            bare = http.options(COMPLETIONS, headers={"Origin": origin, "x-api-key": "k"})
+            assert (bare.status_code, bare.headers[ALLOW]) == (204, origin)
         assert ALLOW not in http.post(COMPLETIONS, json=body, headers={"x-api-key": "k"}).headers
 
 

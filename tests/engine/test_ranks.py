@@ -243,7 +243,7 @@ def test_a_size_that_cannot_work_is_refused_with_those_that_can():
 
 
 @pytest.mark.parametrize(
-    ("num_gpus", "message"), [(2, "needs 4 GPUs, and found 2"), (4, "64 MiB. Add --shm-size 1g")]
+    ("num_gpus", "message"), [(2, "needs 4 GPUs, and found 2"), (4, "64 MiB. Add --shm-size=1g")]
 )
 def test_too_few_gpus_or_too_little_shared_memory_is_refused(monkeypatch, num_gpus, message):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: num_gpus)

@@ -16,7 +16,7 @@ from tests.server.apis import (
     TOOLS,
     streamed_or_not,
 )
-from tests.server.calls import ARGUMENTS, CHAT_TOOLS, written
+from tests.server.calls import ARGUMENTS, CHAT_TOOLS, EDIT, written
 from tests.server.harness import IM_END, events
 from warpdecode.server import respond
 from warpdecode.server.syntax import CallSyntax
@@ -184,6 +184,7 @@ def test_claude_codes_prompt_is_stable(http, says, prompt):
         (RESPONSES, {"background": True}, "background"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
         (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include"),
+        (RESPONSES, {"tools": [{"type": "functoin", **EDIT}]}, "tools[0]"),
         (RESPONSES, {"n": 2}, "n"),
         (RESPONSES, {"system": "Be brief."}, "system"),
         (MESSAGES, {"logprobs": True}, "logprobs"),

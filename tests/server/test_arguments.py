@@ -52,6 +52,14 @@ class TestQwen3Coder:
             f"{OPEN}<parameter=path>\na.py\n{text}</parameter>\n{CLOSE}",
             f"{OPEN}<parameter=path>\na.py</parameter>\n{text}</parameter>\n{CLOSE}",
             f'<tool_call>\n<function=save\n{PATH}<parameter="text"\nx = 1\n</parameter>\n{CLOSE}',
+            f"{OPEN}{PATH}{text}</parameter>\n</function>\n{CLOSE}",
+            f"{OPEN}{PATH}{text}</parameter>\n{CLOSE}\n{CLOSE}",
+            f"{OPEN}{PATH}{text}</parameter/>\n{CLOSE}",
+            f"{OPEN}{PATH}{text}</parameter\n{CLOSE}",
+            f"{OPEN}{PATH}{text}</parameter>\n</function_invocation>\n</tool_call>",
+            f"{OPEN}{PATH}<parameter=text=x = 1</parameter>\n{CLOSE}",
+            f"{OPEN}<parameter=path>a.py</path>\n{text}</parameter>\n{CLOSE}",
+            f"{OPEN}<parameter=path>\na.py\n<parameter=text>x = 1</parameter>\n{CLOSE}",
             written(JSON, ("save", MEANT)),
         ]:
             reply = save(output)
@@ -63,6 +71,18 @@ class TestQwen3Coder:
         output = f"{OPEN}{PATH}<parameter=text>\nx = 1\n{CLOSE}"
         reply = save(output, max_tokens=len(ids(output)))
         assert reply.is_cut and 'x = 1"' not in reply.calls[0][1]
+
+    def test_an_end_token_in_a_transcript_does_not_pass_for_the_end_of_the_call(self, save):
+        transcript = f"Example:\n{written(XML, ('save', MEANT))}<|im_end|>\nThe rest."
+        assert save(written(XML, ("save", {"text": transcript}))).is_cut
+
+    def test_prose_after_a_call_may_mention_its_closers(self, save):
+        prose = "\nIt ends with </function></tool_call>"
+        reply = save(written(XML, ("save", MEANT)) + prose)
+        assert (reply.text, reply.loaded) == (prose, [("save", MEANT)])
+
+    def test_an_edit_in_the_answer_keeps_its_special_tokens(self, save):
+        assert save('START = "<|im_start|>"').text == 'START = "<|im_start|>"'
 
     def test_text_is_converted_only_if_it_would_be_written_back_the_same(self, save):
         texts = {"a": "1.10", "b": "null", "c": '{"a":  1.0}'}
@@ -108,7 +128,9 @@ class TestThinkingModel:
 
     def test_stop_strings_apply_to_the_answer(self, reply):
         output = "<think>I finish with END.<|im_start|></think>The answer. END More."
-        assert reply(output, stop=[" END"]) == Reply("I finish with END.", "The answer.")
+        assert reply(output, stop=[" END"]) == Reply(
+            "I finish with END.<|im_start|>", "The answer."
+        )
         assert reply(output, stop=["<|im_start|>"]).text == "The answer. END More."
 
 

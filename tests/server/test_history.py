@@ -89,6 +89,7 @@ def test_results_come_in_the_order_of_their_calls(send, route):
 
     a, b = ("a", "First"), ("b", "Second")
     assert prompt(b, a) == prompt(a, b)
+    assert prompt(("x", "Stray"), b, a) == prompt(a, b, ("x", "Stray"))
     assert prompt(b) == prompt(("a", "[no result]"), b)
 
 
@@ -124,6 +125,7 @@ MEDIA = [
     ({"type": "document", "source": {"type": "content", "content": ["A", "B"]}}, "A\nB"),
     ({"type": "file", "file": {"file_data": f"data:text/plain;base64,{NOTES}"}}, "The nôtes."),
     ({"type": "search_result", "content": [{"type": "text", "text": "Found"}]}, '"Found"'),
+    ({"id": 7, "signature": "def f()"}, '{"id": 7, "signature": "def f()"}'),
     ({"type": "next_years", "data": PNG}, f'"next_years", "data": "[file {UNSEEN}'),
 ]
 

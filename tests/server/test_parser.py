@@ -102,7 +102,8 @@ LINES += ["</parameter>", "</parameter>", "</function>", "</tool_call>", "</text
 UNCARRIED = re.compile(
     r"</parameter>\s*<parameter=(?!(path|text)>)"
     r"|</(function|tool_call)>.*(<function=|<tool_call>\s*\{)"
-    r"|^<parameter=(line|force|ranges|note)>?$"
+    r"|^<parameter=(line|force|ranges|note)\b"
+    r"|<tool_call>\n<function=[^<>\n]+>\n<parameter="
     r"|</parameter>\s*<parameter=text>\s*(</parameter>|$)",
     re.DOTALL | re.MULTILINE,
 )
@@ -189,6 +190,7 @@ def test_arguments_stream_and_a_cut_call_is_never_valid(syntax):
         ({"type": "array"}, "[1e999]", "[1e999]"),
         ({"type": "array"}, "[open('a')]", "[open('a')]"),
         ({"type": "array"}, "[" * 5000, "[" * 5000),
+        ({"type": "object"}, "{'a': true}", {"a": True}),
         ({"type": "object"}, "{1, 2}", "{1, 2}"),
         ({"type": "number"}, "5", 5),
         ({"type": "number"}, "NaN", "NaN"),

@@ -19,7 +19,7 @@ from tests.server.harness import events
 from warpdecode.protocol import ThinkingBudget
 
 COMPLETIONS = "/v1/completions"
-ANY_BODY = BODY | {"prompt": "Hi"}
+BODIES = dict.fromkeys(TOOLS, BODY) | {COMPLETIONS: {"prompt": "Hi"}}
 every_route = pytest.mark.parametrize("route", [*TOOLS, COMPLETIONS])
 CONTINUE = {CHAT: {"continue_final_message": True, "add_generation_prompt": False}, MESSAGES: {}}
 
@@ -38,7 +38,7 @@ def test_each_spelling_of_a_constraint_reaches_the_engine(http, engine, route):
         {"json_schema": '{"const": "marker"}'},
         {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
     ]:
-        http.post(route, json=ANY_BODY | fields).raise_for_status()
+        http.post(route, json=BODIES[route] | fields).raise_for_status()
         assert "marker" in engine.requests[-1].grammar, fields
 
 
@@ -47,7 +47,9 @@ def test_each_apis_name_for_a_limit_or_a_stop_works_on_all(http, engine, says, r
     for limit in ["max_tokens", "max_completion_tokens", "max_output_tokens"]:
         for stop in ["stop", "stop_sequences"]:
             says("one. second")
-            reply = http.post(route, json=ANY_BODY | {limit: 7, stop: ["."], "min_tokens": 1}).text
+            reply = http.post(
+                route, json=BODIES[route] | {limit: 7, stop: ["."], "min_tokens": 1}
+            ).text
             assert '"one"' in reply and "second" not in reply
             assert (engine.requests[-1].max_tokens, engine.requests[-1].min_tokens) == (7, 1)
 
@@ -55,13 +57,16 @@ def test_each_apis_name_for_a_limit_or_a_stop_works_on_all(http, engine, says, r
 @every_route
 def test_another_servers_setting_is_refused_by_name(http, engine, route):
     for name, value in [("typical_p", 0.5), ("stop_regex", "a"), ("bad_words", ["a"])]:
-        assert http.post(route, json=ANY_BODY | {name: value}).json()["error"]["param"] == name
+        assert http.post(route, json=BODIES[route] | {name: value}).json()["error"]["param"] == name
 
 
 def test_completions_refuses_what_needs_a_template(http, engine):
     for name, value in [("enable_thinking", False), ("thinking_token_budget", 5), ("tools", [{}])]:
         assert (
-            http.post(COMPLETIONS, json=ANY_BODY | {name: value}).json()["error"]["param"] == name
+            http.post(COMPLETIONS, json=BODIES[COMPLETIONS] | {name: value}).json()["error"][
+                "param"
+            ]
+            == name
         )
 
 
@@ -73,6 +78,8 @@ def test_thinking_is_switched_by_any_clients_field(http, engine, prompt, route):
         ({"thinking": {"type": "disabled"}}, False),
         ({"thinking": {"type": "between_tools"}}, True),
         ({"reasoning": {"enabled": False}}, False),
+        ({"thinking": {"budget_tokens": 5}}, True),
+        ({"reasoning_budget": 5}, True),
         ({"enable_thinking": False, "chat_template_kwargs": {"enable_thinking": True}}, True),
     ]:
         http.post(route, json=BODY | fields).raise_for_status()
@@ -128,6 +135,12 @@ def test_the_reply_goes_on_from_a_given_start(
     messages = [ASK, {"role": "assistant", "content": start}]
     assert ask(http, route, stream, messages=messages, **CONTINUE[route]) == reply
     assert prompt().endswith(f"Fix it<|im_end|>\n<|im_start|>assistant\n{ending}")
+
+
+@pytest.mark.parametrize("mark", ["prefix", "partial"])
+def test_a_message_may_mark_itself_as_the_start(http, prompt, mark):
+    http.post(CHAT, json={"messages": [ASK, {"role": "assistant", "content": "It", mark: True}]})
+    assert prompt().endswith("</think>\n\nIt")
 
 
 def test_counting_routes_see_the_given_start_too(coder, engine):

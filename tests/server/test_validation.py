@@ -58,6 +58,8 @@ BAD_ON_BOTH = [
     ({"response_format": schema_format({"title": "x" * MAX_SCHEMA_BYTES})}, "response_format"),
     ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
     ({"response_format": {"type": "json_object"}, "min_tokens": 9}, "min_tokens"),
+    ({"regex": "a", "stop_token_ids": [64]}, "stop_token_ids"),
+    ({"output_format": {"type": "json_schema"}}, "output_format"),
     ({"cache_salt": ""}, "cache_salt"),
     ({"guided_json": "{"}, "guided_json"),
     ({"prompt_logprobs": 0}, "prompt_logprobs"),

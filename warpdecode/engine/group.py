@@ -35,7 +35,7 @@ def own_device(device: torch.device, rank: Rank) -> torch.device:
     if (num_bytes := shutil.disk_usage("/dev/shm").total) < _SHARED_MEMORY_BYTES:
         raise StartupError(
             f"Several GPUs need 1 GiB of shared memory, and /dev/shm has {num_bytes >> 20} MiB. "
-            "Add --shm-size 1g --ulimit memlock=-1 to `docker run`."
+            "Add --shm-size=1g --ulimit memlock=-1 to `docker run`."
         )
     torch.cuda.set_device(rank.index)
     return torch.device("cuda", rank.index)

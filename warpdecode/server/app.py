@@ -136,6 +136,8 @@ def _ready(engine: EngineClient) -> EngineInfo:
 async def _error_response(request: Request, error: Exception) -> Response:
     headers = None
     if isinstance(error, HTTPException):
+        if request.method == "OPTIONS" and error.status_code == 405:  # One that is no preflight.
+            return Response(status_code=204, headers=error.headers)
         headers = error.headers
         message = f"{error.detail}: {request.method} {request.url.path}"
         error = ApiError(message, status=error.status_code)

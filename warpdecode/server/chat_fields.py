@@ -39,6 +39,8 @@ class _Message(Fields):
     )
     tool_calls: list[_ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
+    # DeepSeek's and Qwen's own APIs mark a message to continue in this way.
+    prefix: bool = Field(False, validation_alias=AliasChoices("prefix", "partial"))
 
     @model_validator(mode="before")
     @classmethod
@@ -85,7 +87,7 @@ class ChatFields(ThinkingFields):
     def chat(self, payload: Json, choice: ToolChoice) -> Chat:
         """`payload` is what these fields were read from."""
         last = self.messages[-1]
-        if self.continue_final_message:
+        if is_prefilled := self.continue_final_message or last.prefix:
             if last.role != "assistant" or last.tool_calls:
                 problem = "needs a last message from the assistant, without calls."
                 raise invalid("continue_final_message", problem)
@@ -93,4 +95,4 @@ class ChatFields(ThinkingFields):
                 raise invalid("add_generation_prompt", "must be false with continue_final_message.")
         messages = [message.for_template() for message in self.messages]
         tools = [tool.tool(payload["tools"][i]) for i, tool in enumerate(self.tools)]
-        return self.chat_of(messages, tools, choice, is_prefilled=self.continue_final_message)
+        return self.chat_of(messages, tools, choice, is_prefilled=is_prefilled)

@@ -27,6 +27,7 @@ class CompletionsBody(ChoicesFields):
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
     add_special_tokens: bool = True
+    skip_special_tokens: bool = True
 
     @field_validator("logprobs", mode="before")
     @classmethod

@@ -50,12 +50,14 @@ def any_part_text(part: Any) -> str:
             return _omitted(_MEDIA[kind]) if document is None else document
         case {"type": str(kind)} if kind not in _TEXT_PARTS:
             return as_json(part)
+        case dict() if "type" not in part:  # A tool's own data.
+            return json.dumps(part, ensure_ascii=False)
     return part_text(part)
 
 
 def join_parts(value: Any) -> Any:
     if isinstance(value, dict):
-        return any_part_text(value) if "type" in value else as_json(value)
+        return any_part_text(value)
     return "\n".join(map(any_part_text, value)) if isinstance(value, list) else value
 
 

@@ -149,7 +149,7 @@ class ReplyFields(SamplingFields, ConstraintFields):
     stop_token_ids: list[int] = Field([], max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False
     add_special_tokens: bool = False  # A template writes its own.
-    skip_special_tokens: bool = True
+    skip_special_tokens: bool = False  # An answer may hold an edit to a file that mentions one.
     response_format: OutputFormat = OutputFormat(type="text", schema=None)
     prediction: Prediction | None = None
 

@@ -1,6 +1,5 @@
 """Brings the messages and tools of every API to the form that chat templates expect."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby
 from typing import Annotated, Any
@@ -40,6 +39,7 @@ def with_results_in_order(messages: list[Json]) -> list[Json]:
     """Templates show no ids, so a result's place is all that ties it to its call."""
     ordered: list[Json] = []
     calls: list[Json] = []
+    answered = {message.get("tool_call_id") for message in messages}
     for is_assistant, group in groupby(messages, lambda message: message["role"] == "assistant"):
         turns = list(group)
         if is_assistant:
@@ -47,23 +47,27 @@ def with_results_in_order(messages: list[Json]) -> list[Json]:
         elif results := [turn for turn in turns if turn["role"] == "tool"]:
             first = turns.index(results[0])
             later = [turn for turn in turns[first:] if turn["role"] != "tool"]
-            turns = [*turns[:first], *_by_call(results, calls), *later]
+            turns = [*turns[:first], *_by_call(results, calls, answered), *later]
         ordered += turns
     return ordered
 
 
-def _by_call(results: list[Json], calls: list[Json]) -> Iterator[Json]:
+def _by_call(results: list[Json], calls: list[Json], answered: set[str | None]) -> list[Json]:
+    """Results that name none of the calls go last. If all name one, gaps are filled."""
     places = {call["id"]: place for place, call in enumerate(calls)}
-    if len(places) < len(calls) or not all(r.get("tool_call_id") in places for r in results):
-        yield from results  # The ids do not tell.
-        return
-    num_answered = 0
-    for result in sorted(results, key=lambda result: places[result["tool_call_id"]]):
-        place = places[result["tool_call_id"]]
-        for call in calls[num_answered:place]:
-            yield {"role": "tool", "content": _NO_RESULT, "tool_call_id": call["id"]}
-        num_answered = place + 1
-        yield result
+    if len(places) < len(calls):
+        return results  # The ids do not tell.
+
+    def place(result: Json) -> int:
+        return places.get(result.get("tool_call_id"), len(calls))
+
+    last = max(map(place, results))
+    gaps = [
+        {"role": "tool", "content": _NO_RESULT, "tool_call_id": call["id"]}
+        for call in calls[:last]
+        if last < len(calls) and call["id"] not in answered
+    ]
+    return sorted(results + gaps, key=place)
 
 
 class History:

@@ -82,6 +82,7 @@ class _ToolResultBlock(Fields):
     type: Literal["tool_result"]
     tool_use_id: str = ""
     content: AnyText = ""
+    is_error: bool = False
 
 
 _AnyBlock = Annotated[
@@ -112,7 +113,8 @@ class _Turn(Fields):
                     call = tool_call(block.id, block.name, block.input)
                     history.add("assistant", "tool_calls", call)
                 case _ToolResultBlock():
-                    history.add_result(block.tool_use_id, block.content)
+                    text = block.content or ("[error]" if block.is_error else "")
+                    history.add_result(block.tool_use_id, text)
 
 
 class _MessagesTool(Fields):

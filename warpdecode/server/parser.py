@@ -18,6 +18,7 @@ from warpdecode.server.reader import Reader, Reading, Sink, Trimmed
 from warpdecode.server.syntax import (
     CALL_CLOSE,
     CALL_OPEN,
+    FUNCTION_CLOSE,
     FUNCTION_OPEN,
     GRANITE_CALLS,
     THINK_CLOSE,
@@ -153,7 +154,8 @@ class Parser:
             self.num_whole_calls += 1
         self._text(reader.stop_recording())
         if not self._has_enough_calls:
-            yield from self._skip(CALL_CLOSE)
+            while (yield from self._skip(CALL_CLOSE, FUNCTION_CLOSE)):  # It may double them.
+                pass
 
     def _read_json_calls(self) -> Reading[None]:
         reader = self._reader
@@ -176,11 +178,12 @@ class Parser:
                 return
         self._text(reader.stop_recording())
 
-    def _skip(self, closer: str) -> Reading[None]:
+    def _skip(self, *closers: str) -> Reading[bool]:
         """The arguments are whole by now, so a closer that the model forgets costs nothing."""
         self._text((yield from self._reader.space()))
-        if (yield from self._reader.accept(closer)):
+        if closer := (yield from self._reader.accept(*closers)):
             self._text.take_held()
+        return bool(closer)
 
     @property
     def _has_enough_calls(self) -> bool:

@@ -94,6 +94,8 @@ def _grammar(conversation: Conversation, reply: ReplyFormat, model: ServedModel)
         raise invalid(
             param, "a schema or a forced call decides where the reply ends; leave it out."
         )
+    if grammar and not {*conversation.stop_token_ids} <= {*model.tokenizer.added.values()}:
+        raise invalid("stop_token_ids", "beside a schema or a forced call, use stop for text.")
     return grammar
 
 

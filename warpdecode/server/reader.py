@@ -48,7 +48,7 @@ class Reader:
         return self._take(len((yield from self.peek())))
 
     def sees(self, *literals: str) -> Reading[str]:
-        """The literal that comes next, or "". None of them may begin another."""
+        """The literal that comes next, or "". Of two that begin alike, it may be either."""
         while True:
             ahead = self._text[self._place : self._place + max(map(len, literals))]
             if found := next(filter(ahead.startswith, literals), ""):

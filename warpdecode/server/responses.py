@@ -74,7 +74,8 @@ def _as_own_item(item: Any) -> Any:
         case str() if kind not in _OWN_ITEMS and kind.endswith("_output"):
             return {"type": "function_call_output", "output": as_json(item)}
         case str() if kind not in _OWN_ITEMS:
-            return {"type": "message", "role": "assistant", "content": as_json(item)}
+            role = "assistant" if kind.endswith("_call") else "user"
+            return {"type": "message", "role": role, "content": as_json(item)}
     return item | {"type": kind}
 
 

@@ -65,6 +65,8 @@ def _unless_built_in(tool: Any) -> Any:
     """Only OpenAI and its models know a tool such as `web_search`, so ours are not told of it."""
     match tool:
         case {"type": str(kind)} if kind not in ("function", "custom", "namespace"):
+            if tool.keys() >= {"name", "parameters"}:  # No built-in one has both.
+                raise ValueError(f"the type {kind[:40]!r} is unknown; a function's is 'function'")
             return None
     return tool
 

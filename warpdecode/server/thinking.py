@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from warpdecode.server.body import Fields
 from warpdecode.server.conversation import Chat, Json, Tool, ToolChoice
@@ -13,12 +13,15 @@ _RESERVED_VARIABLES = frozenset(
     {"add_generation_prompt", "chat_template", "continue_final_message", "messages", "tools"}
 )
 _Budget = Annotated[int, Field(ge=-1)]  # To vLLM and llama.cpp, -1 means no limit.
+_BUDGET_NAMES = AliasChoices(
+    "thinking_token_budget", "thinking_budget", "thinking_budget_tokens", "reasoning_budget"
+)
 
 
 class _Thinking(Fields):
     """Anthropic's, which LiteLLM sends through chat too."""
 
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] | None = None
     budget_tokens: _Budget = -1
 
 
@@ -39,8 +42,7 @@ class ThinkingFields(Fields):
     thinking: _Thinking | None = None
     reasoning: _Reasoning = _Reasoning()
     reasoning_effort: str | None = None
-    thinking_token_budget: _Budget = -1
-    thinking_budget: _Budget = -1
+    thinking_token_budget: _Budget = Field(-1, validation_alias=_BUDGET_NAMES)
 
     def chat_of(
         self, messages: list[Json], tools: list[Tool], choice: ToolChoice, *, is_prefilled: bool
@@ -64,9 +66,10 @@ class ThinkingFields(Fields):
 
     def _max_reasoning_tokens(self) -> int | None:
         """0 also stops a model whose template has no switch."""
-        if self._switch() is False:
-            return 0
-        budgets = [self.thinking_token_budget, self.thinking_budget, self.reasoning.max_tokens]
+        return 0 if self._switch() is False else self._budget()
+
+    def _budget(self) -> int | None:
+        budgets = [self.thinking_token_budget, self.reasoning.max_tokens]
         budgets += [self.thinking.budget_tokens] if self.thinking else []
         return min((budget for budget in budgets if budget >= 0), default=None)
 
@@ -79,8 +82,9 @@ class ThinkingFields(Fields):
         switches = (
             variable,
             self.enable_thinking,
-            self.thinking.type != "disabled" if self.thinking else None,
+            self.thinking.type != "disabled" if self.thinking and self.thinking.type else None,
             self.reasoning.enabled,
             effort != "none" if effort else None,
+            True if self._budget() else None,
         )
         return next((switch for switch in switches if switch is not None), None)

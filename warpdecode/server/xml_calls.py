@@ -14,11 +14,13 @@ from warpdecode.server.syntax import (
     PARAMETER_OPEN,
 )
 from warpdecode.server.xml_types import to_json, typed
-from warpdecode.server.xml_values import OpenValue, clean_name, find_end
+from warpdecode.server.xml_values import OpenValue, clean_name, find_end, without_wrong_closer
 
 _NAME = re.compile(r"[^<>\n]*")
+_KEY = re.compile(r"[^<>=\n]*")
+_CALL_ENDS = (FUNCTION_CLOSE, "</function_invocation>")
 AFTER_VALUE = (PARAMETER_OPEN, FUNCTION_CLOSE, CALL_CLOSE)
-_TAGS = (*AFTER_VALUE, PARAMETER_CLOSE, FUNCTION_OPEN)
+_TAGS = (PARAMETER_OPEN, "</parameter", FUNCTION_OPEN, "</function", CALL_OPEN, CALL_CLOSE)
 _BEFORE_NEXT_CALL = f"{FUNCTION_CLOSE}\n{CALL_CLOSE}\n{CALL_OPEN}\n{FUNCTION_OPEN}"
 
 
@@ -26,8 +28,8 @@ def read_name(reader: Reader, opener: str) -> Reading[str]:
     """The name in a tag such as `<function=NAME>`, or "" if there is no such tag."""
     if not (yield from reader.accept(opener)):
         return ""
-    name = clean_name((yield from reader.span(_NAME)))
-    if (yield from reader.accept(">")):
+    name = clean_name((yield from reader.span(_KEY if opener == PARAMETER_OPEN else _NAME)))
+    if (yield from reader.accept(">", "=")):
         return name
     # The model sometimes drops the `>`. With a space, the line may hold the value too.
     return name if " " not in name and (yield from reader.sees("\n")) else ""
@@ -66,7 +68,7 @@ def read_arguments(reader: Reader, schema: Json, sink: Sink) -> Reading[bool]:
 
 
 def _read_call_end(reader: Reader, *, has_values: bool) -> Reading[bool]:
-    if (yield from reader.accept(FUNCTION_CLOSE)) or (yield from reader.sees(CALL_CLOSE)):
+    if (yield from reader.accept(*_CALL_ENDS)) or (yield from reader.sees(CALL_CLOSE)):
         return True
     return has_values and not (yield from reader.peek()) and not reader.is_cut
 
@@ -93,8 +95,7 @@ def _read_value(reader: Reader, value: OpenValue, sink: Sink) -> Reading[tuple[s
         sink(text)
 
     lines = Trimmed(add, "\n")
-    wrong_closer = f"</{value.name}>"
-    yield from reader.until((*_TAGS, wrong_closer), lines)
+    yield from reader.until((*_TAGS, f"</{value.name}>"), lines)
     held = lines.take_held()
     is_in_place = held or not pieces or not value.is_framed
     if is_in_place and (yield from _read_plain_closer(reader, value)):
@@ -110,7 +111,7 @@ def _read_value(reader: Reader, value: OpenValue, sink: Sink) -> Reading[tuple[s
     text = output[:end].removesuffix("\n")
     reader.put_back(output[end:])
     if not (yield from reader.accept(PARAMETER_CLOSE)):
-        text = text.removesuffix(f"\n{wrong_closer}")
+        text = without_wrong_closer(text, value.name)
     add(text[len(sent) :])
     return text, True
 

@@ -46,7 +46,14 @@ def _loosely(text: str) -> Any:
     with suppress(ValueError):
         return json.loads(text, strict=False)
     with warnings.catch_warnings(action="ignore"):  # Of escapes such as `\d`, which stay.
-        return ast.literal_eval(text)
+        return ast.literal_eval(_JsonWords().visit(ast.parse(text, mode="eval")))
+
+
+class _JsonWords(ast.NodeTransformer):
+    """Reads `true`, `false` and `null` in Python. Any other name raises ValueError."""
+
+    def visit_Name(self, node: ast.Name) -> ast.Constant:
+        return ast.Constant(json.loads(node.id))
 
 
 def to_json(value: object) -> str:

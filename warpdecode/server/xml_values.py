@@ -7,6 +7,7 @@ the template writes it. The value ends at the first place with the least doubt.
 
 import math
 import re
+from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -14,16 +15,18 @@ from dataclasses import dataclass
 # that never closes, and less likely than a quoted function that never does.
 _SLIP, _OPEN_FUNCTION = 0.5, 0.1
 _TAG = re.compile(
-    r"(?P<closer></parameter>\s*)?(?:<parameter=(?P<name>[^<>\n]+)(?:>|(?=\n))"
-    r"|(?P<call_end></function>(?:\s*</tool_call>)?|</tool_call>))"
-    r"|(?P<lone_closer></parameter>)|(?P<function><function=[^<>\n]+>\r?\n)"
+    r"(?P<closer></parameter>\s*)?(?:<parameter=(?P<name>[^<>=\n]+)(?:[>=]|(?=\n))"
+    r"|(?P<call_end></function(?:_invocation)?>(?:\s*</tool_call>)?|</tool_call>))"
+    r"|(?P<lone_closer></parameter>)"
+    r"|(?P<call><tool_call>\n<function=[^<>\n]+>\n(?=<parameter=))"
+    r"|(?P<function><function=[^<>\n]+>\r?\n)"
 )
-_CALL_START = r"\s*(?:<tool_call>\s*(?:<function=|\{)|<function=[^<>\n]+>\s*<(?:param|/function))"
-_NO_PROSE = re.compile(rf"{_CALL_START}|\s*\Z")
-_NEXT_CALL_OR_CLOSER = re.compile(
-    rf"(?=<){_CALL_START}"
-    r"|(?P<closer>(?<=\n)</parameter>\s*<(?:/function>|parameter=)|</function>\s*</tool_call>\s*\Z)"
+_CALL_START = r"<tool_call>\s*(?:<function=|\{)|<function=[^<>\n]+>\s*<(?:param|/function)"
+_CALL_OR_CLOSER = re.compile(
+    rf"{_CALL_START}|(?P<closer>(?<=\n)</parameter>\s*<(?:/function>|parameter=))"
 )
+_NO_PROSE = re.compile(rf"\s*(?:{_CALL_START}|\Z)")
+_END = re.compile(r"\s*\Z")
 _AFTER_REPEAT = re.compile(r"\n?</parameter>\s*<(?:parameter=|/function>|/tool_call>)")
 
 
@@ -44,6 +47,12 @@ def clean_name(written: str) -> str:
     return written.strip().strip("\"'")
 
 
+def without_wrong_closer(text: str, name: str) -> str:
+    """In place of `</parameter>`, the model may write a misspelling of it, or `</NAME>`."""
+    own = "" if f"<{name}" in text else rf"|\n?</{re.escape(name)}>"
+    return re.sub(rf"(?:\n</parameter[^\s<>]{{0,2}}>?{own})\Z", "", text)
+
+
 def find_end(output: str, value: OpenValue, *, is_cut: bool) -> int | None:
     """`output` is all that the model wrote from the start of the value. None if it has no end.
 
@@ -54,7 +63,7 @@ def find_end(output: str, value: OpenValue, *, is_cut: bool) -> int | None:
     else:
         limit = math.inf if output.rstrip().endswith(("</function>", "</tool_call>")) else _SLIP
     best, least = None, math.inf
-    for place, doubt in _possible_ends(output, value, is_cut):
+    for place, doubt in _Search(output, value, is_cut).possible_ends():
         if doubt <= limit and doubt < least:
             best, least = place, doubt
             if not doubt:
@@ -62,66 +71,73 @@ def find_end(output: str, value: OpenValue, *, is_cut: bool) -> int | None:
     return best
 
 
-def _possible_ends(output: str, value: OpenValue, is_cut: bool) -> Iterator[tuple[int, float]]:
-    num_parameters = num_functions = 0  # Quoted, and still open.
-    function_doubt = _OPEN_FUNCTION
-    for tag in _TAG.finditer(output):
-        if (slip := _slip(tag, value, is_cut)) is not None:
-            yield tag.start(), num_parameters + num_functions * function_doubt + slip
-            if tag["closer"] and tag["call_end"]:
-                function_doubt = 1  # If the call did end here, the next function is another call.
-        if tag["closer"] and tag["name"] and _starts_line(tag):
-            continue  # One parameter takes another's place.
-        if tag["closer"] or tag["lone_closer"]:
-            num_parameters = max(num_parameters - 1, 0)
-        if tag["name"] and output.startswith(("\n", "\r\n"), tag.end()):  # Else it is a mention.
-            num_parameters += 1
-        if tag["function"]:
-            num_functions += 1
-        elif tag["call_end"]:
-            num_functions = max(num_functions - 1, 0)
+class _Search:
+    def __init__(self, output: str, value: OpenValue, is_cut: bool) -> None:
+        self._output, self._value, self._is_cut = output, value, is_cut
+        self._calls_and_closers = list(_CALL_OR_CLOSER.finditer(output))
 
+    def possible_ends(self) -> Iterator[tuple[int, float]]:
+        num_parameters = 0  # Quoted, and still open.
+        doubts, function_doubt = [0.0], _OPEN_FUNCTION  # A running sum over the open functions.
+        for tag in _TAG.finditer(self._output):
+            if (slip := self._slip(tag)) is not None:
+                yield tag.start(), num_parameters + doubts[-1] + slip
+                if tag["closer"] and tag["call_end"]:
+                    function_doubt = 1  # If the call ended here, the next function is another call.
+            if tag["closer"] and tag["name"] and self._starts_line(tag):
+                continue  # One parameter takes another's place.
+            if tag["closer"] or tag["lone_closer"]:
+                num_parameters = max(num_parameters - 1, 0)
+            if tag["name"] and self._output.startswith(("\n", "\r\n"), tag.end()):
+                num_parameters += 1  # Within a line, it would only be a mention.
+            if tag["call"]:  # In a transcript, an end token may follow its closers and cut us off.
+                doubts.append(math.inf)
+            elif tag["function"]:
+                doubts.append(doubts[-1] + function_doubt)
+            elif tag["call_end"] and len(doubts) > 1:
+                doubts.pop()
 
-def _slip(tag: re.Match[str], value: OpenValue, is_cut: bool) -> float | None:
-    """0 if the value would end properly at this tag, `_SLIP` if sloppily, None if it cannot."""
-    output, starts_line = tag.string, _starts_line(tag)
-    slip = 0 if tag["closer"] and (starts_line or not value.is_framed) else _SLIP
-    if tag["name"]:
-        name = clean_name(tag["name"])
-        if tag["closer"]:
-            return slip if value.is_new(name) or _is_repeat(tag, name, value) else None
-        return slip if starts_line and _follows_forgotten_closer(tag, name, value) else None
-    if tag["lone_closer"]:
-        return slip if starts_line and not output[tag.end() :].strip() else None
-    if not tag["call_end"]:
-        return None
-    if _NO_PROSE.match(output, tag.end()):
-        return slip
-    # Prose may follow a call. But closers that no later call has opened must be this call's own.
-    following = _NEXT_CALL_OR_CLOSER.search(output, tag.end())
-    if following and following["closer"]:
-        return None
-    has_both_tags = tag["call_end"] == "</function>\n</tool_call>"
-    return slip if has_both_tags or not (slip or is_cut) else None
+    def _slip(self, tag: re.Match[str]) -> float | None:
+        """0 if the value would end properly at this tag, `_SLIP` if sloppily, None if it cannot."""
+        value, starts_line = self._value, self._starts_line(tag)
+        slip = 0 if tag["closer"] and (starts_line or not value.is_framed) else _SLIP
+        if tag["name"] and tag["closer"]:
+            can_end = value.is_new(clean_name(tag["name"])) or self._is_repeat(tag)
+        elif tag["name"]:
+            can_end = starts_line and self._follows_forgotten_closer(tag)
+        elif tag["lone_closer"]:
+            can_end = starts_line and bool(_END.match(self._output, tag.end()))
+        else:
+            can_end = bool(tag["call_end"]) and self._ends_call(tag, slip)
+        return slip if can_end else None
 
+    def _starts_line(self, tag: re.Match[str]) -> bool:
+        return tag.start() == 0 or self._output[tag.start() - 1] == "\n"
 
-def _starts_line(tag: re.Match[str]) -> bool:
-    return tag.start() == 0 or tag.string[tag.start() - 1] == "\n"
+    def _ends_call(self, tag: re.Match[str], slip: float) -> bool:
+        """Prose may follow a call. But closers that no later call has opened are this call's."""
+        if _NO_PROSE.match(self._output, tag.end()):
+            return True
+        marks = self._calls_and_closers
+        following = bisect_left(marks, tag.end(), key=re.Match.start)
+        if following < len(marks) and marks[following]["closer"]:
+            return False
+        return tag["call_end"] == "</function>\n</tool_call>" or not (slip or self._is_cut)
 
+    def _follows_forgotten_closer(self, tag: re.Match[str]) -> bool:
+        """Only one of the tool's parameters can, and only one that the call does not give later."""
+        name, output = clean_name(tag["name"]), self._output
+        if not (self._value.is_new(name) and name in self._value.listed):
+            return False
+        later = output.find(f"</parameter>\n{tag[0]}", tag.end())
+        return later < 0 or output.find("\n</tool_call>\n<tool_call>", tag.end(), later) >= 0
 
-def _follows_forgotten_closer(tag: re.Match[str], name: str, value: OpenValue) -> bool:
-    """Only a parameter of the tool's own can, and only one that the call does not go on to give."""
-    output, end = tag.string, tag.end()
-    if not (value.is_new(name) and name in value.listed and output.startswith("\n", end)):
-        return False
-    return f"</parameter>\n{tag[0]}" not in output[end:].partition("\n</tool_call>\n<tool_call>")[0]
-
-
-def _is_repeat(tag: re.Match[str], name: str, value: OpenValue) -> bool:
-    """The model sometimes writes a parameter again. With another value, it is being quoted."""
-    output = tag.string
-    before = value.earlier[name] if name != value.name else output[: tag.start()].removesuffix("\n")
-    start = tag.end() + output.startswith("\n", tag.end())
-    return output.startswith(before, start) and bool(
-        _AFTER_REPEAT.match(output, start + len(before))
-    )
+    def _is_repeat(self, tag: re.Match[str]) -> bool:
+        """The model sometimes writes a parameter again. With another value, it is being quoted."""
+        output, name = self._output, clean_name(tag["name"])
+        before = self._value.earlier.get(name)
+        if before is None:
+            before = output[: tag.start()].removesuffix("\n")
+        start = tag.end() + output.startswith("\n", tag.end())
+        is_same = output.startswith(before, start)
+        return is_same and bool(_AFTER_REPEAT.match(output, start + len(before)))
