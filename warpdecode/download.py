@@ -4,11 +4,11 @@ import glob
 import os
 import shutil
 import signal
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
 from huggingface_hub import constants, errors, snapshot_download
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
@@ -22,7 +22,7 @@ _PARTIAL = ".incomplete"  # The library writes `blobs/ETAG.RANDOM.incomplete`, a
 def download(name: str, revision: str | None, files: Sequence[str]) -> Path:
     """Fetch those of `files` that the repository has, and return their snapshot's folder."""
     patterns = [glob.escape(file) for file in files]
-    with _explaining_errors(name, revision), _exiting_cleanly_on_signals():
+    with _explaining_errors(name, revision), _exiting_cleanly_on_signals(name):
         remove_partial_files(name)
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
 
@@ -77,14 +77,16 @@ def _size(num_bytes: int) -> str:
 
 
 @contextmanager
-def _exiting_cleanly_on_signals() -> Iterator[None]:
-    """The library's threads cannot be stopped, so remove their files and exit under them."""
+def _exiting_cleanly_on_signals(name: str) -> Iterator[None]:
+    """The library's threads cannot be stopped, and would start new files as we removed the old.
+
+    So the process becomes one that has no threads, and only removes the files.
+    """
 
     def stop(number: int, _: object) -> None:
-        for file in psutil.Process().open_files():
-            if file.path.endswith(_PARTIAL):
-                Path(file.path).unlink(missing_ok=True)
-        os._exit(128 + number)
+        call = f"download.remove_partial_files({name!a})"
+        code = f"import sys, {__name__} as download; {call}; sys.exit({128 + number})"
+        os.execv(sys.executable, [sys.executable, "-c", code])
 
     before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
