@@ -44,7 +44,7 @@ def variants(request):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_kernel_compiles_without_spills_or_atomics(variants, arch):
-    source = "".join(p.read_text() for p in Path(warpdecode.kernels.__file__).parent.glob("*.py"))
+    source = "".join(p.read_text() for p in Path(warpdecode.kernels.__file__).parent.rglob("*.py"))
     kernels = set(re.findall(r"def (_\w+_kernel)\(", source))
     assert {v["name"] for v in variants[arch]} == kernels
     assert not [v for v in variants[arch] if v["spilled_bytes"] or v["atomics"]]

@@ -26,7 +26,7 @@ def _digest(*texts: str) -> str:
 
 def _kernels_digest() -> str:
     """A tile is only known to be right and fast for the code and compiler that it ran with."""
-    sources = (path.read_text() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources = (path.read_text() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return _digest(triton.__version__, *sources)
 
 
