@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warpdecode.engine.device import choose_device, describe, gpu_kernels
+from warpdecode.engine.startup.device import choose_device, describe, gpu_kernels
 from warpdecode.kernels.ops import Batch, Experts, Routing
 from warpdecode.weights.quantize import quantize_into
 from warpdecode.weights.weight import FORMATS, PLAIN, Format, Weight

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import torch
 from transformers import AutoModelForCausalLM
 
-from warpdecode.engine.startup import start_engine
-from warpdecode.hub import find_model
+from warpdecode.cli.hub.find import find_model
+from warpdecode.engine.startup.build import start_engine
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request, Sampling
 

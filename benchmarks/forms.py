@@ -15,11 +15,15 @@ from unittest.mock import patch
 
 import torch
 
-from warpdecode.engine.device import describe, gpu_kernels
-from warpdecode.engine.trial import Trial, graph_microseconds
-from warpdecode.kernels import attention, expert_tiles, long_attention, moe_bulk, tiles
-from warpdecode.kernels.precompile import compiling
-from warpdecode.kernels.tiles import Tile
+from warpdecode.cli.timing import Trial, graph_microseconds
+from warpdecode.engine.startup.device import describe, gpu_kernels
+from warpdecode.kernels.attention import cudnn as long_attention
+from warpdecode.kernels.attention import paged as attention
+from warpdecode.kernels.moe import grouped_tma as moe_bulk
+from warpdecode.kernels.runtime import tiles
+from warpdecode.kernels.runtime.precompile import compiling
+from warpdecode.kernels.runtime.tiles import Tile
+from warpdecode.kernels.warp_decode import tiles as expert_tiles
 from warpdecode.model.config import load_config
 from warpdecode.weights.weight import FORMATS
 

@@ -18,10 +18,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.table.floor import read_rate, size_of
-from warpdecode.engine.device import choose_device, describe, gpu_kernels
-from warpdecode.engine.trial import graph_microseconds
-from warpdecode.kernels.check import SHAPES
-from warpdecode.kernels.check_inputs import Shape
+from warpdecode.cli.timing import graph_microseconds
+from warpdecode.engine.startup.device import choose_device, describe, gpu_kernels
+from warpdecode.kernels.check.compare import SHAPES
+from warpdecode.kernels.check.inputs import Shape
 from warpdecode.kernels.ops import Batch, Experts, Kernels, Routing
 from warpdecode.options import MoeKernel
 from warpdecode.weights.quantize import fill_random

@@ -7,8 +7,8 @@ import argparse
 
 import torch
 
-from warpdecode.engine.device import choose_device
-from warpdecode.hub import find_model
+from warpdecode.cli.hub.find import find_model
+from warpdecode.engine.startup.device import choose_device
 from warpdecode.model import load
 from warpdecode.model.config import load_config
 from warpdecode.weights.checkpoint import Checkpoint

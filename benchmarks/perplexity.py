@@ -10,9 +10,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from warpdecode.engine.loop import Engine
-from warpdecode.engine.startup import start_engine
-from warpdecode.hub import find_model
+from warpdecode.cli.hub.find import find_model
+from warpdecode.engine.engine import Engine
+from warpdecode.engine.startup.build import start_engine
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request
 

@@ -12,8 +12,8 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-from warpdecode.engine.loop import Engine
-from warpdecode.engine.startup import start_engine
+from warpdecode.engine.engine import Engine
+from warpdecode.engine.startup.build import start_engine
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request, Sampling
 

@@ -24,10 +24,10 @@ import httpx
 import tokenizers
 import uvicorn
 
-from tests.server import harness
+from support import harness
+from warpdecode.cli.serve import build_app
 from warpdecode.options import ServerOptions
 from warpdecode.protocol import EngineStats
-from warpdecode.serve import build_app
 from warpdecode.server.allocator import limit_kept_memory, release_free_memory
 
 MAX_RATIO = 15

@@ -27,8 +27,8 @@ import httpx
 import psutil
 
 from benchmarks.traffic import Call, calls
-from tests.checkpoints import edit_config, write_byte_tokenizer, write_tiny
-from tests.serving import Server, serving
+from support.checkpoints import edit_config, write_byte_tokenizer, write_tiny
+from support.serving import Server, serving
 
 POOL_PAGES = 96  # Far too few for the clients, so that pages are evicted and sequences preempted.
 NUM_COMPARED = 300

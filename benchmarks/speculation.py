@@ -16,13 +16,13 @@ from pathlib import Path
 
 import torch
 
-from warpdecode.engine.loop import Engine
-from warpdecode.engine.startup import start_engine
-from warpdecode.hub import find_model
+from warpdecode.cli.hub.find import find_model
+from warpdecode.engine.engine import Engine
+from warpdecode.engine.startup.build import start_engine
 from warpdecode.options import EngineOptions, ServerOptions
 from warpdecode.protocol import Request, Sampling
-from warpdecode.server import chat
-from warpdecode.server.checkpoint import load_served_model
+from warpdecode.server.api import chat
+from warpdecode.server.prompt.served_model import load_served_model
 
 # A module of Python's standard library, the function where the excerpt starts, and the change.
 EDITS = [

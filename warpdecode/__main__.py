@@ -7,9 +7,9 @@ import signal
 def main() -> None:
     if os.getpid() == 1:  # In a container, Linux drops a SIGTERM for which there is no handler yet.
         signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
-    from warpdecode import cli
+    from warpdecode.cli.main import main as run
 
-    cli.main()
+    run()
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ class StartupError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How to pick each token. The defaults draw from the model's own distribution."""
+    """How to pick each token. The defaults sample from the model's own distribution."""
 
     temperature: float = 1.0
     top_p: float = 1.0
@@ -50,7 +50,7 @@ class Request:
     max_tokens: int  # 0 only reads the prompt, which is useful with `score_prompt`.
     sampling: Sampling = Sampling()
     stop_ids: frozenset[int] = frozenset()  # End tokens included: the engine adds none.
-    min_tokens: int = 0  # No stop id is drawn until this many tokens are out.
+    min_tokens: int = 0  # No stop id is sampled until this many tokens are out.
     num_logprobs: int | None = None  # Alternatives for each token; None reports nothing.
     score_prompt: bool = False  # Needs `num_logprobs`.
     grammar: str | None = None  # For llguidance. The whole output must match it.

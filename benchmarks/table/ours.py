@@ -14,8 +14,8 @@ from benchmarks.table import floor, profiling
 from benchmarks.table.method import SHORT, Method, Reply
 from benchmarks.table.results import MEMORY_SHARE, Job, Record
 from benchmarks.table.rows import Row
-from warpdecode.engine.loop import Engine
-from warpdecode.engine.startup import start_engine
+from warpdecode.engine.engine import Engine
+from warpdecode.engine.startup.build import start_engine
 from warpdecode.kernels.ops import Kernels, Routing
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request, Sampling

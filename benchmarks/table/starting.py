@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from benchmarks.table.results import Job
-from tests.server.harness import write_qwen_checkpoint
-from tests.serving import serving
+from support.harness import write_qwen_checkpoint
+from support.serving import serving
 
 
 def run(job: Job, folder: Path) -> None:

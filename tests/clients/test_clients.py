@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 import tokenizers
 
+from support.harness import IM_END, QWEN, ScriptedEngine, serve, write_qwen_checkpoint
 from tests.server.calls import written
-from tests.server.harness import IM_END, QWEN, ScriptedEngine, serve, write_qwen_checkpoint
+from warpdecode.cli.serve import build_app
 from warpdecode.options import ServerOptions
 from warpdecode.protocol import EngineStats
-from warpdecode.serve import build_app
-from warpdecode.server.syntax import CallSyntax
+from warpdecode.server.parsing.syntax import CallSyntax
 
 pytestmark = pytest.mark.clients
 MODEL, KEY, CONTEXT = "qwen3-coder", "test-key", 65536

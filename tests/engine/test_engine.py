@@ -6,8 +6,16 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.checkpoints import oracle
-from tests.driving import GREEDY, cpu_engine, drain, random_tokens, replay_on_cpu, run, tokens_of
+from support.checkpoints import oracle
+from support.driving import (
+    GREEDY,
+    cpu_engine,
+    drain,
+    random_tokens,
+    replay_on_cpu,
+    run,
+    tokens_of,
+)
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.protocol import Request, Sampling, StartupError
 

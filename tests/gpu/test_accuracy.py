@@ -5,9 +5,9 @@ import shutil
 import pytest
 import torch
 
-from tests.checkpoints import CONFIGS
-from tests.driving import forced_logits, median_error, random_tokens
-from warpdecode.engine.startup import start_engine
+from support.checkpoints import CONFIGS
+from support.driving import forced_logits, median_error, random_tokens
+from warpdecode.engine.startup.build import start_engine
 from warpdecode.options import EngineOptions
 
 pytestmark = pytest.mark.gpu

@@ -8,10 +8,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.checkpoints import CONFIGS
-from tests.driving import GREEDY, drain, forced_logits, random_tokens, run, tokens_of
-from warpdecode.engine.startup import start_engine
-from warpdecode.engine.warmup import precompile
+from support.checkpoints import CONFIGS
+from support.driving import GREEDY, drain, forced_logits, random_tokens, run, tokens_of
+from warpdecode.engine.startup.build import start_engine
+from warpdecode.engine.startup.warmup import precompile
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request, Sampling, StartupError
 
@@ -79,14 +79,14 @@ def test_dependent_launch_changes_no_bit(options):
 
 def logit_bits_of_changing_batches(engine, num_steps):
     """A checksum of each step's logits, as requests of many lengths come and go."""
-    rng, sums, sizes, draw = random.Random(0), [], set(), engine.runner.sampler.draw
+    rng, sums, sizes, sample = random.Random(0), [], set(), engine.runner.sampler.sample
 
     def record(kernels, logits, *args):
         sums.append(logits.view(torch.int32).sum())
         sizes.add(len(logits))
-        return draw(kernels, logits, *args)
+        return sample(kernels, logits, *args)
 
-    engine.runner.sampler.draw = record
+    engine.runner.sampler.sample = record
     for step in range(num_steps):
         if step % 50 == 0 or not engine.has_work:
             for i in range(rng.choice([1, 3, 8, 20, 40, 100])):

@@ -5,10 +5,10 @@ import shutil
 import pytest
 import torch
 
-from tests.checkpoints import CONFIGS, write_byte_tokenizer
-from tests.driving import run
-from tests.engine.test_grammar import SAMPLINGS, assert_fits_schema, constrained, free
-from warpdecode.engine.startup import start_engine
+from support.checkpoints import CONFIGS, write_byte_tokenizer
+from support.driving import run
+from tests.engine.masks.test_grammar import SAMPLINGS, assert_fits_schema, constrained, free
+from warpdecode.engine.startup.build import start_engine
 from warpdecode.options import EngineOptions
 
 pytestmark = pytest.mark.gpu
@@ -34,7 +34,7 @@ def test_masks_apply_to_replayed_graphs_without_waiting_for_the_gpu(tmp_path):
     )
     runner = engine.runner
     assert runner.graphs
-    runner.launch, runner.draw = without_waiting(runner.launch), without_waiting(runner.draw)
+    runner.launch, runner.sample = without_waiting(runner.launch), without_waiting(runner.sample)
     requests = [constrained(str(i), sampling=SAMPLINGS[i % 3]) for i in range(21)]
     plain, *outputs = run(engine, free(), *requests)
     assert plain[-1].finish_reason == "length"

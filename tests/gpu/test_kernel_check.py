@@ -7,11 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.checkpoints import CONFIGS, change_tensors
+from support.checkpoints import CONFIGS, change_tensors
 from tests.gpu.test_engine import PACKED, gpu_engine, mixed_traffic
 from tests.weights.test_checkpoints import FIXTURES, GATE
-from warpdecode.engine import startup
-from warpdecode.engine.startup import start_engine
+from warpdecode.engine.startup import build as startup
+from warpdecode.engine.startup.build import start_engine
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import StartupError
 

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from warpdecode.kernels.check import SHAPES, Rig
-from warpdecode.kernels.check_inputs import Step
+from warpdecode.cli.check import check_shape
+from warpdecode.kernels.check.compare import SHAPES, Rig
+from warpdecode.kernels.check.inputs import Step
 from warpdecode.kernels.ops import Cache, Rope
-from warpdecode.selftest import check_shape
 from warpdecode.weights.weight import FORMATS
 
 pytestmark = pytest.mark.gpu

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from warpdecode.kernels.check import SHAPES, TOLERANCE, Rig, row_error
-from warpdecode.kernels.check_inputs import Step
+from warpdecode.kernels.check.compare import SHAPES, TOLERANCE, Rig, row_error
+from warpdecode.kernels.check.inputs import Step
 from warpdecode.kernels.ops import Cache, Experts, Rope
-from warpdecode.kernels.precompile import compiling
 from warpdecode.kernels.reference import ReferenceKernels
+from warpdecode.kernels.runtime.precompile import compiling
 from warpdecode.model.parallel import Rank
 from warpdecode.weights.weight import FORMATS, Weight
 from warpdecode.weights.window import Window
@@ -39,13 +39,13 @@ def shards_of(rig, rank):
     shape = rig.shape
     H, D, I = shape.hidden_size, shape.head_dim, shape.expert_width
     Q, KV = shape.num_heads * D, shape.num_kv_heads * D
-    heads, kv_heads = rank.share(shape.num_heads, D), rank.share(shape.num_kv_heads, D)
+    heads, kv_heads = rank.shard(shape.num_heads, D), rank.shard(shape.num_kv_heads, D)
     qkv = cut(
         (rig.qkv.rows(0, Q), Window.of(Q, H, rows=heads)),
         *((rig.qkv.rows(start, KV), Window.of(KV, H, rows=kv_heads)) for start in (Q, Q + KV)),
     )
-    gate_up = cut((rig.experts.gate_up, Window.of(I, H, rows=rank.share(I))))
-    down = cut((rig.experts.down, Window.of(H, I, columns=rank.share(I))))
+    gate_up = cut((rig.experts.gate_up, Window.of(I, H, rows=rank.shard(I))))
+    down = cut((rig.experts.down, Window.of(H, I, columns=rank.shard(I))))
     return qkv, cut((rig.output, Window.of(H, Q, columns=heads))), Experts(gate_up, down)
 
 
@@ -59,7 +59,7 @@ def layer(rig, step):
     routing = replace(routing, hidden=routing.hidden.bfloat16())
 
     def added(kernels, rank, qkv, output, experts):
-        heads = rank.share(shape.num_kv_heads)
+        heads = rank.shard(shape.num_kv_heads)
         entries = cache.entries.unflatten(0, (2, -1))[:, heads.start : heads.stop]
         own, out = Cache(entries.clone().flatten(0, 1), cache.scales), x.new_zeros(2, *x.shape)
         projected = kernels.norm_project(x, rig.norm, qkv, torch.bfloat16)

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.driving import drain, forced_logits, median_error, run, tokens_of
+from support.driving import drain, forced_logits, median_error, run, tokens_of
 from tests.gpu.test_engine import PACKED, SAMPLINGS, gpu_engine, rows
 from tests.gpu.test_grammar import without_waiting
-from warpdecode.kernels.check import TOLERANCE
+from warpdecode.kernels.check.compare import TOLERANCE
 from warpdecode.protocol import Request, Sampling
 
 pytestmark = pytest.mark.gpu

@@ -3,9 +3,11 @@ import math
 import pytest
 import torch
 
-from tests.checkpoints import CONFIGS
-from warpdecode import tune
-from warpdecode.kernels import expert_tiles, tiles, triton_ops
+from support.checkpoints import CONFIGS
+from warpdecode.cli import tune
+from warpdecode.kernels import triton_ops
+from warpdecode.kernels.runtime import tiles
+from warpdecode.kernels.warp_decode import tiles as expert_tiles
 from warpdecode.options import EngineOptions
 from warpdecode.weights.weight import PLAIN
 

@@ -15,12 +15,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from warpdecode.kernels import dequant
-from warpdecode.kernels.check import SHAPES, STEPS, Rig
-from warpdecode.kernels.check_inputs import Step
-from warpdecode.kernels.draws import Draws, DrawState
-from warpdecode.kernels.launch import Launcher
+from warpdecode.kernels.check.compare import SHAPES, STEPS, Rig
+from warpdecode.kernels.check.inputs import Step
+from warpdecode.kernels.gemm import dequant
 from warpdecode.kernels.ops import Batch, Cache, Rope
+from warpdecode.kernels.runtime.launch import Launcher
+from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
 from warpdecode.kernels.triton_ops import TritonKernels
 from warpdecode.weights.weight import E4M3, FORMATS, PLAIN
 
@@ -57,7 +57,9 @@ def launch_everything(kernels, rig, step):
     routing = kernels.route(x, rig.norm, rig.router, batch, rig.experts.gate_up)
     kernels.experts_add(x, routing, rig.experts, batch, 1.0)
     logits = kernels.norm_project(x[:256], rig.norm, rig.head, torch.float32)
-    kernels.draw(logits, Draws(*[rows] * 4), DrawState.empty(1, shape.vocab_size, x.device))
+    kernels.sample(
+        logits, SampleRows(*[rows] * 4), SamplerState.empty(1, shape.vocab_size, x.device)
+    )
 
 
 def describe(binary, options):

@@ -15,7 +15,7 @@ import pytest
 
 import warpdecode.kernels
 from tests.kernels.compile_offline import CARDS
-from warpdecode.kernels.check import SHAPES
+from warpdecode.kernels.check.compare import SHAPES
 from warpdecode.weights.weight import FORMATS
 
 ARCHITECTURES = [90, 100, 103]

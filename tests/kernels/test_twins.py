@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from warpdecode.kernels import attention
-from warpdecode.kernels.check import TOLERANCE, Rig, row_error
-from warpdecode.kernels.check_inputs import Shape, Step
+from warpdecode.kernels.attention import paged as attention
+from warpdecode.kernels.check.compare import TOLERANCE, Rig, row_error
+from warpdecode.kernels.check.inputs import Shape, Step
 from warpdecode.kernels.ops import Routing
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.weights.weight import FORMATS

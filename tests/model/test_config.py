@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 
-from tests.checkpoints import CONFIGS
-from warpdecode.kernels.check import SHAPES
+from support.checkpoints import CONFIGS
+from warpdecode.kernels.check.compare import SHAPES
 from warpdecode.model.config import load_config
 from warpdecode.model.load import weight_bytes
 from warpdecode.protocol import StartupError

@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.checkpoints import CONFIGS, change_tensors, write_tiny
-from tests.driving import GREEDY, cpu_engine, random_tokens, run, tokens_of
-from warpdecode.engine.startup import start_engine
+from support.checkpoints import CONFIGS, change_tensors, write_tiny
+from support.driving import GREEDY, cpu_engine, random_tokens, run, tokens_of
+from warpdecode.engine.startup.build import start_engine
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request, StartupError

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.checkpoints import edit_config, oracle, write_tiny
-from tests.driving import cpu_engine, forced_logits, median_error, random_tokens
-from warpdecode.engine.startup import start_engine
+from support.checkpoints import edit_config, oracle, write_tiny
+from support.driving import cpu_engine, forced_logits, median_error, random_tokens
+from warpdecode.engine.startup.build import start_engine
 from warpdecode.options import EngineOptions
 
 ROWS = [random_tokens(70, seed) for seed in range(3)]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import pytest
 
+from support.harness import events
 from tests.server.calls import CHAT_TOOLS, EDIT, EDIT_SCHEMA
-from tests.server.harness import events
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 ASK = {"role": "user", "content": "Fix it"}

@@ -3,7 +3,7 @@ import openai
 import pytest
 import tokenizers
 
-from tests.server import harness
+from support import harness
 
 
 @pytest.fixture(scope="session")

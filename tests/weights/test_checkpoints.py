@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
-from tests.checkpoints import CONFIGS, change_tensors, edit_config
-from tests.driving import cpu_engine, forced_logits, median_error
-from warpdecode.cli import app
-from warpdecode.engine.startup import start_engine
+from support.checkpoints import CONFIGS, change_tensors, edit_config
+from support.driving import cpu_engine, forced_logits, median_error
+from warpdecode.cli.main import app
+from warpdecode.engine.startup.build import start_engine
 from warpdecode.model.config import load_config
 from warpdecode.model.load import weight_bytes
 from warpdecode.options import EngineOptions

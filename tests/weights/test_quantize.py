@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.checkpoints import CONFIGS, oracle, write_tiny
-from tests.driving import cpu_engine, forced_logits, median_error, random_tokens
+from support.checkpoints import CONFIGS, oracle, write_tiny
+from support.driving import cpu_engine, forced_logits, median_error, random_tokens
 from tests.weights.test_checkpoints import FIXTURES
 from warpdecode.protocol import StartupError
 from warpdecode.weights.quantize import quantize_into

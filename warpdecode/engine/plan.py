@@ -4,9 +4,9 @@ from collections import abc
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from warpdecode.engine.drafter import Drafter
-from warpdecode.engine.pages import PageKeys
-from warpdecode.kernels.draws import FAILED
+from warpdecode.engine.scheduler.cache import PageKeys
+from warpdecode.engine.speculative.drafter import Drafter
+from warpdecode.kernels.sampling.reference import FAILED
 from warpdecode.protocol import Logprobs, Request
 
 
@@ -16,7 +16,7 @@ class Sequence:
 
     request: Request
     tokens: list[int]  # The prompt, then each committed token.
-    length: int  # len(tokens), and one more for each token that is still being drawn.
+    length: int  # len(tokens), and one more for each token that is still being sampled.
     num_planned: int = 0  # Positions whose keys and values are cached, or are about to be.
     prefill_length: int = 0  # Positions that come from the host: all that were known on admission.
     num_scored: int = 0  # Prompt tokens whose log-probabilities are known, or are about to be.
@@ -33,7 +33,7 @@ class Sequence:
     drafter: Drafter | None = None  # From the end of its prefill, if speculation is on.
 
     @property
-    def num_drawn(self) -> int:
+    def num_sampled(self) -> int:
         return self.length - len(self.request.prompt)
 
     @property
@@ -51,15 +51,21 @@ class Chunk:
     seq: Sequence
     slot: int
     positions: range
-    ids: list[int] | None  # None decodes the slot's last drawn token, which is on the device.
-    draw: int | None  # The index in the output of the first token that it draws, if it draws.
+    ids: list[int] | None  # None decodes the slot's last sampled token, which is on the device.
+    sample: int | None  # The index in the output of the first token that it samples, if it samples.
     scored: range = range(0)  # Positions whose logits score the prompt token after them.
-    drafts: tuple[int, ...] = ()  # The inputs of a decode's further rows, each of which draws too.
+    drafts: tuple[
+        int, ...
+    ] = ()  # The inputs of a decode's further rows, each of which samples too.
 
     @property
-    def draws(self) -> range:
-        """The index in the output for each row that draws."""
-        return range(0) if self.draw is None else range(self.draw, self.draw + len(self.drafts) + 1)
+    def samples(self) -> range:
+        """The index in the output for each row that samples."""
+        return (
+            range(0)
+            if self.sample is None
+            else range(self.sample, self.sample + len(self.drafts) + 1)
+        )
 
 
 class Rows(NamedTuple):
@@ -68,7 +74,7 @@ class Rows(NamedTuple):
     slot: int
     positions: range
     ids: list[int] | None
-    draw: int | None
+    sample: int | None
     scored: range
     drafts: tuple[int, ...]
 
@@ -86,8 +92,8 @@ class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)  # Decode first.
     admissions: list[Admission] = field(default_factory=list)
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # (slot, index, page)
-    may_force: bool = False  # A row may have to close its reasoning, so the draw needs masks.
-    paused: set[Sequence] = field(default_factory=set)  # Their rows draw nothing, and run again.
+    may_force: bool = False  # A row may have to close its reasoning, so the sample needs masks.
+    paused: set[Sequence] = field(default_factory=set)  # Their rows sample nothing, and run again.
 
     @property
     def has_drafts(self) -> bool:
@@ -101,12 +107,12 @@ class ChunkResult(NamedTuple):
     failed: bool = False  # The logits were not finite.
 
 
-def accepted(drafts: tuple[int, ...], drawn: list[int]) -> list[int]:
-    """The tokens that plain decoding would have drawn: each row's, while its input was right.
+def accepted(drafts: tuple[int, ...], sampled: list[int]) -> list[int]:
+    """The tokens that plain decoding would have sampled: each row's, while its input was right.
 
     They end before a row that failed, which the next step meets again as its first.
     """
-    for depth, token in enumerate(drawn):
-        if token == FAILED or (depth and drafts[depth - 1] != drawn[depth - 1]):
-            return drawn[:depth]
-    return drawn
+    for depth, token in enumerate(sampled):
+        if token == FAILED or (depth and drafts[depth - 1] != sampled[depth - 1]):
+            return sampled[:depth]
+    return sampled

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from warpdecode.kernels.draws import Draws, DrawState
+from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
 from warpdecode.weights.weight import Weight
 
 
@@ -145,5 +145,5 @@ class Kernels(Protocol):
     ) -> None:
         """Add `scale` times each row's gated sum of its experts to x. Padding may get none."""
 
-    def draw(self, logits: Tensor, draws: Draws, state: DrawState) -> Tensor:
+    def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState) -> Tensor:
         """Return each row's token or FAILED, as [R] int32, and record those that are accepted."""

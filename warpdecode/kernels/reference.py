@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warpdecode.kernels.draws import Draws, DrawState, draw
 from warpdecode.kernels.ops import Batch, Cache, Experts, Norm, Rope, Router, Routing
+from warpdecode.kernels.sampling.reference import SampleRows, SamplerState, sample
 from warpdecode.weights.weight import E4M3, Weight
 
 _QUERIES = 256  # Attended at a time, which bounds the memory for their scores.
@@ -146,5 +146,5 @@ class ReferenceKernels:
         matrices = [weight.rows(expert * height, height) for expert in experts]
         return torch.cat(list(map(self._project, inputs, matrices)))
 
-    def draw(self, logits: Tensor, draws: Draws, state: DrawState) -> Tensor:
-        return draw(logits, draws, state)
+    def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState) -> Tensor:
+        return sample(logits, samples, state)

@@ -9,24 +9,22 @@ import triton
 from torch import Tensor
 from triton.errors import TritonError
 
-from warpdecode.kernels import (
-    attention,
-    expert_tiles,
-    linear,
-    moe_bulk,
-    moe_decode,
-    moe_prefill,
-    moe_shared,
-    moe_tiled,
-    routing,
-    tiles,
-)
-from warpdecode.kernels.dequant import decode_every_byte
-from warpdecode.kernels.draws import Draws, DrawState
-from warpdecode.kernels.launch import Launcher
+from warpdecode.kernels.attention import paged as attention
+from warpdecode.kernels.gemm import linear
+from warpdecode.kernels.gemm.dequant import decode_every_byte
+from warpdecode.kernels.moe import grouped as moe_prefill
+from warpdecode.kernels.moe import grouped_tma as moe_bulk
+from warpdecode.kernels.moe import top_k as routing
 from warpdecode.kernels.ops import Batch, Cache, Experts, Norm, Rope, Router, Routing
-from warpdecode.kernels.sampling import draw
-from warpdecode.kernels.tuned import load_tuned, tuned_path
+from warpdecode.kernels.runtime import tiles
+from warpdecode.kernels.runtime.launch import Launcher
+from warpdecode.kernels.runtime.tuned import load_tuned, tuned_path
+from warpdecode.kernels.sampling.kernels import sample
+from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
+from warpdecode.kernels.warp_decode import per_expert_mma as moe_shared
+from warpdecode.kernels.warp_decode import per_expert_tiled as moe_tiled
+from warpdecode.kernels.warp_decode import per_token as moe_decode
+from warpdecode.kernels.warp_decode import tiles as expert_tiles
 from warpdecode.options import MoeKernel
 from warpdecode.weights.weight import Weight
 
@@ -114,8 +112,8 @@ class TritonKernels:
             else:
                 moe_tiled.tiled_rows(*args, batch.num_live)
 
-    def draw(self, logits: Tensor, draws: Draws, state: DrawState) -> Tensor:
-        return draw(self.launch, logits, draws, state)
+    def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState) -> Tensor:
+        return sample(self.launch, logits, samples, state)
 
 
 def native_fp4_works(device: torch.device) -> bool:

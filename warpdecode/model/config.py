@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from warpdecode.jsonfile import read_json
+from warpdecode.files import read_json
 from warpdecode.model.quantization import SUPPORTED, StoredQuantization, parse_quantization
 from warpdecode.protocol import StartupError
 

@@ -69,7 +69,7 @@ class Source(Protocol):
 
 def assemble(config: ModelConfig, source: Source, stored: Container[str], rank: Rank) -> Weights:
     H, V = config.hidden_size, config.vocab_size
-    embedding, vocabulary = source.plain("model.embed_tokens.weight", V, H), rank.share(V)
+    embedding, vocabulary = source.plain("model.embed_tokens.weight", V, H), rank.shard(V)
     layers = [
         _layer(config, source, stored, rank, f"model.layers.{i}") for i in range(config.num_layers)
     ]
@@ -87,7 +87,7 @@ def _layer(
 ) -> Layer:
     H, D, E = config.hidden_size, config.head_dim, config.num_experts
     q_size, kv_size = config.num_heads * D, config.num_kv_heads * D
-    heads, kv_heads = rank.share(config.num_heads, D), rank.share(config.num_kv_heads, D)
+    heads, kv_heads = rank.shard(config.num_heads, D), rank.shard(config.num_kv_heads, D)
 
     def norm(name: str, size: int) -> Norm:
         return Norm(source.plain(f"{layer}.{name}.weight", size), config.norm_eps)
@@ -126,7 +126,7 @@ def _experts(
 ) -> Experts:
     """Each rank has some neurons of every expert, so that even one token loads them all evenly."""
     H, E, I = config.hidden_size, config.num_experts, config.expert_width
-    into, out_of = Window.of(I, H, rows=rank.share(I)), Window.of(H, I, columns=rank.share(I))
+    into, out_of = Window.of(I, H, rows=rank.shard(I)), Window.of(H, I, columns=rank.shard(I))
     gate_ups, downs = [Part(gate_up, (E, 2 * I, H), into)], [Part(down, (E, H, I), out_of)]
     if stored and gate_up not in stored and down not in stored:
         each = [f"{layer}.{_EACH_EXPERT[config.family]}.{e}" for e in range(E)]

@@ -15,7 +15,7 @@ class Rank:
     index: int = 0
     size: int = 1
 
-    def share(self, count: int, unit: int = 1) -> range:
+    def shard(self, count: int, unit: int = 1) -> range:
         """This rank's part of `count` things, each `unit` long.
 
         All parts are equally long, so they overlap where `size` does not divide `count`. That is

@@ -55,7 +55,7 @@ class Transformer:
 
     def new_cache(self, num_tokens: int) -> list[Tensor]:
         """Return each layer's KV cache. It needs no clearing, as unwritten entries are not read."""
-        num_kv_heads = len(self.rank.share(self.config.num_kv_heads))
+        num_kv_heads = len(self.rank.shard(self.config.num_kv_heads))
         shape = (2 * num_kv_heads, num_tokens, self.config.head_dim)
         dtype = E4M3 if self.fp8_cache else None
         return [self.weights.embedding.new_empty(shape, dtype=dtype) for _ in self.weights.layers]

@@ -11,20 +11,21 @@ from starlette.exceptions import HTTPException
 
 from warpdecode.options import ServerOptions
 from warpdecode.protocol import EngineClient, EngineInfo
-from warpdecode.server import chat, completions, messages, responses, tokens
+from warpdecode.server.api import chat, completions, messages, responses
+from warpdecode.server.api import tokenize as tokens
 from warpdecode.server.body import MAX_BODY_BYTES, Fields, parse_body
-from warpdecode.server.checkpoint import ServedModel, load_served_model
 from warpdecode.server.conversation import Job, Json, Writer
 from warpdecode.server.errors import ApiError
 from warpdecode.server.generate import Generation, engine_gone
-from warpdecode.server.openapi import describe
+from warpdecode.server.http.openapi import describe
+from warpdecode.server.http.uploads import SMALL_BODY_BYTES, Uploads
+from warpdecode.server.prompt.served_model import ServedModel, load_served_model
 from warpdecode.server.respond import (
     GenerationResponse,
     error_response,
     json_response,
     shutting_down,
 )
-from warpdecode.server.uploads import SMALL_BODY_BYTES, Uploads
 
 # A handler returns the reply itself, or what to generate and how to write it.
 Handler = Callable[[Json, ServedModel, EngineInfo], Json | tuple[Job, Writer]]

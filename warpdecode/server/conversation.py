@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 from warpdecode.protocol import FinishReason, Logprobs, Request, Sampling
 from warpdecode.server.errors import ApiError
 from warpdecode.server.output_grammar import OutputGrammar
-from warpdecode.server.syntax import CallSyntax, Thinking
+from warpdecode.server.parsing.syntax import CallSyntax, Thinking
 
 Json = dict[str, Any]
 RawPrompt = str | list[int]
@@ -118,7 +118,7 @@ class ToolArguments:
 
 @dataclass(slots=True)
 class Tokens:
-    """Tokens as they were drawn. Their text may come later, or never."""
+    """Tokens as they were sampled. Their text may come later, or never."""
 
     choice: int
     ids: list[int]

@@ -4,9 +4,9 @@ import asyncio
 from contextlib import suppress
 
 from warpdecode.protocol import EngineClient, TokenDelta
-from warpdecode.server.choice import Choice
 from warpdecode.server.conversation import Done, Event, Job
 from warpdecode.server.errors import ApiError
+from warpdecode.server.parsing.choice import Choice
 from warpdecode.server.tokenizer import Tokenizer
 
 MAX_BACKLOG_BYTES = 32 * 2**20

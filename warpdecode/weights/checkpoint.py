@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from warpdecode.jsonfile import read_json, require_target
+from warpdecode.files import read_json, require_target
 from warpdecode.protocol import StartupError
 
 _SINGLE = "model.safetensors"

@@ -1,0 +1,83 @@
+"""The real engine process, with a fault put into its forward pass."""
+
+import asyncio
+import time
+
+import psutil
+
+from warpdecode.engine.process import client as process
+from warpdecode.engine.process.client import EngineProcess
+from warpdecode.options import EngineOptions
+from warpdecode.protocol import Request
+
+STALL_TIMEOUT_S = 1.0
+HEALTHY, SLOW, HANGS, RAISES = range(4)
+
+
+def install_faults():
+    """Runs in the child, in place of a download. A prompt's first token chooses the fault."""
+    from warpdecode.engine.runner.runner import Runner
+
+    launch = Runner.launch
+
+    def faulty_launch(runner, plan):
+        faults = {chunk.ids[0] for chunk in plan.chunks if chunk.ids}
+        deadline = time.monotonic() + 2 * STALL_TIMEOUT_S
+        while SLOW in faults and time.monotonic() < deadline:
+            pass
+        if HANGS in faults:
+            time.sleep(600)
+        if RAISES in faults:
+            raise RuntimeError("an illegal memory access")
+        return launch(runner, plan)
+
+    Runner.launch = faulty_launch
+    time.sleep(1.5 * STALL_TIMEOUT_S)
+
+
+def with_engine(folder, scenario):
+    async def main():
+        options = EngineOptions(folder, device="cpu")
+        with EngineProcess(options, install_faults, STALL_TIMEOUT_S) as engine:
+            child = psutil.Process(engine._children[0].pid)
+            async with asyncio.timeout(120):
+                await engine.ready.wait()
+                await scenario(engine)
+        assert not child.is_running()
+
+    asyncio.run(main())
+
+
+def start(engine, fault, max_tokens=1):
+    """Return a future of the request's last delta."""
+    last = asyncio.Future()
+    request = Request(str(fault), [fault], max_tokens)
+    engine.submit(request, lambda delta: delta.is_final and last.set_result(delta))
+    return last
+
+
+def test_a_hang_is_a_stall_but_loading_idling_and_a_slow_step_are_not(qwen, monkeypatch):
+    """Even a process that hangs uses a little CPU, which must not buy it the CPU's patience."""
+    used = process._cpu_seconds
+    monkeypatch.setattr(process, "_cpu_seconds", lambda r: used(r) + time.monotonic() / 300)
+    monkeypatch.setattr(process, "_CPU_PATIENCE", 10**6)
+
+    async def scenario(engine):
+        assert (await start(engine, SLOW)).finish_reason == "length"
+        await asyncio.sleep(1.5 * STALL_TIMEOUT_S)
+        assert engine.failure is None
+        beside = start(engine, HEALTHY, max_tokens=500)
+        assert "stalled" in (await start(engine, HANGS)).error
+        assert "stalled" in (await beside).error and engine.failed.is_set()
+
+    with_engine(qwen, scenario)
+
+
+def test_a_forward_pass_that_raises_fails_open_and_new_requests(qwen):
+    async def scenario(engine):
+        ends = [start(engine, HEALTHY, max_tokens=500), start(engine, RAISES)]
+        await engine.failed.wait()
+        for end in [*ends, start(engine, HEALTHY)]:
+            assert "illegal memory access" in (await end).error
+
+    with_engine(qwen, scenario)

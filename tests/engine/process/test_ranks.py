@@ -1,0 +1,253 @@
+"""Engines of several ranks over Gloo, against one rank. The cases share four processes."""
+
+import ipaddress
+import multiprocessing
+import shutil
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from support.checkpoints import CONFIGS, change_tensors, edit_config, write_tiny
+from support.driving import (
+    GREEDY,
+    forced_logits,
+    median_error,
+    random_tokens,
+    replay_on_cpu,
+    run,
+    tokens_of,
+)
+from tests.engine.masks.test_grammar import constrained, free
+from tests.weights.test_checkpoints import FIXTURES, FORMAT_OF
+from warpdecode.engine.process import group
+from warpdecode.engine.process.pipes import UNLINKED, link_ranks
+from warpdecode.engine.startup import memory
+from warpdecode.engine.startup.build import start_engine
+from warpdecode.engine.startup.warmup import warm_up
+from warpdecode.model import load
+from warpdecode.model.config import load_config
+from warpdecode.model.parallel import Rank
+from warpdecode.options import EngineOptions
+from warpdecode.protocol import Request, Sampling, StartupError, ThinkingBudget
+from warpdecode.weights.quantize import quantize_into
+from warpdecode.weights.weight import FORMATS, Weight
+
+# Four ranks outnumber the 2 KV heads. Widths of 192 and 96 split FP8's blocks of 128, as do the
+# heads of 32. The vocabulary, 263, is odd.
+SIZES = {"hidden_size": 128, "num_attention_heads": 4}
+FAMILIES = {
+    "qwen3_moe": SIZES | {"head_dim": 32, "moe_intermediate_size": 384, "num_experts": 4},
+    "granitemoe": SIZES | {"intermediate_size": 384, "num_local_experts": 4},
+}
+SETTINGS = {
+    "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "nvfp4": {"quant_algo": "NVFP4"},
+}
+
+
+def store_packed(folder, format):
+    """Rewrite the projections and experts, with rows and columns of unequal sizes."""
+    changes, suffix = {}, "_scale_inv" if format == "fp8" else "_scale"
+    for name, tensor in load_file(folder / "model.safetensors", backend="pread").items():
+        if "_proj" not in name and "_linear" not in name:
+            continue
+        *stack, height, width = tensor.shape
+        values = tensor * torch.linspace(0.5, 1, height)[:, None] * torch.linspace(1, 0.5, width)
+        weights, blocks = [], FORMATS[format].splitting_at([height])
+        for matrix in values.view(-1, height, width):
+            weights.append(Weight.empty(blocks, height, width, None, "cpu"))
+            quantize_into(weights[-1], matrix)
+        parts = {"": [w.data for w in weights], suffix: [w.scales for w in weights]}
+        if format == "nvfp4":
+            parts["_scale_2"] = [w.row_scales[0] for w in weights]
+        changes |= {name + end: torch.stack(p) if stack else p[0] for end, p in parts.items()}
+    change_tensors(folder, changes)
+    edit_config(folder, quantization_config=SETTINGS[format])
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folders = {}
+    for family, sizes in FAMILIES.items():
+        plain = write_tiny(tmp_path_factory.mktemp(family) / "bf16", family, **sizes)
+        folders[family, "bf16"] = plain
+        for format in SETTINGS:
+            folders[family, format] = shutil.copytree(plain, plain.with_name(format))
+            store_packed(folders[family, format], format)
+    return folders
+
+
+def as_rank(job, options, links):
+    try:
+        return job(options, links)
+    finally:
+        links.close()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def on_ranks():
+    """Run `job(options, links)` on every rank at once, and return what each returned."""
+    with multiprocessing.get_context("spawn").Pool(4) as pool:
+
+        def start(size, job, folder, **options):
+            options = EngineOptions(folder, device="cpu", max_num_seqs=4, **options)
+            if size == 1:
+                return [job(options, UNLINKED)]
+            options, ranks = replace(options, tensor_parallel_size=size), link_ranks(size)
+            results = [pool.apply_async(as_rank, (job, options, links)) for links in ranks]
+            results[0].wait(300)
+            ranks[0].close()
+            return [result.get(30) for result in results]
+
+        yield start
+
+
+def leading(scenario, options, links):
+    engine = start_engine(options, links=links)
+    return engine.runner.follow(links) if links.rank else scenario(engine)
+
+
+def logits(engine):
+    rows = [random_tokens(12, seed, engine.info.vocab_size) for seed in range(2)]
+    return forced_logits(engine, rows, 9).numpy()
+
+
+def both_logits(on_ranks, size, folder, **options):
+    job = partial(leading, logits)
+    return [torch.tensor(on_ranks(n, job, folder, **options)[0]) for n in (size, 1)]
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "nvfp4"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_ranks_give_the_logits_of_one(on_ranks, models, family, format, size):
+    actual, expected = both_logits(on_ranks, size, models[family, format])
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp8", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_quantizing_gives_a_shard_the_values_of_the_whole(on_ranks, models, family, format):
+    actual, expected = both_logits(on_ranks, 4, models[family, "bf16"], quantization=format)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", FORMAT_OF)
+def test_every_stored_layout_is_shared_out(on_ranks, name):
+    torch.testing.assert_close(*both_logits(on_ranks, 2, FIXTURES / name), atol=1e-4, rtol=0)
+
+
+def test_an_fp8_cache_is_shared_out(on_ranks, qwen):
+    # The median, since a sum in another order may round one cached value the other way.
+    assert median_error(*both_logits(on_ranks, 2, qwen, kv_cache_dtype="fp8")) < 1e-5
+
+
+def busy_day(options, links):
+    engine = start_engine(options, links=links)
+    with mock.patch.object(engine.runner, "followers", UNLINKED):  # As a GPU's start-up does.
+        warm_up(engine.runner, 4)
+    if links.rank:
+        return engine.runner.follow(links)
+    prompt, sampled = random_tokens(40), Sampling(seed=1, frequency_penalty=0.5)
+    first = run(
+        engine,
+        Request("greedy", prompt, 30, GREEDY),
+        Request("sampled", random_tokens(28), 30, sampled),
+        constrained("grammar"),
+        Request("budget", prompt[:5], 9, GREEDY, thinking_budget=ThinkingBudget(4, None, 260)),
+        Request("scored", random_tokens(30), 0, num_logprobs=0, score_prompt=True),
+    )
+    run(engine, Request("warm", prompt, 1, GREEDY))
+    [again] = run(engine, Request("again", prompt, 5, GREEDY))
+    assert engine.scheduler.num_preemptions and again[0].num_cached_tokens == 32
+    scores = [entry.chosen for entry in first[-1][0].prompt_logprobs]
+    return [tokens_of(deltas) for deltas in (*first, again)], scores
+
+
+def test_chunks_preemption_grammars_scores_and_the_prefix_cache_work_alike(on_ranks, qwen):
+    sizes = {"max_total_tokens": 112, "max_num_batched_tokens": 16}
+    (tokens, scores), (alone, expected) = (on_ranks(n, busy_day, qwen, **sizes)[0] for n in (2, 1))
+    assert tokens[3][4] == 260
+    assert tokens == alone and scores == pytest.approx(expected, abs=1e-4)
+
+
+def predicted_replies(engine):
+    request = Request("a", random_tokens(20), 40, Sampling(seed=1, presence_penalty=0.5))
+    plain = tokens_of(run(engine, request)[0])
+    prediction = [*plain[:20], plain[20] ^ 1, *plain[21:]]
+    predicted, _ = run(engine, replace(request, prediction=prediction), free())
+    return plain, tokens_of(predicted), engine.scheduler.stats
+
+
+def speculating(with_graphs, options, links):
+    engine = start_engine(options, links=links)
+    if with_graphs:
+        replay_on_cpu(engine)
+    return engine.runner.follow(links) if links.rank else predicted_replies(engine)
+
+
+@pytest.mark.parametrize("with_graphs", [False, True])
+def test_ranks_verify_drafts_as_one_does(on_ranks, qwen, with_graphs):
+    job = partial(speculating, with_graphs)
+    (plain, predicted, stats), (alone, *_) = (on_ranks(n, job, qwen)[0] for n in (2, 1))
+    assert predicted == plain == alone
+    assert 20 <= stats.num_accepted_tokens < stats.num_draft_tokens
+
+
+def capacity_with_uneven_memory(options, links):
+    with mock.patch.object(memory, "_host_available", lambda _: 2**20 >> links.rank):
+        return start_engine(replace(options, max_num_seqs=64), links=links).info.kv_capacity_tokens
+
+
+def test_the_rank_with_least_memory_sizes_every_pool(on_ranks, qwen):
+    pages = 2**19 // (16 * 2 * 2 * 16 * 4) - 1  # Tokens, layers, K and V, one head, FP32.
+    assert on_ranks(2, capacity_with_uneven_memory, qwen) == [pages // 2 * 16] * 2
+
+
+def fetches_and_addresses(options, links):
+    fetch = mock.Mock(return_value=None)
+    start_engine(options, fetch, links)
+    addresses = {socket.laddr.ip for socket in psutil.Process().net_connections()}
+    dist.barrier()
+    return fetch.call_count, addresses
+
+
+def test_one_rank_downloads_and_all_keep_to_loopback(on_ranks, qwen):
+    counts, addresses = zip(*on_ranks(2, fetches_and_addresses, qwen), strict=True)
+    assert counts == (1, 0) and all(addresses)
+    for address in map(ipaddress.ip_address, set.union(*addresses)):
+        assert (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def test_dummy_ranks_share_a_router_but_not_experts(qwen):
+    config, cpu = load_config(qwen), torch.device("cpu")
+    a, b = (load.dummy_weights(config, torch.float32, cpu, rank=Rank(i, 2)) for i in (0, 1))
+    assert torch.equal(a.layers[1].router.weight.data, b.layers[1].router.weight.data)
+    assert not torch.equal(a.layers[1].experts.down.data, b.layers[1].experts.down.data)
+
+
+def test_a_size_that_cannot_work_is_refused_with_those_that_can():
+    folder = CONFIGS / "Qwen3-30B-A3B-FP8"
+    with pytest.raises(StartupError, match=r"size 3 cannot share .* one of 1, 2, 4, 8, 16, 32\."):
+        start_engine(EngineOptions(folder, tensor_parallel_size=3))
+    with pytest.raises(StartupError, match="48 columns, and fp8 needs a multiple of 32: lower"):
+        load.weight_bytes(load_config(folder), torch.bfloat16, rank=Rank(0, 16))
+
+
+@pytest.mark.parametrize(
+    ("num_gpus", "message"), [(2, "needs 4 GPUs, and found 2"), (4, "64 MiB. Add --shm-size=1g")]
+)
+def test_too_few_gpus_or_too_little_shared_memory_is_refused(monkeypatch, num_gpus, message):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: num_gpus)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=64 << 20))
+    with pytest.raises(StartupError, match=message):
+        group.own_device(torch.device("cuda"), Rank(1, 4))

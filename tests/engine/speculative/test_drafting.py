@@ -1,0 +1,202 @@
+"""What is drafted and when: the real loop and scheduler, over a device that plays a script.
+
+Time is counted by the cost model, for the Qwen3-30B-A3B shape.
+"""
+
+import gc
+import random
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from support.checkpoints import CONFIGS
+from support.driving import random_tokens, run, tokens_of
+from warpdecode.engine.engine import Engine
+from warpdecode.engine.masks.grammar import Grammars
+from warpdecode.engine.plan import ChunkResult, accepted
+from warpdecode.engine.scheduler.cache import PagePool
+from warpdecode.engine.scheduler.scheduler import Scheduler
+from warpdecode.engine.speculative import ngram as lookup
+from warpdecode.engine.speculative import policy as speculation
+from warpdecode.engine.speculative.costs import SPEEDS, StepCosts
+from warpdecode.engine.speculative.drafter import Drafter
+from warpdecode.engine.speculative.policy import Speculator
+from warpdecode.model import load
+from warpdecode.model.config import load_config
+from warpdecode.protocol import EngineInfo, Request
+
+VOCAB_SIZE = 151936
+
+
+def text(length, seed=0):
+    return random_tokens(length, seed, VOCAB_SIZE)
+
+
+OUTPUT = text(1000)
+
+
+@cache
+def costs():
+    config = load_config(CONFIGS / "Qwen3-30B-A3B")
+    weights = load.dummy_weights(config, torch.bfloat16, torch.device("meta"))
+    return StepCosts.of(SimpleNamespace(config=config, weights=weights), SPEEDS["cuda"])
+
+
+class ScriptedRunner:
+    def __init__(self, outputs):
+        self.outputs, self.seconds, self.num_idle, self.num_in_flight = outputs, 0.0, 0, 0
+
+    def launch(self, plan):
+        if plan.chunks[-1].ids is None:
+            self.seconds += costs().seconds(sum(len(chunk.positions) for chunk in plan.chunks))
+            self.seconds += 0 if self.num_in_flight else costs().idle_s
+            self.num_idle += not self.num_in_flight
+        self.num_in_flight += 1
+        return SimpleNamespace(plan=plan, unsampled=None, wait=lambda: self.finish(plan))
+
+    def finish(self, plan):
+        self.num_in_flight -= 1
+        sampled = ([self.outputs[int(c.seq.request.id)][i] for i in c.samples] for c in plan.chunks)
+        return [
+            ChunkResult(accepted(c.drafts, d)) for c, d in zip(plan.chunks, sampled, strict=True)
+        ]
+
+
+def play(outputs, predictions=(), prompt=(1, 2, 3)):
+    """Return the speed-up over plain decode, and what the engine did."""
+    runner, scheduler = ScriptedRunner(outputs), Scheduler(PagePool(4096), 128, 8192)
+    info = EngineInfo(8192, VOCAB_SIZE, 65536, "", "")
+    grammars = Grammars(CONFIGS / "no tokenizer", VOCAB_SIZE)
+    engine = Engine(info, scheduler, runner, grammars, Speculator(costs(), 63, 128))
+    given = dict(enumerate(predictions))
+    requests = [
+        Request(str(i), list(prompt), len(output), prediction=given.get(i, []))
+        for i, output in enumerate(outputs)
+    ]
+    replies = run(engine, *requests)
+    assert list(map(tokens_of, replies)) == outputs
+    return SimpleNamespace(
+        speed_up=(len(outputs[0]) - 1) * costs().seconds(len(outputs)) / runner.seconds,
+        num_idle=runner.num_idle,
+        num_draft_tokens=scheduler.num_draft_tokens,
+        num_predicted=sum(delta.num_predicted_tokens for delta in replies[0]),
+    )
+
+
+def edited(tokens, edit, period=100):
+    pieces = (tokens[start : start + period] for start in range(0, len(tokens), period))
+    return [token for piece in pieces for token in edit(piece)]
+
+
+EDITS = {
+    "change": lambda piece: [*piece[:-1], 0],
+    "insertion": lambda piece: piece + text(30, piece[0]),
+    "deletion": lambda piece: piece[:-5],
+}
+
+
+def test_the_cost_of_a_step_follows_the_bytes_that_it_reads():
+    floors_ms = {1: 1.93, 4: 5.01, 16: 12.9, 32: 17.7, 64: 20.8}  # With 1K of context, on an H100.
+    for num_rows, floor_ms in floors_ms.items():
+        assert 1e3 * costs().seconds(num_rows) == pytest.approx(floor_ms, rel=0.1, abs=0.6)
+
+
+def test_a_right_prediction_is_four_times_as_fast():
+    result = play([OUTPUT], [OUTPUT])
+    assert result.speed_up >= 4 and result.num_predicted == len(OUTPUT)
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_the_place_is_found_again_after_each_edit(edit):
+    guess = edited(OUTPUT, EDITS[edit])
+    predicted, looked_up = play([OUTPUT], [guess]), play([OUTPUT], prompt=guess)
+    assert predicted.speed_up >= 2.5 and looked_up.speed_up >= 2.5
+    assert (predicted.num_predicted, looked_up.num_predicted) == (len({*guess} & {*OUTPUT}), 0)
+
+
+def test_with_nothing_to_look_up_every_step_overlaps_the_last():
+    result = play([OUTPUT], prompt=text(2000))
+    assert (result.num_idle, result.num_draft_tokens) == (0, 0)
+
+
+@pytest.mark.parametrize("run_length", [0, 3, 4, 5, 6, 8, 12, 20])
+def test_matches_that_soon_break_off_cost_at_most_three_percent(run_length):
+    guess = edited(OUTPUT, EDITS["change"], run_length + 1)
+    assert play([OUTPUT], [guess]).speed_up >= 0.97
+    assert play([OUTPUT], prompt=guess).speed_up >= 0.97
+
+
+@pytest.mark.parametrize("share_right", [0.5, 0.7, 0.8, 0.9, 0.95])
+def test_guesses_that_fail_at_random_cost_at_most_three_percent(share_right):
+    rng = random.Random(0)
+    guess = [token if rng.random() < share_right else 0 for token in OUTPUT]
+    assert play([OUTPUT], [guess]).speed_up >= 0.97
+
+
+def test_drafts_shrink_as_the_batch_fills():
+    outputs = [text(200, seed) for seed in range(32)]
+    alone, crowded = (play(outputs[:n], outputs[:1]).num_draft_tokens for n in (1, 32))
+    assert alone > 150 and crowded == 0
+
+
+def test_a_full_batch_gains_from_right_predictions_and_loses_little_to_poor_ones():
+    outputs = [text(200, seed) for seed in range(32)]
+    assert play(outputs, outputs).speed_up >= 2
+    for period in (1, 4, 5, 8):
+        poor = [edited(output, EDITS["change"], period) for output in outputs]
+        assert play(outputs, poor).speed_up >= 0.97
+
+
+def guess_after(output, prompt, prediction=()):
+    tokens = list(prompt)
+    drafter = Drafter(tokens, list(prediction))
+    drafter.index()
+    tokens += output
+    drafter.advance()
+    return drafter.guess(0, 4)[0]
+
+
+def test_the_longest_match_wins():
+    prompt = [8, 1, 2, 3, 40, 41, 42, 43, 9, 1, 2, 3, 50, 51, 52, 53, 7, 1, 2, 3, 60, 61, 62, 63]
+    assert guess_after([0, 9, 1, 2, 3], prompt) == [50, 51, 52, 53]
+
+
+def test_among_equal_matches_the_next_after_the_edit_wins():
+    lines = [[1, 2, 3, *text(20, line)] for line in range(40)]
+    output = [token for line in lines[:30] for token in line] + [0, 1, 2, 3]
+    assert guess_after(output, [5], [t for line in lines for t in line]) == lines[30][3:7]
+
+
+def test_a_token_takes_few_comparisons_however_long_the_context(monkeypatch):
+    calls, match_at = [], lookup.Follower._match_at
+    monkeypatch.setattr(lookup.Follower, "_match_at", lambda *a: calls.append(1) or match_at(*a))
+    prompt = [token for i in range(10_000) for token in (1, 2, 3, 10 + i)]
+    guess_after([1, 2, 3], prompt)
+    assert 0 < len(calls) <= 24
+
+
+def test_many_long_predictions_are_indexed_over_several_steps_with_short_ones_first(monkeypatch):
+    steps, index, prepare = [], Drafter.index, Speculator.prepare
+    monkeypatch.setattr(speculation, "INDEXED_PER_STEP", 1000)
+    monkeypatch.setattr(Speculator, "prepare", lambda *a: steps.append([]) or prepare(*a))
+    monkeypatch.setattr(Drafter, "index", lambda d: steps[-1].append(d.num_to_index) or index(d))
+    predictions = [OUTPUT[50:], OUTPUT, OUTPUT[:400], OUTPUT[:400], OUTPUT[:400], []]
+    result = play([OUTPUT[:200]] * len(predictions), predictions)
+    assert steps[:4] == [[3, 403, 403], [403], [953], [1003]] and not any(steps[4:])
+    assert result.num_predicted == 150
+
+
+def test_a_long_reply_leaves_the_garbage_collector_nothing_more_to_visit():
+    tokens, output = [1], text(5000)
+    drafter = Drafter(tokens, [])
+    gc.collect(1)
+    gc.disable()
+    try:
+        tokens += output
+        drafter.advance()
+        gc.collect(0)
+        assert len(gc.get_objects(1)) < len(output) // 10
+    finally:
+        gc.enable()

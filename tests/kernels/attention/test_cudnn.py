@@ -1,0 +1,67 @@
+"""The blocks, padding and folding around cuDNN, shrunk, with PyTorch's CPU attention for it."""
+
+import math
+
+import pytest
+import torch
+
+from warpdecode.kernels.attention import cudnn as long_attention
+from warpdecode.kernels.check.compare import TOLERANCE, Rig, row_error
+from warpdecode.kernels.check.inputs import Shape, Step
+from warpdecode.kernels.reference import ReferenceKernels
+
+SHAPE = Shape("long", 64, 2, 1, 64, num_experts=2, top_k=1, expert_width=16, vocab_size=16)
+UNIT = 32
+
+
+@pytest.fixture
+def shapes(monkeypatch):
+    """The shapes that cuDNN would have had to plan."""
+    seen = set()
+
+    def attend_block(q, block, causal, scale):
+        seen.add((len(q), block.shape[1], causal))
+        keys, values = block.float()
+        scores = q.float().transpose(0, 1) @ keys.T * (scale * math.log(2))
+        if causal:
+            scores.masked_fill_(torch.ones_like(scores).triu(1).bool(), -math.inf)
+        part = (scores.softmax(-1) @ values).transpose(0, 1).contiguous()
+        return part.bfloat16(), scores.logsumexp(-1)
+
+    monkeypatch.setattr(long_attention, "_UNIT", UNIT)
+    monkeypatch.setattr(long_attention, "_attend_block", attend_block)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("prefills", "fp8_cache"),
+    [
+        ([(0, 97)], False),
+        ([(0, 97)], True),
+        ([(5, 3), (862, 131), (0, 2)], False),
+        ([(1310, 33)], False),
+        ([(256, 33)], True),
+    ],
+    ids=[
+        "no prefix",
+        "no prefix and an FP8 cache",
+        "the largest and smallest blocks, between short prefills",
+        "two large blocks",
+        "an FP8 cache",
+    ],
+)
+def test_blocks_fold_into_the_twins_result(
+    prefills, fp8_cache, shapes, triton_kernels, triton_device
+):
+    torch.manual_seed(0)
+    rig = Rig(SHAPE, triton_device, fp8_cache=fp8_cache)
+    attention = rig.ops(Step((), tuple(prefills)))["rope + attention"]
+    pairs = zip(attention(triton_kernels), attention(ReferenceKernels()), strict=True)
+    assert all(row_error(*pair) <= TOLERANCE for pair in pairs)
+    used = set(shapes)
+    shapes.clear()
+    longest = max(length for _, length in prefills)
+    long_attention.plan(
+        triton_kernels.launch, longest, 2, torch.empty(2, 1, 64, device=triton_device)
+    )
+    assert used and used <= shapes

@@ -1,0 +1,126 @@
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from support.checkpoints import CONFIGS
+from warpdecode.cli.main import app
+from warpdecode.cli.tune import improve, neighbours
+from warpdecode.kernels.check.compare import SHAPES, Rig
+from warpdecode.kernels.gemm import linear
+from warpdecode.kernels.ops import Batch, Routing
+from warpdecode.kernels.runtime import tuned
+from warpdecode.kernels.runtime.tiles import Tile, tile_name
+from warpdecode.kernels.runtime.tuned import load_tuned, save_tuned, tuned_path
+from warpdecode.kernels.warp_decode import tiles as expert_tiles
+from warpdecode.weights.weight import FORMATS, Weight
+
+DOWN = (expert_tiles.warp_down, 768, 8, FORMATS["fp8"])
+WINNERS = {tile_name(*DOWN): Tile(rows=16, depth=64, warps=2, form="rows")}
+
+
+def test_saved_tiles_replace_the_rules_for_their_own_shape_alone(tmp_path, triton_kernels):
+    save_tuned(tmp_path / "new" / "tiles.json", WINNERS)
+    launch = triton_kernels.with_tiles(load_tuned(tmp_path / "new" / "tiles.json")).launch
+    assert launch.tile(*DOWN) == WINNERS[tile_name(*DOWN)]
+    assert launch.tile(*DOWN[:-1], FORMATS["nvfp4"]) == DOWN[0](*DOWN[1:-1], FORMATS["nvfp4"])
+    assert tuned_path("NVIDIA B200") != tuned_path("NVIDIA H100 80GB HBM3")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:40],
+        lambda text: text.replace(b'"rows": 16', b'"rows": 17'),
+        lambda _: b"[]",
+        lambda _: b"{}",
+        lambda _: b"\xff\xfe\x00",
+    ],
+    ids=["cut off", "edited", "a list", "no keys", "not text"],
+)
+def test_a_damaged_file_is_ignored_aloud(damage, tmp_path, caplog):
+    save_tuned(path := tmp_path / "tiles.json", WINNERS)
+    path.write_bytes(damage(path.read_bytes()))
+    with caplog.at_level(logging.WARNING):
+        assert load_tuned(path) == {}
+    assert "is damaged" in caplog.text and str(path) in caplog.text
+
+
+def test_a_stale_file_is_ignored_aloud_and_a_missing_one_quietly(tmp_path, caplog, monkeypatch):
+    path = tmp_path / "tiles.json"
+    assert load_tuned(path) == {} and not caplog.text
+    save_tuned(path, WINNERS)
+    monkeypatch.setattr(tuned.triton, "__version__", "0.1")
+    assert load_tuned(path) == {} and "another version" in caplog.text
+
+
+def test_the_search_walks_to_the_fastest_tile_and_passes_over_those_that_fail():
+    name, start = tile_name(*DOWN), Tile(rows=2, warps=4, form="rows")
+
+    def used(tiles):
+        return {name: tiles.get(name, start)}
+
+    def measure(tiles):
+        tile = used(tiles)[name]
+        return float("inf") if tile.warps > 8 else 10 + abs(tile.rows - 16) + 16 / tile.warps
+
+    found = improve({}, used, lambda _: None, measure, settled=set())
+    assert found == {name: replace(start, rows=16, warps=8)}
+    assert improve({}, used, lambda _: None, measure, settled={name}) == {}
+
+
+@pytest.mark.parametrize(
+    ("num_rows", "forms"),
+    [
+        (4, {"rows", "fragments"}),
+        (16, {"rows", "fragments", "tiles"}),
+        (64, {"fragments", "tiles"}),
+    ],
+)
+def test_each_form_of_the_experts_leads_to_the_others(num_rows, forms):
+    name = tile_name(expert_tiles.warp_form, num_rows, 768, FORMATS["nvfp4"])
+    for form in forms:
+        assert {tile.form for tile in neighbours(name, Tile(form=form))} == forms - {form}
+
+
+@pytest.mark.parametrize("num_decode", [1, 16, 128, 0])
+def test_two_models_share_no_tuned_tile_of_their_experts(num_decode, triton_kernels):
+    def names(shape):
+        launch = replace(triton_kernels.launch, run=lambda *args, **options: None)
+        kernels = replace(triton_kernels, launch=launch).with_tiles({})
+        with torch.device("meta"):
+            rig, rows = Rig(shape, torch.device("meta")), torch.empty(num_decode or 512)
+            x, ids = rows.new_empty(len(rows), shape.hidden_size), rows.new_empty(len(rows), 8)
+            batch = Batch(rows, rows, rows, 16, rows[:1], num_decode)
+            kernels.experts_add(x, Routing(x, ids, ids), rig.experts, batch, 1.0)
+        used = {tile_name(*key) for key in kernels.launch.chosen}
+        return {name for name in used if name.split()[0].endswith(("_gate_up", "_down"))}
+
+    small, large = names(SHAPES[1]), names(SHAPES[2])
+    assert len(small) == len(large) == 2 and not small & large
+
+
+@pytest.mark.parametrize(("num_experts", "expected"), [(128, 2**19), (64, 2**20 - 16)])
+def test_a_programs_prefetch_stays_under_the_instructions_limit(
+    num_experts, expected, triton_kernels
+):
+    shares = []
+
+    def record(kernel, grid, *args, **options):
+        shares.append(args[kernel.arg_names.index("share")])
+
+    launch = replace(triton_kernels.launch, num_sms=132, run=record)
+    with torch.device("meta"):
+        x, router, experts = (torch.empty(n, 2048).bfloat16() for n in (32, num_experts, 2**16))
+        linear.project(
+            launch, x, Weight(router), torch.empty(32, num_experts), upcoming=Weight(experts)
+        )
+    assert shares == [expected]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_tune_says_that_it_needs_a_gpu():
+    result = CliRunner().invoke(app, ["tune", str(CONFIGS / "Qwen3-30B-A3B")])
+    assert "No CUDA GPU was found" in str(result.exception)

@@ -1,0 +1,311 @@
+"""The commands. Each imports what it needs, so that `--help` and `bench` start at once."""
+
+import asyncio
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+from typer import Argument, Option
+
+from warpdecode.cli.access import choose_keys, parse_origins
+from warpdecode.cli.bench import BenchError, BenchOptions, format_json, format_table, run_bench
+from warpdecode.logs import configure_logging
+from warpdecode.options import (
+    DEFAULT_BATCHED_TOKENS,
+    Device,
+    DType,
+    EngineOptions,
+    KvCacheDType,
+    LoadFormat,
+    MoeKernel,
+    Quantization,
+    ServerOptions,
+)
+from warpdecode.protocol import StartupError
+
+app = typer.Typer(
+    help="A small, fast inference server for Qwen3-style mixture-of-experts models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def main() -> None:
+    configure_logging()
+    try:
+        app(prog_name="warpdecode")
+    except (StartupError, BenchError) as error:
+        _fail(str(error))
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"Error: {message}", file=sys.stderr)
+    sys.exit(1)
+
+
+def _count(text: str) -> Any:
+    return Option(min=1, metavar="N", help=text)
+
+
+def _ranks(text: str) -> Any:
+    return Option("--tensor-parallel-size", "-tp", min=1, metavar="N", help=text)
+
+
+@app.command()
+def serve(
+    model: Annotated[str, Argument(help="A checkpoint's folder, or its Hugging Face name.")],
+    host: Annotated[
+        str, Option(envvar="WARPDECODE_HOST", help="The address to listen on.")
+    ] = ServerOptions.host,
+    port: Annotated[
+        int, Option(envvar="WARPDECODE_PORT", min=0, max=65535, help="0 takes a free one.")
+    ] = ServerOptions.port,
+    served_model_name: Annotated[
+        str | None, Option(help="The name in replies. MODEL by default.")
+    ] = None,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on Hugging Face.")] = None,
+    hf_overrides: Annotated[
+        str, Option(metavar="JSON", help="Replaces keys of config.json.")
+    ] = "{}",
+    device: Annotated[
+        Device, Option(envvar="WARPDECODE_DEVICE", help="auto takes a GPU if there is one.")
+    ] = EngineOptions.device,
+    dtype: Annotated[
+        DType, Option(help="auto is bfloat16 on a GPU and float32 on the CPU.")
+    ] = EngineOptions.dtype,
+    tensor_parallel_size: Annotated[
+        int, _ranks("GPUs to share the model between, with a process for each.")
+    ] = EngineOptions.tensor_parallel_size,
+    load_format: Annotated[
+        LoadFormat, Option(help="dummy draws random weights.")
+    ] = EngineOptions.load_format,
+    moe_kernel: Annotated[
+        MoeKernel, Option(help="grouped decodes through the prefill kernels.")
+    ] = EngineOptions.moe_kernel,
+    max_model_len: Annotated[
+        int | None, _count("The context. The longest that fits by default.")
+    ] = None,
+    max_num_seqs: Annotated[
+        int, _count("Sequences that run at once.")
+    ] = EngineOptions.max_num_seqs,
+    max_num_batched_tokens: Annotated[
+        int | None, _count("Tokens in a step. 8192 on a GPU, 512 on the CPU.")
+    ] = None,
+    max_total_tokens: Annotated[
+        int | None, _count("The KV cache's size. By default, from free memory.")
+    ] = None,
+    gpu_memory_utilization: Annotated[
+        float, Option(help="The share of the card's memory to use.")
+    ] = EngineOptions.gpu_memory_utilization,
+    enforce_eager: Annotated[bool, Option("--enforce-eager", help="Use no CUDA graphs.")] = False,
+    quantization: Annotated[
+        Quantization | None, Option(help="Quantise a BF16 checkpoint while loading.")
+    ] = None,
+    kv_cache_dtype: Annotated[
+        KvCacheDType, Option(help="fp8 halves the KV cache.")
+    ] = EngineOptions.kv_cache_dtype,
+    enable_prefix_caching: Annotated[
+        bool, Option(help="Reuse the KV of earlier prompts and replies.")
+    ] = EngineOptions.enable_prefix_caching,
+    max_draft_tokens: Annotated[
+        int, Option(min=0, max=255, metavar="N", help="Guesses to verify at once. 0 makes none.")
+    ] = EngineOptions.max_draft_tokens,
+    chat_template: Annotated[
+        Path | None, Option(metavar="FILE", help="Replaces the checkpoint's template.")
+    ] = None,
+    tool_call_parser: Annotated[
+        str | None, Option(help="vLLM's name. By default, from the template.")
+    ] = None,
+    reasoning_parser: Annotated[
+        str | None, Option(help="vLLM's name. By default, from the template.")
+    ] = None,
+    enable_auto_tool_choice: Annotated[
+        bool, Option("--enable-auto-tool-choice", help="Accepted as in vLLM. Always on.")
+    ] = False,
+    api_key: Annotated[  # Typer would split a list's variable at its spaces.
+        list[str] | None, Option(help="May be repeated. By default, WARPDECODE_API_KEY.")
+    ] = None,
+    no_api_key: Annotated[
+        bool, Option("--no-api-key", help="Listen beyond loopback even without a key.")
+    ] = False,
+    allowed_origins: Annotated[
+        list[str] | None, Option(metavar="ORIGIN", help="A site that may call. May be repeated.")
+    ] = None,
+    max_queued_requests: Annotated[
+        int, _count("Sequences that may wait. More get a 503.")
+    ] = ServerOptions.max_queued_requests,
+    shutdown_timeout: Annotated[
+        int, Option(min=0, metavar="SECONDS", help="For open requests, after SIGTERM.")
+    ] = ServerOptions.shutdown_timeout_s,
+) -> None:
+    """Serve a model over an OpenAI-compatible API."""
+    from warpdecode.cli.hub.download import remove_partial_files
+    from warpdecode.cli.hub.find import find_model
+    from warpdecode.cli.serve import run_server
+    from warpdecode.model.config import load_config, require_divisible
+
+    if not 0 < gpu_memory_utilization <= 1:
+        raise typer.BadParameter("--gpu-memory-utilization must be above 0 and at most 1.")
+    keys = choose_keys(api_key or [], os.environ.get("WARPDECODE_API_KEY"), no_api_key, host)
+    origins = parse_origins(allowed_origins or [])
+    overrides = _json_object(hf_overrides)
+    if model.lower().endswith(".gguf"):
+        load_config(Path(model))  # Refuses it by name.
+    folder, fetch = find_model(model, revision)
+    # A wrong architecture explains more than its tokenizer would, and a wrong size starts no rank.
+    require_divisible(load_config(folder, overrides), tensor_parallel_size)
+    engine_options = EngineOptions(
+        model=folder,
+        hf_overrides=overrides,
+        device=device,
+        dtype=dtype,
+        load_format=load_format,
+        moe_kernel=moe_kernel,
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        max_total_tokens=max_total_tokens,
+        gpu_memory_utilization=gpu_memory_utilization,
+        enforce_eager=enforce_eager,
+        enable_prefix_caching=enable_prefix_caching,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
+        tensor_parallel_size=tensor_parallel_size,
+        max_draft_tokens=max_draft_tokens,
+    )
+    options = ServerOptions(
+        model=folder,
+        served_model_name=served_model_name or model,
+        hf_overrides=overrides,
+        host=host,
+        port=port,
+        chat_template=chat_template,
+        tool_call_parser=tool_call_parser,
+        reasoning_parser=reasoning_parser,
+        api_keys=keys,
+        no_api_key=no_api_key,
+        allowed_origins=origins,
+        max_queued_requests=max_queued_requests,
+        shutdown_timeout_s=shutdown_timeout,
+    )
+    failure = asyncio.run(run_server(options, engine_options, fetch))
+    if fetch:
+        remove_partial_files(model)  # The engine is killed, even in the middle of its download.
+    if failure:
+        _fail(failure)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise typer.BadParameter(f"--hf-overrides is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise typer.BadParameter("--hf-overrides must be a JSON object.")
+    return value
+
+
+@app.command()
+def check(
+    shape: Annotated[str | None, Option(help="Only this model's shape, such as 30B.")] = None,
+    format: Annotated[str | None, Option(help="Only this weight format, such as nvfp4.")] = None,
+    tensor_parallel_size: Annotated[int, _ranks("Instead, compare this many ranks with one.")] = 1,
+    device: Annotated[Device, Option(help="Where those ranks run.")] = "cuda",
+) -> None:
+    """Compare every kernel with its PyTorch twin on this GPU. Exits 1 on a mismatch."""
+    from warpdecode.cli.check import run_check
+    from warpdecode.cli.check_ranks import check_ranks
+
+    if tensor_parallel_size == 1:
+        if device == "cpu":
+            raise typer.BadParameter("--device cpu needs a --tensor-parallel-size above 1.")
+        if not run_check(shape, format):
+            _fail("Some kernels do not match their twins on this GPU. Do not serve from it.")
+    elif shape or format:
+        raise typer.BadParameter("--tensor-parallel-size takes neither --shape nor --format.")
+    elif not check_ranks(tensor_parallel_size, device):
+        _fail(f"{tensor_parallel_size} ranks do not match one. Do not serve from them.")
+
+
+@app.command()
+def tune(
+    model: Annotated[str, Argument(help="As for serve. Only its config is read.")],
+    revision: Annotated[str | None, Option(help="As for serve, like the next three.")] = None,
+    quantization: Quantization | None = None,
+    kv_cache_dtype: KvCacheDType = EngineOptions.kv_cache_dtype,
+    tensor_parallel_size: Annotated[int, _ranks("One GPU tunes a rank's share.")] = 1,
+    rows: Annotated[
+        list[int] | None, _count("Only steps of this many rows. May be repeated.")
+    ] = None,
+) -> None:
+    """Find the fastest kernel tiles for a model on this GPU, which serve then uses."""
+    from warpdecode.cli.hub.find import find_model
+    from warpdecode.engine.startup.device import choose_device
+
+    most = DEFAULT_BATCHED_TOKENS["cuda"]
+    if rows and max(rows) > most:
+        raise typer.BadParameter(f"--rows must be at most {most}.")
+    if choose_device("auto").type != "cuda":
+        raise StartupError("No CUDA GPU was found, so there are no kernels to tune.")
+    from warpdecode.cli.tune import run_tune
+
+    options = EngineOptions(
+        find_model(model, revision)[0],
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
+        tensor_parallel_size=tensor_parallel_size,
+    )
+    run_tune(options, rows or [1 << n for n in range(most.bit_length())])
+
+
+@app.command()
+def bench(
+    url: Annotated[str, Argument(help="Any OpenAI-compatible server, with or without /v1.")],
+    concurrency: Annotated[
+        str, Option(metavar="N[,N...]", help="Clients at once, for each run.")
+    ] = "1",
+    num_requests: Annotated[
+        int | None, _count("For each run. By default four a client, at least 8.")
+    ] = None,
+    prompt_tokens: Annotated[
+        int, _count("About how long each prompt is.")
+    ] = BenchOptions.prompt_tokens,
+    max_tokens: Annotated[int, _count("How long each reply is.")] = BenchOptions.max_tokens,
+    model: Annotated[
+        str | None, Option(help="By default, the first that the server lists.")
+    ] = None,
+    api_key: Annotated[
+        str | None, Option(envvar="WARPDECODE_API_KEY", help="Sent as a bearer token.")
+    ] = None,
+    temperature: Annotated[
+        float | None, Option(min=0, help="By default, the server's own.")
+    ] = None,
+    seed: Annotated[
+        int | None, Option(help="Repeats the prompts. By default they are new.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
+) -> None:
+    """Measure a server's time to first token, time per token and throughput."""
+    levels = [level.strip() for level in concurrency.split(",")]
+    if not all(level.isdecimal() and int(level) for level in levels):
+        raise typer.BadParameter("--concurrency must be positive integers, such as 1,4,32.")
+    options = BenchOptions(
+        url=url,
+        model=model,
+        concurrency=tuple(map(int, levels)),
+        num_requests=num_requests,
+        prompt_tokens=prompt_tokens,
+        max_tokens=max_tokens,
+        api_key=api_key,
+        temperature=temperature,
+        seed=seed,
+    )
+    results = run_bench(options)
+    print(format_json(results) if as_json else format_table(results))
+    if num_failed := sum(result.num_failed for result in results):
+        _fail(f"{num_failed} of the requests failed.")

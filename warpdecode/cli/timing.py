@@ -1,0 +1,81 @@
+"""A few random layers of a model, on which kernels are timed in their real order."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from warpdecode.engine.scheduler.cache import PAGE_SIZE, pages_for
+from warpdecode.kernels.ops import Batch, Kernels
+from warpdecode.model import load
+from warpdecode.model.config import ModelConfig
+from warpdecode.model.parallel import Rank
+from warpdecode.model.rotary import rotary_table
+from warpdecode.model.transformer import Transformer
+from warpdecode.weights.weight import Format
+
+
+class _LoneRank(Rank):
+    """The first of several ranks, without the others."""
+
+    def finish_sum(self, x: Tensor) -> None:
+        pass
+
+
+class Trial:
+    num_layers = 4  # Enough that a layer's weights have left L2 before its next turn.
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        format: Format,
+        kernels: Kernels,
+        device: torch.device,
+        num_ranks: int = 1,
+        fp8_cache: bool = False,
+    ) -> None:
+        config, rank = replace(config, num_layers=self.num_layers), _LoneRank(0, num_ranks)
+        weights = load.dummy_weights(config, torch.bfloat16, device, format, rank)
+        rotary = rotary_table(config, 2**16, device)
+        self.model = Transformer(config, weights, rotary, kernels, fp8_cache, rank)
+
+    def step(
+        self, num_rows: int, context: int, prefill: bool = False
+    ) -> Callable[[Kernels], Tensor]:
+        """Return a step after `context` tokens: a row for each sequence, or one's prefill."""
+        model, device = self.model, self.model.rotary.device
+        rows = torch.arange(num_rows, dtype=torch.int32, device=device)
+        positions, slots = (context + rows, 0 * rows) if prefill else (context + 0 * rows, rows)
+        shape = (
+            (1, pages_for(context + num_rows)) if prefill else (num_rows, pages_for(context + 1))
+        )
+        pages = torch.arange(shape[0] * shape[1], dtype=torch.int32, device=device).view(shape)
+        batch = Batch(positions, slots, pages, PAGE_SIZE, rows[-1:] + 1, 0 if prefill else num_rows)
+        batch = replace(batch, prefills=(range(context, context + num_rows),) * prefill)
+        cache = model.new_cache(pages.numel() * PAGE_SIZE)
+        for layer in cache:
+            layer.copy_(torch.randn_like(layer, dtype=torch.bfloat16))
+        ids = torch.randint(model.config.vocab_size, (num_rows,), device=device)
+        return lambda kernels: replace(model, kernels=kernels).forward(ids, batch, cache)
+
+
+def graph_microseconds(run: Callable[[], object], repeats: int = 1, replays: int = 7) -> float:
+    """The median time of a call, in a CUDA graph of `repeats` calls."""
+    run()
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()  # Nothing else frees the memory of earlier graphs.
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        for _ in range(repeats):
+            run()
+        graph.capture_end()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    times = [marks[i].elapsed_time(marks[i + 1]) for i in range(replays)]
+    return float(statistics.median(times)) * 1e3 / repeats

@@ -1,0 +1,169 @@
+"""`warpdecode tune`: times other tiles on the GPU in hand, and keeps those that win."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from triton.errors import TritonError
+
+from warpdecode.cli.timing import Trial, graph_microseconds
+from warpdecode.engine.startup.device import (
+    choose_device,
+    choose_kernels,
+    describe,
+    explaining_triton_errors,
+)
+from warpdecode.kernels.check.compare import Rig
+from warpdecode.kernels.check.inputs import Shape, Step
+from warpdecode.kernels.ops import Kernels
+from warpdecode.kernels.runtime.precompile import compiling
+from warpdecode.kernels.runtime.tiles import Form, Tile, tile_name
+from warpdecode.kernels.runtime.tuned import save_tuned, tuned_path
+from warpdecode.kernels.triton_ops import TritonKernels
+from warpdecode.model.config import load_config, require_divisible
+from warpdecode.model.load import target_format
+from warpdecode.options import EngineOptions
+from warpdecode.protocol import StartupError
+
+Tiles = Mapping[str, Tile]
+
+_CONTEXT = 2048
+_PREFILL_FROM = 256  # Steps of this many rows are tuned as prefill.
+_GAIN = 0.995  # A smaller one is noise.
+# The sizes that each rule's kernel can take other values of. A projection's go by its form.
+_SIZES = {
+    "rows": ("rows", "warps", "ahead"),
+    "fragments": ("depth", "warps", "ahead"),
+    **dict.fromkeys(["tiles", "bulk"], ("rows", "tokens", "depth", "splits", "warps", "stages")),
+    "token_attention": ("depth", "splits", "warps"),
+    "rows_attention": ("depth", "warps", "stages"),
+    "warp_gate_up": ("rows", "depth", "warps"),
+    "warp_down": ("rows", "warps"),
+    "shared_gate_up": ("depth", "warps"),
+    "shared_down": ("depth", "warps"),
+    "tiled_gate_up": ("rows", "depth", "warps", "stages"),
+    "tiled_down": ("rows", "depth", "warps", "stages"),
+    "grouped_gate_up": ("rows", "tokens", "warps", "stages"),
+    "grouped_down": ("rows", "tokens", "warps", "stages"),
+    "bulk_gate_up": ("rows", "tokens", "warps", "stages"),
+    "bulk_down": ("rows", "tokens", "warps", "stages"),
+}
+
+
+def neighbours(name: str, tile: Tile) -> Iterator[Tile]:
+    """The tiles that differ in one size. Those that a kernel cannot take do not compile."""
+    rule, *args = name.split()
+    if rule == "warp_form" and int(args[0]) <= 64 and int(args[1]) % 8 == 0:
+        forms: dict[Form, bool] = {
+            "rows": int(args[0]) < 32,
+            "fragments": True,
+            "tiles": int(args[0]) >= 8,
+        }
+        yield from (replace(tile, form=f) for f, fits in forms.items() if fits and f != tile.form)
+    for size in _SIZES.get(tile.form if rule == "projection" else rule, ()):
+        now = getattr(tile, size)
+        values = (now - 1, now + 1) if size == "stages" else (now // 2, 2 * now or 2)
+        low = {"ahead": 0, "depth": 16, "tokens": 16, "stages": 2}.get(size, 1)
+        low = 8 if (rule, size) == ("token_attention", "splits") else low
+        high = {"warps": 16, "tokens": 256}.get(size, 4096)
+        for value in values:
+            if value != now and low <= value <= high:
+                yield replace(tile, **{size: value})  # type: ignore[arg-type]
+
+
+def improve(
+    tuned: Tiles,
+    used: Callable[[Tiles], Tiles],
+    prepare: Callable[[list[Tiles]], None],
+    measure: Callable[[Tiles], float],
+    settled: set[str],
+) -> Tiles:
+    """Move each tile that a step uses to its best neighbour, until none is better.
+
+    Tiles that steps share are `settled` by the first of them.
+    """
+    while unsettled := {name: tile for name, tile in used(tuned).items() if name not in settled}:
+        prepare(
+            [{**tuned, name: t} for name, now in unsettled.items() for t in neighbours(name, now)]
+        )
+        for name, now in unsettled.items():
+            best = min(
+                ({**tuned, name: t} for t in neighbours(name, now)), key=measure, default=None
+            )
+            if best and measure(best) < _GAIN * measure(tuned):  # Again, or luck would win.
+                tuned = best
+            else:
+                settled.add(name)
+    return tuned
+
+
+class _Timer:
+    """Runs one step of the trial with any tiles."""
+
+    def __init__(
+        self, kernels: TritonKernels, step: Callable[[Kernels], Tensor], repeats: int
+    ) -> None:
+        self._kernels, self._step, self._repeats = kernels, step, repeats
+
+    def used(self, tuned: Tiles) -> Tiles:
+        self._step(kernels := self._kernels.with_tiles(tuned))
+        return {tile_name(*key): tile for key, tile in kernels.launch.chosen.items()}
+
+    def prepare(self, candidates: list[Tiles]) -> None:
+        with compiling(self._kernels) as compilers:
+            for tuned in candidates:
+                self._step(compilers.with_tiles(tuned))
+
+    def measure(self, tuned: Tiles) -> float:
+        try:
+            run = partial(self._step, self._kernels.with_tiles(tuned))
+            return graph_microseconds(run, self._repeats)
+        except TritonError:  # The kernel or the card cannot take that tile.
+            return float("inf")
+
+
+def run_tune(options: EngineOptions, row_counts: list[int]) -> None:
+    config = load_config(options.model, options.hf_overrides)
+    require_divisible(config, options.tensor_parallel_size)
+    device = choose_device("cuda")
+    kernels = choose_kernels(config, device, torch.bfloat16, options)
+    assert isinstance(kernels, TritonKernels)
+    format, fp8_cache = target_format(config, options.quantization), options.kv_cache_dtype == "fp8"
+    try:
+        trial = Trial(config, format, kernels, device, options.tensor_parallel_size, fp8_cache)
+    except torch.OutOfMemoryError:
+        raise StartupError(f"The {describe(device)} has no room for the trial's layers.") from None
+    tuned, settled = kernels.launch.tuned, set[str]()
+    print(f"{describe(device)}, µs a layer:")
+    for count in row_counts:
+        prefill = count >= _PREFILL_FROM
+        step = Step((), ((_CONTEXT, count),)) if prefill else Step((_CONTEXT,) * count)
+        timer = _Timer(kernels, trial.step(count, _CONTEXT, prefill), max(4 // count, 1))
+        with explaining_triton_errors(device):
+            timer.prepare([tuned])
+            better = improve(tuned, timer.used, timer.prepare, timer.measure, settled)
+            before, after = (timer.measure(tiles) / trial.num_layers for tiles in ({}, better))
+            _verify(trial, kernels.with_tiles(better), step)
+        print(f"{step!s:>26}: {before:8.1f} by rule, {after:8.1f} tuned", flush=True)
+        save_tuned(path := tuned_path(describe(device)), dict(tuned := better))
+    print(f"Saved {len(tuned)} tiles in {path}, where `serve` will find them.")
+
+
+def _verify(trial: Trial, kernels: TritonKernels, step: Step) -> None:
+    """No tile is kept until its kernel has matched the twin, on this rank's shapes."""
+    model = trial.model
+    config, layer = model.config, model.weights.layers[0]
+    (E, H, I), D = layer.experts.sizes, config.head_dim
+    heads = layer.output.shape[1] // D, len(model.rank.shard(config.num_kv_heads))
+    shape = Shape("", H, *heads, D, E, config.top_k, I, 1024, layer.qk_norms is not None)
+    rig = Rig(shape, model.rotary.device, fp8_cache=model.fp8_cache)
+    rig.output, rig.experts = layer.output, layer.experts  # Each in its own format.
+    if len(layer.qkv) == 1:
+        [rig.qkv] = layer.qkv
+    if failed := [result.op for result in rig.compare(kernels, step) if not result.passed]:
+        raise StartupError(
+            f"With the fastest tiles at {step}, {' and '.join(failed)} did not match the twin, so "
+            "they were not saved. Run `warpdecode check`."
+        )

@@ -1,0 +1,139 @@
+"""The engine: add, abort and step, with each step's host work hidden behind the next one."""
+
+import time
+
+from warpdecode.engine.masks.grammar import Grammars, failure, mask_bytes
+from warpdecode.engine.masks.matcher import GrammarError
+from warpdecode.engine.masks.thinking import ThinkingBudgets
+from warpdecode.engine.plan import Chunk, Drafts, StepPlan
+from warpdecode.engine.runner.pending import PendingStep
+from warpdecode.engine.runner.runner import Runner
+from warpdecode.engine.scheduler.scheduler import Scheduler
+from warpdecode.engine.speculative.policy import Speculator
+from warpdecode.protocol import EngineInfo, Request, TokenDelta
+
+_IDLE_WAIT_S = 0.005  # With nothing else to do, a step waits this long rather than spin.
+
+
+class Engine:
+    def __init__(
+        self,
+        info: EngineInfo,
+        scheduler: Scheduler,
+        runner: Runner,
+        grammars: Grammars,
+        speculator: Speculator | None,
+    ) -> None:
+        self.info, self.scheduler, self.runner = info, scheduler, runner
+        self._grammars, self.speculator = grammars, speculator
+        self._budgets = ThinkingBudgets(grammars.is_blank, info.vocab_size)
+        self._pending: PendingStep | None = None
+
+    @property
+    def has_work(self) -> bool:
+        return self._is_running or bool(self._grammars.compiling)
+
+    @property
+    def _is_running(self) -> bool:
+        return bool(self.scheduler.sequences or self._pending)
+
+    def add(self, request: Request) -> None:
+        """Queue a request, or raise ValueError for one that would hang or crash the engine."""
+        if request.id in self.scheduler.sequences or request.id in self._grammars.compiling:
+            raise ValueError(f"Request {request.id} is already running.")
+        if not request.prompt or request.max_tokens < 0:
+            raise ValueError("A request needs a prompt, and a max_tokens of 0 or more.")
+        if len(request.prompt) + request.max_tokens > self.info.max_model_len:
+            raise ValueError(f"The request exceeds the context, {self.info.max_model_len} tokens.")
+        if len(request.prediction) > self.info.max_model_len:
+            raise ValueError(f"A prediction has at most {self.info.max_model_len} tokens.")
+        ids = [
+            *request.prompt,
+            *request.prediction,
+            *request.stop_ids,
+            *request.sampling.logit_bias,
+        ]
+        if budget := request.thinking_budget:
+            ids += [budget.open_id or 0, budget.close_id]
+        if min(ids) < 0 or max(ids) >= self.info.vocab_size:
+            raise ValueError(f"Token ids must be from 0 to {self.info.vocab_size - 1}.")
+        if request.grammar is None:
+            self._start(request)
+        else:
+            self._grammars.add(request)
+
+    def abort(self, request_id: str) -> None:
+        self.scheduler.abort(request_id)
+        self._grammars.remove(request_id)
+        self._budgets.remove(request_id)
+
+    def step(self) -> list[TokenDelta]:
+        """Queue step N + 1 on the device, then wait for step N and return what it produced.
+
+        It waits first only around drafts, which follow N's tokens and make N's length unknown.
+        """
+        deltas = self._start_compiled() if self._grammars.compiling else []
+        previous = self._pending
+        if self._grammars.late:
+            for request_id in self._grammars.take_late(0 if previous else _IDLE_WAIT_S):
+                self.scheduler.sequences[request_id].is_paused = False
+        if previous and (previous.plan.has_drafts or self._drafts()):
+            deltas += self._commit(previous)
+            previous = None
+        plan = self.scheduler.plan(None if previous else self._drafts())
+        plan.may_force = any(map(self._budgets.is_near, plan.chunks))
+        self._pending = self.runner.launch(plan) if plan.chunks else None
+        if previous:
+            deltas += self._commit(previous)
+        if self._pending and self._pending.unsampled is not None:
+            deltas += self._sample_masked(self._pending)
+        if self.speculator:
+            self.speculator.prepare(plan)
+        return deltas
+
+    def _start(self, request: Request) -> None:
+        self.scheduler.add(request)
+        self._budgets.add(request)
+
+    def _drafts(self) -> Drafts:
+        return self.speculator.propose(self.scheduler.running) if self.speculator else {}
+
+    def _commit(self, step: PendingStep) -> list[TokenDelta]:
+        deltas = self.scheduler.commit(step.plan, step.wait())
+        self._grammars.advance(deltas)
+        self._budgets.advance(deltas)
+        return deltas
+
+    def _start_compiled(self) -> list[TokenDelta]:
+        ready, failed = self._grammars.take_compiled(0 if self._is_running else _IDLE_WAIT_S)
+        for request in ready:
+            self._start(request)
+        return failed
+
+    def _sample_masked(self, step: PendingStep) -> list[TokenDelta]:
+        """The masks need step N's tokens, and are computed while the forward pass of N + 1 runs."""
+        masks: dict[int, bytearray] = {}
+        failed, end, start = [], 0, time.monotonic()
+        for chunk in step.sampling:
+            request, first, end = chunk.seq.request, end, end + len(chunk.samples)
+            if chunk.seq.ended:
+                continue
+            try:
+                own = self._grammar_masks(chunk, step.plan, start)
+            except GrammarError as error:
+                self.abort(request.id)
+                failed.append(failure(request.id, error))
+                continue
+            forced = self._budgets.forced(chunk, own)
+            masks |= {first + row: mask for row, mask in [*enumerate(own), *forced.items()]}
+        self.runner.sample(step, masks)
+        return failed
+
+    def _grammar_masks(self, chunk: Chunk, plan: StepPlan, start: float) -> list[bytearray]:
+        """If they are late, the rows sample nothing, and run again once the first mask is ready."""
+        if chunk.seq.request.grammar is None:
+            return []
+        if masks := self._grammars.masks(chunk.seq.request, chunk.drafts, start):
+            return masks
+        self.scheduler.pause(chunk, plan)
+        return [bytearray(mask_bytes(self.info.vocab_size))] * len(chunk.samples)

@@ -1,0 +1,136 @@
+"""Compiles the requests' grammars and gets their masks, without holding up the other requests."""
+
+import logging
+import time
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from warpdecode.engine.masks.matcher import GrammarError, Matcher, compile_grammar
+from warpdecode.protocol import Request, TokenDelta
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+logger = logging.getLogger(__name__)
+
+_NUM_CACHED = 8  # The choices of one request share a grammar, and agents repeat theirs.
+_NUM_SLOW_THREADS = 2
+# Both count from a step's first mask.
+STEP_MASKS_S = 0.05  # After this, the step leaves its remaining masks to a thread,
+THREAD_WAIT_S = 0.005  # and after this it waits for no thread.
+
+
+class Grammars:
+    """Slow work goes to threads, where llguidance lets go of the GIL, so that steps go on."""
+
+    def __init__(self, tokenizer_path: Path, vocab_size: int) -> None:
+        self._num_bytes = mask_bytes(vocab_size)
+        self._compiler = ThreadPoolExecutor(1, "grammar")
+        self._slow_threads = ThreadPoolExecutor(_NUM_SLOW_THREADS, "slow-grammar")
+        self._compile_cached = lru_cache(_NUM_CACHED)(self._compile)
+        self._matchers: dict[str, Matcher] = {}
+        self.compiling: dict[str, tuple[Request, Future[Matcher]]] = {}
+        self.late: dict[str, Future[list[bytearray]]] = {}  # Masks that a step went on without.
+        # Building it holds the GIL, so it is done now. If it fails, only grammars do.
+        self._tokenizer = self._compiler.submit(_load_tokenizer, tokenizer_path, vocab_size)
+        if (error := self._tokenizer.exception()) and not isinstance(error, FileNotFoundError):
+            logger.warning("Structured output and forced calls will fail: %s", error)
+
+    def is_blank(self, token: int) -> bool:
+        """Whether the token is whitespace."""
+        if self._tokenizer.exception():
+            return False
+        return self._tokenizer.result().decode_str([token]).isspace()
+
+    def add(self, request: Request) -> None:
+        self.compiling[request.id] = request, self._compiler.submit(self._new_matcher, request)
+
+    def remove(self, request_id: str) -> None:
+        self._matchers.pop(request_id, None)
+        if future := self.late.pop(request_id, None):
+            future.cancel()
+        if entry := self.compiling.pop(request_id, None):
+            entry[1].cancel()
+
+    def take_compiled(self, timeout_s: float) -> tuple[list[Request], list[TokenDelta]]:
+        """Return the requests that can start now, and the final deltas of those that never can."""
+        wait([future for _, future in self.compiling.values()], timeout_s, FIRST_COMPLETED)
+        ready, failed = [], []
+        for request, future in [entry for entry in self.compiling.values() if entry[1].done()]:
+            del self.compiling[request.id]
+            if error := future.exception():
+                failed.append(failure(request.id, error))
+            else:
+                self._matchers[request.id] = future.result()
+                ready.append(request)
+        return ready, failed
+
+    def take_late(self, timeout_s: float) -> list[str]:
+        """Return the requests whose late mask is ready."""
+        wait(self.late.values(), timeout_s, FIRST_COMPLETED)
+        ready = [request_id for request_id, future in self.late.items() if future.done()]
+        for request_id in ready:
+            del self.late[request_id]
+        return ready
+
+    def advance(self, deltas: list[TokenDelta]) -> None:
+        for delta in deltas:
+            if delta.is_final:
+                self.remove(delta.id)
+            elif matcher := self._matchers.get(delta.id):
+                matcher.output += delta.token_ids
+
+    def masks(
+        self, request: Request, drafts: tuple[int, ...], step_start: float | None = None
+    ) -> list[bytearray]:
+        """The masks of a request's rows, as `Matcher.masks` has them.
+
+        Given the `time.monotonic` of the step's first mask, it returns none if they are late.
+        """
+        matcher = self._matchers[request.id]
+        spent_s = 0 if step_start is None else time.monotonic() - step_start
+        if not (matcher.future or matcher.is_slow or spent_s > STEP_MASKS_S):
+            try:
+                return matcher.masks(drafts)
+            except GrammarError:
+                matcher.is_slow = True
+        threads = self._slow_threads if matcher.is_slow else self._compiler
+        future = matcher.future = matcher.future or threads.submit(matcher.masks_with_retry)
+        if not wait([future], None if step_start is None else THREAD_WAIT_S - spent_s).done:
+            self.late[request.id] = future
+            return []
+        matcher.future = None
+        [mask] = future.result()
+        return [mask, *(bytearray(len(mask)) for _ in drafts)]
+
+    def _new_matcher(self, request: Request) -> Matcher:
+        compiled = self._compile_cached(request.grammar).deep_copy()
+        return Matcher(request, self._tokenizer.result(), compiled, self._num_bytes)
+
+    def _compile(self, grammar: str) -> "LLMatcher":
+        matcher = compile_grammar(self._tokenizer.result(), grammar)
+        matcher.compute_bitmask()  # The first is the slowest, since it builds the lexer's states.
+        return matcher
+
+
+def _load_tokenizer(path: Path, vocab_size: int) -> "LLTokenizer":
+    definition = path.read_text(encoding="utf-8-sig")
+    from llguidance import LLTokenizer  # A checkpoint with no tokenizer needs no llguidance.
+
+    tokenizer = LLTokenizer(definition, n_vocab=vocab_size)
+    if tokenizer.is_special_token(tokenizer.eos_token):
+        return tokenizer
+    # It guesses its end token by name. Masks override it, so any that is not text will do.
+    end = next(filter(tokenizer.is_special_token, range(vocab_size)), None)
+    return LLTokenizer(definition, n_vocab=vocab_size, eos_token=end)
+
+
+def mask_bytes(vocab_size: int) -> int:
+    return -(-vocab_size // 8)
+
+
+def failure(request_id: str, error: BaseException) -> TokenDelta:
+    message, is_own_fault = f"The grammar failed: {error}", isinstance(error, GrammarError)
+    return TokenDelta(request_id, [], error=message, is_grammar_error=is_own_fault)

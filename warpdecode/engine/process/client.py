@@ -1,0 +1,167 @@
+"""Runs the engine in a child process for each rank, and is the server's `EngineClient` for it.
+
+In a thread, the engine would wait up to 5 ms for the GIL after every step.
+"""
+
+import asyncio
+import contextlib
+import multiprocessing
+import signal
+import statistics
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Self
+
+import psutil
+
+from warpdecode.engine.process.pipes import link_ranks
+from warpdecode.engine.process.worker import Report, run_worker
+from warpdecode.options import EngineOptions
+from warpdecode.protocol import EngineInfo, EngineStats, Request, TokenDelta
+
+STALL_TIMEOUT_S = 120.0  # A GPU's longest step takes seconds.
+_CHECKS_PER_TIMEOUT = 10
+_CPU_PATIENCE = 30  # A CPU's may take minutes, so it gets this many timeouts while it computes.
+_BUSY_SHARE = 0.02  # Of a core. The threads of a rank that only waits use a few thousandths.
+
+
+class EngineProcess:
+    """Enter it on the event loop to start the engine. Leaving it ends the engine."""
+
+    def __init__(
+        self,
+        options: EngineOptions,
+        fetch: Callable[[], object] | None = None,
+        stall_timeout_s: float = STALL_TIMEOUT_S,
+    ) -> None:
+        self.info: EngineInfo | None = None
+        self.failure: str | None = None
+        self.stats = EngineStats()
+        self.ready, self.failed = asyncio.Event(), asyncio.Event()
+        self._options, self._fetch = options, fetch
+        self._children: list[BaseProcess] = []  # By rank, like the next two.
+        self._pipes: list[Connection] = []
+        self._receivers: list[threading.Thread] = []
+        self._sender = ThreadPoolExecutor(1)  # In order, and a long prompt never blocks the loop.
+        self._open: dict[str, Callable[[TokenDelta], None]] = {}
+        self._stall_timeout_s = stall_timeout_s
+        self._owes_report = False  # It still does if every client gives up on it.
+        self._num_silent_checks = 0.0
+
+    def __enter__(self) -> Self:
+        context, loop = multiprocessing.get_context("spawn"), asyncio.get_running_loop()
+        for links in link_ranks(self._options.tensor_parallel_size):
+            pipe, child_pipe = context.Pipe()
+            args = (child_pipe, self._options, self._fetch, links)
+            self._children.append(context.Process(target=run_worker, args=args))
+            _start_deaf(self._children[-1])
+            child_pipe.close()
+            links.close()
+            self._pipes.append(pipe)
+            self._receivers.append(threading.Thread(target=self._receive, args=(links.rank, loop)))
+            self._receivers[-1].start()
+        self._watchdog = asyncio.create_task(self._fail_on_stall())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._watchdog.cancel()
+        for child in self._children:
+            child.kill()  # It has nothing to save. Whoever gave `fetch` cleans up after it.
+        for receiver in self._receivers:
+            receiver.join()
+        self._sender.shutdown(cancel_futures=True)
+
+    def submit(self, request: Request, deliver: Callable[[TokenDelta], None]) -> None:
+        if self.failure:
+            deliver(TokenDelta(request.id, [], error=self.failure))
+            return
+        self._open[request.id] = deliver
+        self._owes_report = True
+        self._sender.submit(self._send, request)
+
+    def abort(self, request_id: str) -> None:
+        if self._open.pop(request_id, None):
+            self._sender.submit(self._send, request_id)
+
+    async def _fail_on_stall(self) -> None:
+        """Counts checks and not seconds, so that a suspended machine is not taken for a stall."""
+        await self.ready.wait()
+        # Waiting for a GPU that hangs keeps a core busy too, so there it is no sign of progress.
+        is_on_cpu = self.info is not None and self.info.device == "CPU"
+        with contextlib.suppress(psutil.NoSuchProcess):  # The receiver reports a dead engine.
+            ranks = [psutil.Process(child.pid) for child in self._children]
+            period_s = self._stall_timeout_s / _CHECKS_PER_TIMEOUT
+            while self._num_silent_checks < _CHECKS_PER_TIMEOUT:
+                before_s = _cpu_seconds(ranks)
+                await asyncio.sleep(period_s)
+                is_computing = is_on_cpu and _cpu_seconds(ranks) - before_s > _BUSY_SHARE * period_s
+                if self._owes_report:
+                    self._num_silent_checks += 1 / _CPU_PATIENCE if is_computing else 1
+            self._fail("The engine stalled: it has work, but has stopped finishing steps.")
+
+    def _send(self, message: Request | str) -> None:
+        with contextlib.suppress(OSError):  # The receiver reports a dead engine.
+            self._pipes[0].send(message)
+
+    def _receive(self, rank: int, loop: asyncio.AbstractEventLoop) -> None:
+        child, pipe = self._children[rank], self._pipes[rank]
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                loop.call_soon_threadsafe(self._handle, pipe.recv())
+        child.join()
+        who = f"Rank {rank} of the engine" if rank else "The engine"
+        loop.call_soon_threadsafe(self._fail, f"{who} {_obituary(child.exitcode or 0)}")
+
+    def _handle(self, message: EngineInfo | str | Report) -> None:
+        if isinstance(message, EngineInfo):
+            self.info = message
+            self.ready.set()
+        elif isinstance(message, str):
+            self._fail(message)
+        else:
+            stats, deltas = message
+            self.stats = EngineStats(*stats)
+            for fields in deltas:
+                self._deliver(TokenDelta(*fields))
+            self._owes_report, self._num_silent_checks = bool(self._open), 0
+
+    def _deliver(self, delta: TokenDelta) -> None:
+        deliver = self._open.pop(delta.id, None) if delta.is_final else self._open.get(delta.id)
+        if deliver:
+            deliver(delta)
+
+    def _fail(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        for request_id in list(self._open):
+            self._deliver(TokenDelta(request_id, [], error=self.failure))
+        self.failed.set()
+
+
+def _start_deaf(child: BaseProcess) -> None:
+    """Ctrl-C and supervisors signal the whole group, but the engine must outlast the draining.
+
+    A child inherits blocked signals, so this holds even while its interpreter starts.
+    """
+    resource_tracker.ensure_running()  # Starting it unblocks them.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    try:
+        child.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _cpu_seconds(ranks: list[psutil.Process]) -> float:
+    """The mean, so that many waiting ranks do not add up to a busy one."""
+    return statistics.fmean(sum(rank.cpu_times()[:2]) for rank in ranks)
+
+
+def _obituary(exit_code: int) -> str:
+    if exit_code == -signal.SIGKILL:
+        return "was killed (SIGKILL). The machine may have run out of memory."
+    if exit_code < 0:
+        return f"died of a signal: {signal.strsignal(-exit_code)}."
+    return f"exited with status {exit_code}."

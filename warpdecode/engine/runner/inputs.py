@@ -1,0 +1,62 @@
+"""Lays a step's integers out as columns, which reach the device in one copy."""
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from warpdecode.engine.plan import Chunk, Rows
+
+LAST_SAMPLED = -1  # As a row's input: its slot's last token, which the host may not know yet.
+_ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
+
+Chunks = Sequence[Chunk | Rows]
+
+
+def forward_columns(chunks: Chunks, num_padding: int, padding_slot: int) -> list[list[int]]:
+    """The count of live rows, then each row's position, slot and input."""
+    positions, slots, ids = (list[int]() for _ in range(3))
+    for chunk in chunks:
+        positions += chunk.positions
+        slots += [chunk.slot] * len(chunk.positions)
+        ids += [LAST_SAMPLED, *chunk.drafts] if chunk.ids is None else chunk.ids
+    # Among drafts, adjacent rows of one slot are one sequence, so their positions must count up.
+    has_drafts = any(chunk.drafts for chunk in chunks)
+    positions += range(num_padding) if has_drafts else [0] * num_padding
+    return [[len(slots)], positions, slots + [padding_slot] * num_padding, ids + [0] * num_padding]
+
+
+def sample_columns(chunks: Chunks) -> list[list[int]]:
+    """For the rows that sample: their places among all rows, then the columns of `SampleRows`."""
+    rows, slots, indices, depths, drafts = columns = [list[int]() for _ in range(5)]
+    end = 0
+    for chunk in chunks:
+        end += len(chunk.positions)
+        if chunk.sample is not None:
+            count = 1 + len(chunk.drafts)
+            rows += range(end - count, end)
+            slots += [chunk.slot] * count
+            indices += range(chunk.sample, chunk.sample + count)
+            depths += range(count)
+            drafts += [0, *chunk.drafts]
+    return columns
+
+
+def max_packed_length(num_rows: int) -> int:
+    return _ALIGNMENT + 8 * (num_rows + _ALIGNMENT)
+
+
+def pack(columns: Iterable[list[int]]) -> list[int]:
+    packed: list[int] = []
+    for column in columns:
+        packed += column
+        packed += [0] * (-len(column) % _ALIGNMENT)
+    return packed
+
+
+def unpack(packed: Tensor, lengths: Iterable[int]) -> list[Tensor]:
+    """Return views of the leading columns."""
+    columns, start = [], 0
+    for length in lengths:
+        columns.append(packed[start : start + length])
+        start += length + -length % _ALIGNMENT
+    return columns

@@ -1,0 +1,158 @@
+"""Owns the device's state, and queues a planned step on it without waiting."""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from warpdecode.engine.plan import Rows, StepPlan
+from warpdecode.engine.process.pipes import UNLINKED, Links
+from warpdecode.engine.runner import inputs
+from warpdecode.engine.runner.graphs import DecodeGraphs
+from warpdecode.engine.runner.inputs import Chunks
+from warpdecode.engine.runner.logprobs import PendingLogprobs
+from warpdecode.engine.runner.pending import PendingStep, Unsampled
+from warpdecode.engine.runner.sampler import Sampler
+from warpdecode.engine.runner.transfer import download, staged, upload
+from warpdecode.engine.scheduler.cache import PADDING_PAGE, PAGE_SIZE, pages_for
+from warpdecode.kernels.ops import Batch
+from warpdecode.kernels.sampling.reference import SampleRows
+from warpdecode.model.transformer import Transformer
+
+SCORED_ROWS = 256  # Prompts are scored this many rows at a time, as each takes V floats.
+
+Score = Callable[[int, range, Tensor], None]  # A chunk's index, some positions and their logits.
+
+
+class Runner:
+    """Starts with the padding page alone, so that a warm-up can measure what is left for more."""
+
+    def __init__(self, model: Transformer, num_slots: int, max_rows_with_drafts: int = 0) -> None:
+        self.model, self.num_slots = model, num_slots
+        self.max_rows_with_drafts = max_rows_with_drafts
+        self.device = device = model.rotary.device
+        self.padding_slot = num_slots
+        self.cache = model.new_cache(PAGE_SIZE)
+        self.sampler = Sampler(num_slots + 1, model.config.vocab_size, device)
+        self.graphs: DecodeGraphs | None = None
+        self.followers = UNLINKED  # Until start-up ends, each rank plans the same steps itself.
+        table_shape = (num_slots + 1, pages_for(len(model.rotary)))
+        self._page_table = torch.full(table_shape, PADDING_PAGE, dtype=torch.int32, device=device)
+        length = inputs.max_packed_length(max(num_slots, max_rows_with_drafts))
+        self._graph_inputs = torch.zeros(length, dtype=torch.int32, device=device)
+
+    def allocate(self, num_pages: int, with_graphs: bool) -> None:
+        """Make the real cache, and then the graphs, which hold its address."""
+        self.cache = self.model.new_cache((num_pages + 1) * PAGE_SIZE)
+        if with_graphs:
+            self.graphs = DecodeGraphs(self._decode, self.num_slots, self.max_rows_with_drafts)
+
+    def launch(self, plan: StepPlan) -> PendingStep:
+        """If a row may be masked, the step stops at its logits and needs a call to `sample`."""
+        if self.followers.pipes:
+            rows = [(c.slot, c.positions, c.ids, c.sample, c.scored, c.drafts) for c in plan.chunks]
+            self.followers.send((plan.new_pages, rows))
+        for admission in plan.admissions:
+            self.sampler.admit(admission)
+        step = PendingStep(plan)
+        step.unsampled = self._run(plan.new_pages, plan.chunks, step.score)
+        if not plan.may_force and all(chunk.seq.request.grammar is None for chunk in step.sampling):
+            self.sample(step, {})
+        return step
+
+    def follow(self, leader: Links) -> None:
+        """Compute this rank's share of each step that rank 0 launches, until the pipe closes."""
+        while True:
+            try:
+                new_pages, rows = leader.receive()
+            except EOFError:
+                return
+            self._run(new_pages, list(map(Rows._make, rows)), lambda *_: None)
+
+    def sample(self, step: PendingStep, masks: dict[int, bytearray]) -> None:
+        """Queue the rest of a step, before the next launch.
+
+        `masks` holds the allowed tokens of some rows, as bits.
+        """
+        if step.unsampled is not None:
+            (logits, samples), chunks, step.unsampled = step.unsampled, step.sampling, None
+            allowed = self.sampler.mask(logits, masks) if masks else logits
+            tokens = self.sampler.sample(self.model.kernels, allowed, chunks, samples)
+            step.tokens = download(tokens)
+            if wanted := [n for c in chunks if (n := c.seq.request.num_logprobs) is not None]:
+                step.logprobs = PendingLogprobs(logits, tokens.long().clamp_(min=0), max(wanted))
+        if self.device.type == "cuda":
+            step.done = torch.cuda.Event()
+            step.done.record()
+
+    def _run(
+        self, new_pages: list[tuple[int, int, int]], chunks: Chunks, score: Score
+    ) -> Unsampled | None:
+        """Return the logits of the rows that sample. Every collective of a step is in here."""
+        if new_pages:
+            slots, indices, pages = upload(new_pages, torch.int32, self.device).unbind(1)
+            self._page_table[slots, indices] = pages
+        max_depth = max(len(chunk.drafts) for chunk in chunks)
+        if self.graphs and chunks[-1].ids is None:
+            x, columns = self._replay(self.graphs, chunks, max_depth > 0)
+        else:
+            x, columns = self._run_eagerly(chunks, max_depth > 0)
+            self._score(x, chunks, score)
+        rows, slots, indices, depths, drafts = columns
+        if not len(rows):
+            return None
+        x = x[: len(rows)] if chunks[-1].ids is None else x.index_select(0, rows)
+        return Unsampled(
+            self.model.logits(x), SampleRows(slots, indices, depths, drafts, max_depth)
+        )
+
+    def _replay(
+        self, graphs: DecodeGraphs, chunks: Chunks, has_drafts: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return the residual stream and the sample's columns, like the next."""
+        num_rows = sum(len(chunk.positions) for chunk in chunks)
+        size = graphs.size_for(num_rows, has_drafts)
+        forward = inputs.forward_columns(chunks, size - num_rows, self.padding_slot)
+        columns = forward + inputs.sample_columns(chunks)
+        packed = staged(inputs.pack(columns), torch.int32, self.device)
+        self._graph_inputs[: len(packed)].copy_(packed, non_blocking=True)
+        x = graphs.replay(size, has_drafts)
+        return x, inputs.unpack(self._graph_inputs, map(len, columns))[len(forward) :]
+
+    def _run_eagerly(self, chunks: Chunks, has_drafts: bool) -> tuple[Tensor, list[Tensor]]:
+        forward = inputs.forward_columns(chunks, 0, self.padding_slot)
+        columns = forward + inputs.sample_columns(chunks)
+        packed = upload(inputs.pack(columns), torch.int32, self.device)
+        views = inputs.unpack(packed, map(len, columns))
+        num_decode = sum(len(chunk.positions) for chunk in chunks if chunk.ids is None)
+        prefills = tuple(chunk.positions for chunk in chunks if chunk.ids is not None)
+        x = self._forward(views[: len(forward)], num_decode, has_drafts, prefills)
+        return x, views[len(forward) :]
+
+    def _decode(self, size: int, has_drafts: bool) -> Tensor:
+        columns = inputs.unpack(self._graph_inputs, (1, size, size, size))
+        return self._forward(columns, size, has_drafts, ())
+
+    def _forward(
+        self, columns: list[Tensor], num_decode: int, has_drafts: bool, prefills: tuple[range, ...]
+    ) -> Tensor:
+        num_live, positions, slots, given = columns
+        ids = self.sampler.state.last_tokens.index_select(0, slots)
+        if num_decode:
+            self.model.rank.broadcast(ids[:num_decode])  # Only rank 0 samples.
+        if has_drafts or num_decode < len(ids):
+            ids = torch.where(given == inputs.LAST_SAMPLED, ids, given)
+        table = self._page_table
+        batch = Batch(
+            positions, slots, table, PAGE_SIZE, num_live, num_decode, has_drafts, prefills
+        )
+        return self.model.forward(ids, batch, self.cache)
+
+    def _score(self, x: Tensor, chunks: Chunks, score: Score) -> None:
+        for index, end in enumerate(accumulate(len(chunk.positions) for chunk in chunks)):
+            chunk = chunks[index]
+            for start in range(0, len(chunk.scored), SCORED_ROWS):
+                scored = chunk.scored[start : start + SCORED_ROWS]
+                first = end - chunk.positions.stop + scored.start
+                score(index, scored, self.model.logits(x[first : first + len(scored)]))

@@ -1,0 +1,308 @@
+"""Continuous batching, chunked prefill, prefix reuse and preemption, in plain Python.
+
+Slots and pages are freed as soon as a sequence ends or is preempted, even with a step in flight.
+That is safe because the device runs steps in order: a new owner writes after the old one has.
+"""
+
+from bisect import insort
+from dataclasses import replace
+from itertools import count
+from operator import attrgetter
+
+from warpdecode.engine.plan import Admission, Chunk, ChunkResult, Drafts, Sequence, StepPlan
+from warpdecode.engine.scheduler.cache import PAGE_SIZE, PageKeys, PagePool, pages_for
+from warpdecode.protocol import EngineStats, FinishReason, Request, TokenDelta
+
+# Attending to this much context costs a token about as much as the rest of the model does
+# (Qwen3-30B-A3B on an H100).
+_CONTEXT_PER_TOKEN_COST = 8192
+# Each page of a new sequence is hashed and entered in its table, even if it is cached. Past this
+# many in a step the queue waits for the next, or the choices of a long prompt would stall the rest.
+ADMITTED_PAGES_PER_STEP = 8192
+_ARRIVAL = attrgetter("arrival")
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, num_slots: int, max_step_tokens: int) -> None:
+        assert num_slots <= max_step_tokens, "every running sequence must be able to decode"
+        self.pool = pool
+        self.max_step_tokens = max_step_tokens
+        self.free_slots = list(reversed(range(num_slots)))
+        self.sequences: dict[str, Sequence] = {}
+        self.waiting: list[Sequence] = []  # Oldest first, like the next.
+        self.running: list[Sequence] = []
+        self.num_preemptions = self.num_drafts = 0
+        self.num_draft_tokens = self.num_accepted_tokens = 0
+        self._arrivals = count()
+        self._may_admit = False  # Spares plain decode steps a look at a queue that is stuck.
+
+    @property
+    def stats(self) -> EngineStats:
+        pool = self.pool
+        return EngineStats(
+            num_slots=len(self.running) + len(self.free_slots),
+            num_running=len(self.running),
+            num_waiting=len(self.waiting),
+            num_used_pages=pool.num_pages - pool.num_free,
+            num_cached_pages=pool.num_idle,
+            num_empty_pages=pool.num_free - pool.num_idle,
+            num_preemptions=self.num_preemptions,
+            num_drafts=self.num_drafts,
+            num_draft_tokens=self.num_draft_tokens,
+            num_accepted_tokens=self.num_accepted_tokens,
+        )
+
+    def add(self, request: Request) -> None:
+        tokens = list(request.prompt)
+        seq = Sequence(request, tokens, length=len(tokens), arrival=next(self._arrivals))
+        if self.pool.caches_prefixes and not request.score_prompt:  # Scores need every row.
+            seq.keys = PageKeys(tokens, request.cache_salt)
+        self.sequences[request.id] = seq
+        self.waiting.append(seq)
+        self._may_admit = True
+
+    def abort(self, request_id: str) -> None:
+        if seq := self.sequences.get(request_id):
+            self._end(seq)
+
+    def plan(self, drafts: Drafts | None = None) -> StepPlan:
+        """Plan the next step from token counts alone: every decode, then prefill or drafts.
+
+        Drafts need every earlier step committed, and their own step before the next plan.
+        """
+        plan, num_preemptions = StepPlan(), self.num_preemptions
+        self._plan_decodes(plan)
+        # A sequence preempted just now may have a token in flight, and cannot restart without it.
+        if self._may_admit and self.num_preemptions == num_preemptions:
+            self._may_admit = False
+            self._admit(plan)
+        if prefilling := [seq for seq in self.running if seq.num_to_prefill and not seq.is_paused]:
+            self._plan_prefills(prefilling, plan)
+        elif drafts:
+            plan.chunks = [self._drafted(c, drafts.get(c.seq, ()), plan) for c in plan.chunks]
+        return plan
+
+    def commit(self, plan: StepPlan, results: list[ChunkResult]) -> list[TokenDelta]:
+        """Advance sequences by a finished step. Those that ended meanwhile drop their token."""
+        deltas = (
+            self._advance(chunk, result)
+            for chunk, result in zip(plan.chunks, results, strict=True)
+            if not chunk.seq.ended and chunk.seq not in plan.paused
+        )
+        return [delta for delta in deltas if delta]
+
+    def pause(self, chunk: Chunk, plan: StepPlan) -> None:
+        """Drop the token of a chunk in the newest plan. Its row runs again after the pause."""
+        seq = chunk.seq
+        seq.is_paused = True
+        plan.paused.add(seq)
+        self._release_unplanned(seq)
+        seq.num_planned -= 1
+        seq.length -= 1
+        if chunk.scored:  # Its scores go unread too.
+            seq.num_planned = seq.num_scored = chunk.scored.start
+
+    def _plan_decodes(self, plan: StepPlan) -> None:
+        for seq in self.running:  # Preemption shortens this list, but only from seq onwards.
+            if seq.is_paused or seq.num_to_prefill or seq.num_sampled >= seq.request.max_tokens:
+                continue
+            if pages_for(seq.length) > len(seq.pages):
+                # The youngest has the least work to redo, and the oldest always gets to finish.
+                # One is enough, since a sequence's last page is never shared.
+                if not self.pool.num_free and self._preempt_youngest() is seq:
+                    return
+                self._grow(seq, seq.length, plan)
+            rows = range(seq.num_planned, seq.length)
+            plan.chunks.append(Chunk(seq, seq.slot, rows, ids=None, sample=seq.num_sampled))
+            seq.num_planned, seq.length = seq.length, seq.length + 1
+
+    def _drafted(self, chunk: Chunk, drafts: tuple[int, ...], plan: StepPlan) -> Chunk:
+        """Drafts borrow pages that are free, and never preempt."""
+        seq, rows = chunk.seq, chunk.positions
+        drafts = drafts[: (len(seq.pages) + self.pool.num_free) * PAGE_SIZE - rows.stop]
+        self._grow(seq, rows.stop + len(drafts), plan)
+        return replace(chunk, positions=range(rows.start, rows.stop + len(drafts)), drafts=drafts)
+
+    def _settle(self, chunk: Chunk, num_accepted: int) -> None:
+        """Keep the accepted drafts. The KV of the rest lies past the end, until it is rewritten."""
+        seq = chunk.seq
+        seq.num_planned += num_accepted
+        seq.length += num_accepted
+        self._release_unplanned(seq)
+        self.num_drafts += 1
+        self.num_draft_tokens += len(chunk.drafts)
+        self.num_accepted_tokens += num_accepted
+
+    def _release_unplanned(self, seq: Sequence) -> None:
+        num_pages = pages_for(seq.num_planned)
+        self.pool.release(seq.pages[num_pages:])
+        del seq.pages[num_pages:]
+
+    def _plan_prefills(self, prefilling: list[Sequence], plan: StepPlan) -> None:
+        """Shortest first, but half is kept for the oldest, so that short ones cannot starve it."""
+        for seq in prefilling:
+            self._skip_ahead(seq, plan)
+        oldest, budget = prefilling[0], self.max_step_tokens - len(plan.chunks)
+        kept = min(oldest.num_to_prefill * self._token_cost(oldest), (budget + 1) // 2)
+        budget -= kept
+        for seq in sorted(prefilling, key=attrgetter("num_to_prefill")):
+            if seq is oldest:
+                budget += kept
+            if budget:
+                cost = self._token_cost(seq)
+                size = min(seq.num_to_prefill, -(-budget // cost))
+                plan.chunks.append(self._next_chunk(seq, size))
+                budget = max(budget - size * cost, 0)
+
+    def _token_cost(self, seq: Sequence) -> int:
+        """Chunks shrink deep in a prompt, to keep the pause for other sequences about the same."""
+        return 1 if len(self.running) == 1 else 1 + seq.num_planned // _CONTEXT_PER_TOKEN_COST
+
+    def _next_chunk(self, seq: Sequence, size: int) -> Chunk:
+        request, start = seq.request, seq.num_planned
+        end = seq.num_planned = start + size
+        scored = range(0)
+        if request.score_prompt:  # After a preemption, only what was not scored before it.
+            scored = range(seq.num_scored, min(end, len(request.prompt) - 1))
+            seq.num_scored += len(scored)
+        elif seq.keys and end < len(request.prompt):
+            scored = range(end - 1, end)  # Only to show `_publish` that the logits are finite.
+        sample = seq.num_sampled if end == seq.prefill_length and request.max_tokens else None
+        seq.length += sample is not None
+        return Chunk(seq, seq.slot, range(start, end), seq.tokens[start:end], sample, scored)
+
+    def _admit(self, plan: StepPlan) -> None:
+        """Start sequences, oldest first, until slots or pages run out."""
+        while self.waiting and self._has_room(plan):
+            head = self.waiting[0]
+            prefix = self._cached_pages(head, 0)
+            num_wanted = pages_for(head.length) - self.pool.count_held(prefix)
+            if num_wanted > self.pool.num_free:
+                self._admit_behind(head, num_wanted, plan)
+                return
+            self._start(head, prefix, plan)
+
+    def _admit_behind(self, head: Sequence, num_wanted: int, plan: StepPlan) -> None:
+        """Let smaller sequences pass the head of the queue, but only while it waits for older ones.
+
+        Once those that passed are all that is in its way, nothing more does, so it cannot starve.
+        """
+        num_lent = sum(len(seq.pages) for seq in self.running if seq.arrival > head.arrival)
+        if num_wanted > self.pool.num_free + num_lent:
+            for seq in self.waiting[1:]:
+                if self._has_room(plan) and pages_for(seq.length) <= self.pool.num_free:
+                    self._start(seq, self._cached_pages(seq, 0), plan)
+
+    def _has_room(self, plan: StepPlan) -> bool:
+        if plan.admissions and len(plan.new_pages) >= ADMITTED_PAGES_PER_STEP:
+            self._may_admit = True
+            return False
+        return bool(self.free_slots)
+
+    def _start(self, seq: Sequence, prefix: list[int], plan: StepPlan) -> None:
+        assert seq.length == len(seq.tokens)
+        self.waiting.remove(seq)
+        insort(self.running, seq, key=_ARRIVAL)
+        seq.slot, seq.num_planned, seq.prefill_length = self.free_slots.pop(), 0, seq.length
+        seq.num_published = len(prefix)
+        self._reuse(seq, prefix, plan)
+        self._grow(seq, seq.length, plan)
+        outputs = seq.tokens[len(seq.request.prompt) :]
+        plan.admissions.append(Admission(seq.request, seq.slot, outputs))
+
+    def _cached_pages(self, seq: Sequence, start: int) -> list[int]:
+        """The last token is always computed, even on a full hit: sampling needs its logits."""
+        stop = (seq.length - 1) // PAGE_SIZE
+        return self.pool.find(seq.keys, start, stop) if seq.keys else []
+
+    def _skip_ahead(self, seq: Sequence, plan: StepPlan) -> None:
+        """Prompts that arrive together share what the first has computed since they started."""
+        if pages := self._cached_pages(seq, seq.num_planned // PAGE_SIZE):
+            self._reuse(seq, pages, plan)
+
+    def _reuse(self, seq: Sequence, pages: list[int], plan: StepPlan) -> None:
+        """Put cached pages in place of those that the sequence would compute next."""
+        start = seq.num_planned // PAGE_SIZE
+        stop = start + len(pages)
+        self.pool.hold(pages)
+        self.pool.release(seq.pages[start:stop])
+        seq.pages[start:stop] = pages
+        plan.new_pages += [(seq.slot, i, page) for i, page in enumerate(pages, start)]
+        if not seq.was_preempted:  # Finding its own work again is no saving.
+            seq.num_cached_tokens += stop * PAGE_SIZE - seq.num_planned
+        seq.num_planned = stop * PAGE_SIZE
+
+    def _publish(self, seq: Sequence, chunk: Chunk, end: int) -> None:
+        """Cache the full pages up to a committed chunk's row `end - 1`, which had finite logits.
+
+        Those vouch for every page before them. Without them a page is suspect even if its own
+        tokens are harmless, since one NaN spreads to the earlier rows of its chunk.
+        """
+        if not seq.keys or not seq.pages:  # It may have been preempted since.
+            return
+        while seq.num_published < end // PAGE_SIZE:
+            self.pool.publish(seq.keys[seq.num_published], seq.pages[seq.num_published])
+            seq.num_published += 1
+        self._may_admit |= chunk.ids is not None  # The head of the queue may share this prompt.
+
+    def _grow(self, seq: Sequence, length: int, plan: StepPlan) -> None:
+        pages = self.pool.take(pages_for(length) - len(seq.pages))
+        plan.new_pages += [(seq.slot, i, page) for i, page in enumerate(pages, len(seq.pages))]
+        seq.pages += pages
+
+    def _preempt_youngest(self) -> Sequence:
+        seq = self.running[-1]
+        self._evict(seq)
+        insort(self.waiting, seq, key=_ARRIVAL)
+        seq.was_preempted = True
+        self.num_preemptions += 1
+        return seq
+
+    def _evict(self, seq: Sequence) -> None:
+        self.running.remove(seq)
+        self.free_slots.append(seq.slot)
+        self.pool.release(seq.pages)
+        seq.pages = []
+        self._may_admit = True
+
+    def _end(self, seq: Sequence) -> None:
+        seq.ended = True
+        del self.sequences[seq.request.id]
+        if seq.pages:
+            self._evict(seq)
+        else:
+            self.waiting.remove(seq)
+            self._may_admit = True
+
+    def _advance(self, chunk: Chunk, result: ChunkResult) -> TokenDelta | None:
+        seq, request = chunk.seq, chunk.seq.request
+        if result.failed:
+            self._end(seq)
+            error = "No token could be chosen: the logits were NaN, infinite or all masked."
+            return TokenDelta(request.id, [], error=error)
+        tokens, is_first = list(result.tokens), len(seq.tokens) == len(request.prompt)
+        seq.tokens += tokens
+        if chunk.drafts:
+            self._settle(chunk, len(tokens) - 1)
+        if tokens or result.scores:
+            self._publish(seq, chunk, seq.num_planned if chunk.drafts else chunk.positions.stop)
+        if request.score_prompt:
+            seq.prompt_logprobs += result.scores
+        if not tokens and (request.max_tokens or chunk.positions.stop < len(request.prompt)):
+            return None
+        reason: FinishReason | None = None
+        if tokens and tokens[-1] in request.stop_ids:
+            reason = "stop"
+        elif len(seq.tokens) - len(request.prompt) == request.max_tokens:
+            reason = "length"
+        if reason:
+            self._end(seq)
+        return TokenDelta(
+            request.id,
+            tokens,
+            logprobs=None if request.num_logprobs is None else list(result.logprobs),
+            prompt_logprobs=seq.prompt_logprobs if is_first and request.score_prompt else None,
+            finish_reason=reason,
+            num_cached_tokens=seq.num_cached_tokens if is_first else 0,
+            num_predicted_tokens=seq.drafter.advance() if seq.drafter else 0,
+        )

@@ -1,0 +1,168 @@
+"""Builds an engine from options: cheap checks first, then weights, warm-up, KV cache and graphs."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from warpdecode.engine.engine import Engine
+from warpdecode.engine.masks.grammar import Grammars
+from warpdecode.engine.process.group import join_group, own_device
+from warpdecode.engine.process.pipes import UNLINKED, Links
+from warpdecode.engine.runner.runner import Runner
+from warpdecode.engine.scheduler.cache import PAGE_SIZE, PagePool
+from warpdecode.engine.scheduler.scheduler import Scheduler
+from warpdecode.engine.speculative.costs import SPEEDS, StepCosts
+from warpdecode.engine.speculative.policy import Speculator
+from warpdecode.engine.startup.device import (
+    choose_device,
+    choose_dtype,
+    choose_kernels,
+    describe,
+    explaining_triton_errors,
+)
+from warpdecode.engine.startup.kernel_check import check_kernels
+from warpdecode.engine.startup.memory import MemoryBudget, gib
+from warpdecode.engine.startup.warmup import precompile, warm_up
+from warpdecode.model import load
+from warpdecode.model.config import ModelConfig, load_config, require_divisible
+from warpdecode.model.parallel import Rank
+from warpdecode.model.rotary import rotary_table
+from warpdecode.model.transformer import Transformer, Weights
+from warpdecode.options import DEFAULT_BATCHED_TOKENS, EngineOptions
+from warpdecode.protocol import EngineInfo, StartupError
+from warpdecode.weights.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+
+def start_engine(
+    options: EngineOptions, fetch: Callable[[], object] | None = None, links: Links = UNLINKED
+) -> Engine:
+    """`fetch` brings the weights into the model's folder. It runs once they are known to fit.
+
+    Every rank calls this at once. Then rank 0 steps its engine, and the others' runners follow.
+    """
+    config = load_config(options.model, options.hf_overrides)
+    rank = Rank(links.rank, options.tensor_parallel_size)
+    require_divisible(config, rank.size)
+    context = _wanted_context(config, options)
+    device = own_device(choose_device(options.device), rank)
+    dtype = choose_dtype(options.dtype, device)
+    kernels = choose_kernels(config, device, dtype, options)
+    max_step_tokens = options.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS[device.type]
+    num_slots = min(options.max_num_seqs, max_step_tokens)
+    max_rows_with_drafts = _max_rows_with_drafts(options, num_slots, max_step_tokens)
+    join_group(device, rank, links)
+    budget = MemoryBudget(device, options, rank)
+    fetch_once = partial(links.from_leader, fetch) if fetch else None
+    try:
+        weights = _weights(config, options, dtype, device, rank, budget, fetch_once)
+        rotary = rotary_table(config, max(context, max_step_tokens), device)
+        fp8_cache = options.kv_cache_dtype == "fp8"
+        model = Transformer(config, weights, rotary, kernels, fp8_cache, rank)
+        runner = Runner(model, num_slots, max_rows_with_drafts)
+        if device.type == "cuda":
+            _prepare_kernels(runner, max_step_tokens)
+        bytes_per_token = sum(layer.nbytes for layer in runner.cache) // PAGE_SIZE
+        num_pages = budget.num_pages(bytes_per_token, context, num_slots)
+        capacity = min(num_pages * PAGE_SIZE, options.max_total_tokens or num_pages * PAGE_SIZE)
+        context = _context_that_fits(context, capacity, options)
+        runner.allocate(num_pages, with_graphs=device.type == "cuda" and not options.enforce_eager)
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        raise StartupError(
+            f"The {describe(device)} ran out of memory during start-up. Lower "
+            "--max-num-batched-tokens or --max-num-seqs, or use a smaller model."
+        ) from None
+    if rank.index == 0:
+        runner.followers = links
+    info = EngineInfo(context, config.vocab_size, capacity, describe(device), _kernel_path(runner))
+    pool = PagePool(num_pages, options.enable_prefix_caching)
+    grammars = Grammars(options.model / "tokenizer.json", config.vocab_size)
+    scheduler = Scheduler(pool, num_slots, max_step_tokens)
+    return Engine(info, scheduler, runner, grammars, _speculator(options, runner))
+
+
+def _prepare_kernels(runner: Runner, max_step_tokens: int) -> None:
+    logger.info("Compiling, checking and warming up the kernels.")
+    with explaining_triton_errors(runner.device):
+        precompile(runner, max_step_tokens)
+        check_kernels(runner, max_step_tokens)
+        torch.cuda.empty_cache()  # The KV cache takes what is left after the warm-up's peak alone.
+        warm_up(runner, max_step_tokens)
+
+
+def _speculator(options: EngineOptions, runner: Runner) -> Speculator | None:
+    if not options.max_draft_tokens:
+        return None
+    costs = StepCosts.of(runner.model, SPEEDS[runner.device.type])
+    return Speculator(costs, options.max_draft_tokens, runner.max_rows_with_drafts)
+
+
+def _max_rows_with_drafts(options: EngineOptions, num_slots: int, max_step_tokens: int) -> int:
+    """Drafts fill the rows that a full batch would have, or those of one longest draft."""
+    if not options.max_draft_tokens:
+        return 0
+    return min(max(num_slots, 1 + options.max_draft_tokens), max_step_tokens)
+
+
+def _kernel_path(runner: Runner) -> str:
+    model = runner.model
+    path = f"{model.kernels.name}, {str(model.weights.embedding.dtype).removeprefix('torch.')}"
+    path += ", CUDA graphs" if runner.graphs else ""
+    if formats := model.weights.packed_formats():
+        path += f", weights in {' and '.join(formats)}"
+    path += ", FP8 KV cache" if model.fp8_cache else ""
+    return path + (f", {model.rank.size} ranks" if model.rank.size > 1 else "")
+
+
+def _weights(
+    config: ModelConfig,
+    options: EngineOptions,
+    dtype: torch.dtype,
+    device: torch.device,
+    rank: Rank,
+    budget: MemoryBudget,
+    fetch: Callable[[], object] | None,
+) -> Weights:
+    target = load.target_format(config, options.quantization)
+    num_bytes = load.weight_bytes(config, dtype, target, rank)
+    budget.require(num_bytes)
+    each = f", for each of {rank.size} ranks" if rank.size > 1 else ""
+    logger.info("Loading about %s of weights on the %s%s.", gib(num_bytes), describe(device), each)
+    if options.load_format == "dummy":
+        return load.dummy_weights(config, dtype, device, target, rank)
+    if fetch:
+        fetch()
+    checkpoint = Checkpoint(options.model)
+    budget.require(load.verify(config, checkpoint, dtype, target, rank))
+    return load.load_weights(config, checkpoint, dtype, device, target, rank)
+
+
+def _wanted_context(config: ModelConfig, options: EngineOptions) -> int:
+    context = options.max_model_len or config.max_positions
+    if context > config.max_positions:
+        raise StartupError(
+            f"--max-model-len {context} exceeds the model's {config.max_positions} positions. "
+            "To go further, turn YaRN on with --hf-overrides."
+        )
+    return context
+
+
+def _context_that_fits(context: int, capacity: int, options: EngineOptions) -> int:
+    """A lone request must always fit the pool, or it would wait for ever."""
+    if context <= capacity:
+        return context
+    if options.max_model_len:
+        other = "--max-total-tokens" if options.max_total_tokens else "the memory available"
+        raise StartupError(
+            f"--max-model-len {context} exceeds the KV cache's {capacity} tokens. "
+            f"Lower it, leave it out, or raise {other}."
+        )
+    logger.info(
+        "The KV cache limits the context to %d of the model's %d tokens.", capacity, context
+    )
+    return capacity

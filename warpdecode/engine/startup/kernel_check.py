@@ -1,0 +1,234 @@
+"""At start-up, compares every kernel variant that the model will launch with its PyTorch twin.
+
+The projections and the experts use the model's own weights, on random inputs. They treat each token
+on its own, so the slow twin runs once, on a few hundred tokens that steps of every size then reuse.
+Attention, routing and sampling use random values throughout.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from warpdecode.engine.runner.runner import Runner
+from warpdecode.engine.scheduler.cache import PAGE_SIZE
+from warpdecode.engine.startup.device import describe
+from warpdecode.engine.startup.warmup import most_decode_rows, most_head_rows
+from warpdecode.kernels.check.compare import TOLERANCE, Result, cached_rows, routed, row_error
+from warpdecode.kernels.check.inputs import RandomInputs, Shape, Step
+from warpdecode.kernels.check.sampling import SamplingCase
+from warpdecode.kernels.ops import Batch, Experts, Kernels, Norm, Router, Routing
+from warpdecode.kernels.reference import ReferenceKernels
+from warpdecode.model.transformer import Transformer
+from warpdecode.protocol import StartupError
+from warpdecode.weights.weight import Weight
+
+logger = logging.getLogger(__name__)
+
+# Trained weights can have one direction that outweighs the rest, so that rounding errors do not
+# average out over a row as they do with random ones.
+LIMIT = 2 * TOLERANCE
+_TWIN = ReferenceKernels()
+_NUM_TOKENS = 251  # A prime, so that no tile's size is a multiple of it.
+_TWIN_ROWS = 16  # Of a step's attention. The twin takes its sequences in turn, on the host.
+_WIDENED_ROWS = 8192  # Of a weight at a time, which bounds the twin's memory.
+_MOST_DECODE_ROWS, _MOST_PREFILL_ROWS = 512, 1024  # Past these, attention's tiles stay the same.
+_CONTEXT = 4500  # Every split of the context gets a share.
+_LONG_PREFIX, _LONG_ROWS = 12350, 8192  # For cuDNN: a causal block, and three of the prefix.
+
+Outputs = tuple[Tensor, ...]
+
+
+def check_kernels(runner: Runner, max_step_tokens: int) -> None:
+    """Each rank checks its own shard, with no collective."""
+    started, card, errors = time.perf_counter(), describe(runner.device), []
+    for result in comparisons(runner, max_step_tokens):
+        if not result.error <= LIMIT:  # NaN fails.
+            fault = f"differs from its PyTorch twin by {result.error:.1e} (the limit is {LIMIT})"
+        elif not result.repeatable:
+            fault = "changes from run to run"
+        else:
+            errors.append(result.error)
+            continue
+        raise StartupError(
+            f"The kernels are wrong on the {card}: {result.op} {fault}. "
+            "Run `warpdecode check`, and report its output with this message."
+        )
+    logger.info(
+        "The kernels match their twins in %d comparisons, run twice: worst error %.1e, %.1f s.",
+        len(errors),
+        max(errors),
+        time.perf_counter() - started,
+    )
+
+
+def comparisons(runner: Runner, max_step_tokens: int) -> Iterator[Result]:
+    """Layers that are stored alike launch the same variants, so one stands for them all."""
+    torch.manual_seed(0)
+    model, check = runner.model, _Check(runner.model)
+    weights, sizes = model.weights, _ragged_sizes(max_step_tokens)
+    layers = list(zip(weights.layers, weights.upcoming, strict=True))
+    projections = {_form(w, ly.output): (w, ly) for ly, _ in layers for w in ly.qkv}
+    for weight, layer in projections.values():
+        yield from check.norm_project("qkv", layer.attention_norm, weight, layer.output, sizes)
+    for layer, upcoming in {_form(ly.output, w): (ly, w) for ly, w in layers}.values():
+        yield from check.project_add(layer.output, upcoming, sizes)
+    for layer in {_form(ly.router.weight, ly.experts.gate_up): ly for ly, _ in layers}.values():
+        yield from check.route(layer.router, layer.experts.gate_up, sizes)
+    steps = [Step((0,) * size) for size in _ragged_sizes(most_decode_rows(runner))]
+    steps += _prefills(sizes)
+    for layer in {_form(ly.experts.gate_up, ly.experts.down): ly for ly, _ in layers}.values():
+        yield from check.experts(layer.experts, steps)
+    yield from map(check.attention, _attention_steps(runner.num_slots, max_step_tokens))
+    head_sizes = _ragged_sizes(most_head_rows(runner, max_step_tokens))
+    yield from check.norm_project("head", weights.final_norm, weights.head, None, head_sizes)
+    sample = SamplingCase(model.config.vocab_size, runner.device)
+    yield _twice("sampling", partial(sample, model.kernels), sample(_TWIN))
+
+
+def _form(*weights: Weight) -> tuple[object, ...]:
+    return tuple((weight.shape, weight.format) for weight in weights)
+
+
+def _ragged_sizes(largest: int) -> list[int]:
+    """One size in each power of two, like the warm-up's, but one short so that masks matter."""
+    powers = (1 << n for n in range((largest - 1).bit_length() + 1))
+    return [min(size - 1 if size > 2 else size, largest) for size in powers]
+
+
+def _attention_steps(num_slots: int, max_step_tokens: int) -> Iterator[Step]:
+    """Drafts take the kernels of a short prefill."""
+    for size in _ragged_sizes(min(num_slots, _MOST_DECODE_ROWS)):
+        yield Step((_CONTEXT, *(1 + 37 * i % 100 for i in range(1, size))))
+    for size in _ragged_sizes(min(max_step_tokens, _MOST_PREFILL_ROWS)):
+        prefills = ((_CONTEXT, size - size // 3), (5, size // 3))
+        yield Step((), tuple((start, length) for start, length in prefills if length))
+    yield Step((), ((_LONG_PREFIX, min(max_step_tokens, _LONG_ROWS)),))
+
+
+def _twice(op: str, run: Callable[[], Outputs], expected: Outputs, floor: float = 0.0) -> Result:
+    """The second run must repeat the first bit for bit. Outputs past `expected` do only that."""
+    first = run()
+    errors = torch.tensor([row_error(*pair, floor) for pair in zip(first, expected, strict=False)])
+    return Result(op, float(errors.max()), all(map(torch.equal, first, run())))
+
+
+class _Check:
+    def __init__(self, model: Transformer) -> None:
+        config, layer, self._device = model.config, model.weights.layers[0], model.rotary.device
+        self._config, self._kernels = config, model.kernels
+        heads = [len(model.rank.shard(n)) for n in (config.num_heads, config.num_kv_heads)]
+        self._shape = Shape(
+            "", config.hidden_size, heads[0], heads[1], config.head_dim, config.num_experts,
+            config.top_k, layer.experts.sizes[2], config.vocab_size, config.qk_norm,
+        )  # fmt: skip
+        self._inputs = RandomInputs(self._shape, self._device, model.fp8_cache)
+        self._x = self._inputs.random(_NUM_TOKENS, config.hidden_size, dtype=torch.float32)
+
+    def norm_project(
+        self, name: str, norm: Norm, weight: Weight, upcoming: Weight | None, sizes: list[int]
+    ) -> Iterator[Result]:
+        """Only the head has nothing after it."""
+        dtype, scale = torch.bfloat16, 1.0
+        if upcoming is None:
+            dtype, scale = torch.float32, self._config.logit_scale
+        count = math.lcm(_WIDENED_ROWS, weight.format.block_rows)
+        pieces = (weight.rows(start, count) for start in range(0, weight.shape[0], count))
+        parts = [_TWIN.norm_project(self._x, norm, w, torch.float32, scale) for w in pieces]
+
+        def run(tokens: Tensor, batch: Batch) -> Tensor:
+            return self._kernels.norm_project(self._x[tokens], norm, weight, dtype, scale, upcoming)
+
+        op = f"norm + {name} in {weight.format.name}"
+        return self._by_token(op, run, torch.cat(parts, dim=1), _prefills(sizes))
+
+    def project_add(self, weight: Weight, upcoming: Weight, sizes: list[int]) -> Iterator[Result]:
+        hidden = self._inputs.random(_NUM_TOKENS, weight.shape[1])
+        expected, scale = torch.zeros_like(self._x), self._config.residual_scale
+        _TWIN.project_add(expected, hidden, weight, scale)
+
+        def run(tokens: Tensor, batch: Batch) -> Tensor:
+            x = self._x[tokens]
+            self._kernels.project_add(x, hidden[tokens], weight, scale, upcoming)
+            return x.sub_(self._x[tokens])
+
+        op = f"output + residual in {weight.format.name}"
+        return self._by_token(op, run, expected, _prefills(sizes))
+
+    def experts(self, experts: Experts, steps: list[Step]) -> Iterator[Result]:
+        routing = self._inputs.routing(_NUM_TOKENS)
+        expected, scale = torch.zeros_like(self._x), self._config.residual_scale
+        _TWIN.experts_add(expected, routing, experts, self._batch(_NUM_TOKENS), scale)
+
+        def run(tokens: Tensor, batch: Batch) -> Tensor:
+            x = self._x[tokens]
+            chosen = Routing(routing.hidden[tokens], routing.ids[tokens], routing.gates[tokens])
+            self._kernels.experts_add(x, chosen, experts, batch, scale)
+            return x.sub_(self._x[tokens])
+
+        return self._by_token(f"experts in {experts.down.format.name}", run, expected, steps)
+
+    def _by_token(
+        self,
+        op: str,
+        run: Callable[[Tensor, Batch], Tensor],
+        expected: Tensor,
+        steps: Iterable[Step],
+    ) -> Iterator[Result]:
+        """A row's error counts against the typical row at least, since its own terms may cancel.
+
+        It also counts against a thousandth of the residual, which FP32 would round a tiny sum into.
+        """
+        floor = max(float(expected.norm(dim=1).median()), 1e-3 * expected.shape[1] ** 0.5)
+
+        def outputs(tokens: Tensor, batch: Batch) -> Outputs:
+            return (run(tokens, batch),)
+
+        for step in steps:
+            size = sum(length for _, length in step.runs)
+            # Each step starts at another token, so what the last left in memory is no answer.
+            tokens = torch.arange(size, 2 * size, device=self._device) % _NUM_TOKENS
+            again = partial(outputs, tokens, self._batch(size, step.num_decode))
+            yield _twice(f"{op} at {step}", again, (expected[tokens],), floor)
+
+    def _batch(self, size: int, num_decode: int = 0) -> Batch:
+        """Outside attention, only the counts of rows matter."""
+        zeros = torch.zeros(size, dtype=torch.int32, device=self._device)
+        return Batch(zeros, zeros, zeros[None], PAGE_SIZE, zeros[:1] + size, num_decode)
+
+    def route(self, router: Router, upcoming: Weight, sizes: list[int]) -> Iterator[Result]:
+        """With random weights, since a trained router's large logits magnify any rounding."""
+        format, norm = router.weight.format, self._inputs.random_norm(self._shape.hidden_size)
+        router = replace(router, weight=self._inputs.random_weight(format, *router.weight.shape))
+        for size, step in zip(sizes, _prefills(sizes), strict=True):
+            x = self._inputs.random(size, self._shape.hidden_size, dtype=torch.float32)
+            run = partial(routed, x, norm, router, self._batch(size), upcoming)
+            op = f"routing in {format.name} at {step}"
+            yield _twice(op, partial(run, self._kernels), run(_TWIN))
+
+    def attention(self, step: Step) -> Result:
+        """The twin gives the whole cache, and the output of a few rows."""
+        qkv, rope, cache, batch = self._inputs.for_attention(step)
+        scale, last = 2 * self._shape.head_dim**-0.5, len(qkv) - 1
+        places = sorted({last * i // (_TWIN_ROWS - 1) for i in range(_TWIN_ROWS)})
+        rows = torch.tensor(places, device=self._device)
+
+        def run(kernels: Kernels) -> Outputs:
+            after = replace(cache, entries=cache.entries.clone())
+            out = kernels.attend(qkv, rope, after, batch, scale)
+            return out[rows], cached_rows(after), out
+
+        written = replace(cache, entries=cache.entries.clone())
+        _TWIN.rope_and_cache(qkv, rope, written, batch)
+        few = replace(batch, positions=batch.positions[rows], slots=batch.slots[rows])
+        expected = _TWIN.attend(qkv[rows], rope, written, few, scale), cached_rows(written)
+        return _twice(f"rope + attention at {step}", partial(run, self._kernels), expected)
+
+
+def _prefills(sizes: list[int]) -> list[Step]:
+    return [Step((), ((0, size),)) for size in sizes]

@@ -1,0 +1,83 @@
+"""How much memory the engine may use, and how many tokens of KV cache that leaves."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from warpdecode.engine.scheduler.cache import PAGE_SIZE, pages_for
+from warpdecode.engine.startup.device import describe
+from warpdecode.model.parallel import Rank
+from warpdecode.options import EngineOptions
+from warpdecode.protocol import StartupError
+
+_GPU_RESERVE_BYTES = 768 << 20  # For the CUDA graphs, which can only be captured after the cache.
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def gib(num_bytes: int) -> str:
+    return f"{num_bytes / 2**30:.1f} GiB"
+
+
+class MemoryBudget:
+    """Create it before anything is allocated. Ranks use it in step, and get the same answers."""
+
+    def __init__(self, device: torch.device, options: EngineOptions, rank: Rank) -> None:
+        self._device, self._options, self._rank = device, options, rank
+        self._left_alone = 0
+        if device.type == "cuda":
+            free, total = torch.cuda.mem_get_info(device)
+            self._left_alone = max(free - int(total * options.gpu_memory_utilization), 0)
+
+    def available(self) -> int:
+        if self._device.type == "cuda":
+            own = torch.cuda.mem_get_info(self._device)[0] - self._left_alone
+        else:
+            own = _host_available(self._rank.size)
+        return self._rank.minimum(own, self._device)
+
+    def require(self, weight_bytes: int) -> None:
+        if weight_bytes > (available := self.available()):
+            each = " on each rank" if self._rank.size > 1 else ""
+            raise StartupError(
+                f"The model is too large for the {describe(self._device)}: its weights take "
+                f"{gib(weight_bytes)} and {gib(available)} of memory is available{each}. "
+                + self.advice()
+            )
+
+    def advice(self) -> str:
+        if self._device.type == "cuda":
+            share = self._options.gpu_memory_utilization
+            return (
+                f"Free the card, raise --gpu-memory-utilization ({share}), add GPUs with "
+                "--tensor-parallel-size, or use a smaller or quantised model (--quantization)."
+            )
+        if self._options.dtype == "bfloat16":
+            return "Free some memory or use a smaller model."
+        return "Free some memory, use a smaller model, or halve this one with --dtype bfloat16."
+
+    def num_pages(self, bytes_per_token: int, context: int, num_slots: int) -> int:
+        """Size the KV pool from what is left now. `context` is the longest that is wanted."""
+        room = self.available() - (_GPU_RESERVE_BYTES if self._device.type == "cuda" else 0)
+        most = max(room // (bytes_per_token * PAGE_SIZE) - 1, 0)  # Less the padding page.
+        if not most:
+            raise StartupError(f"The model leaves no memory for the KV cache. {self.advice()}")
+        if wanted := self._options.max_total_tokens:
+            if pages_for(wanted) > most:
+                raise StartupError(
+                    f"--max-total-tokens {wanted} takes {gib(wanted * bytes_per_token)}, and the "
+                    f"memory that is left holds {most * PAGE_SIZE} tokens."
+                )
+            return pages_for(wanted)
+        if self._device.type == "cpu":  # Share the host, unless asked for a longer context.
+            most = min(max(most // 2, pages_for(self._options.max_model_len or 1)), most)
+        return min(most, pages_for(context) * num_slots)
+
+
+def _host_available(num_ranks: int) -> int:
+    """A rank's part of the host's free memory, or less inside a container that has a limit."""
+    available = psutil.virtual_memory().available // num_ranks
+    for path in map(Path, _CGROUP_LIMITS):
+        if path.is_file() and (limit := path.read_text().strip()).isdigit():
+            available = min(available, int(limit) // num_ranks - psutil.Process().memory_info().rss)
+    return available

@@ -1,0 +1,158 @@
+"""Attention for a long prefill, through cuDNN, which is half as fast again as our own kernel.
+
+cuDNN reads no pages, and takes 50 ms to plan each new shape. So the context is copied out in blocks
+of a few fixed sizes, which start-up has planned. One block is causal: it holds the rows themselves,
+and the end of their prefix. The results of the rest of the prefix are folded into its result.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from warpdecode.kernels.attention import rope
+from warpdecode.kernels.gemm.loops import narrow
+from warpdecode.kernels.ops import Batch, Cache, Rope
+from warpdecode.kernels.runtime import tiles
+from warpdecode.kernels.runtime.launch import Launcher, wait
+from warpdecode.kernels.runtime.tiles import cdiv
+
+_UNIT = 1024
+_QUERY_UNITS, _PREFIX_UNITS = (8, 4, 1), (24, 16, 8, 2)
+
+
+@triton.jit(do_not_specialize=["slots", "start", "end", "capacity", "table_width"])
+def _copy_out_kernel(
+    cache, slots, page_table, block, start, end, capacity, table_width,
+    D: tl.constexpr, PAGE: tl.constexpr, TILE_KV: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Program (j, head) fills a tile of block [2 * KV heads, size, D], with zeros from `end` on."""
+    i, d = tl.program_id(0) * TILE_KV + tl.arange(0, TILE_KV)[:, None], tl.arange(0, D)[None, :]
+    n, head = start + i, tl.program_id(1).to(tl.int64)
+    page = tl.load(page_table + tl.load(slots).to(tl.int64) * table_width + n // PAGE, n < end, 0)
+    wait(PDL)
+    entries = tl.load(cache + (head * capacity + page * PAGE + n % PAGE) * D + d, n < end, 0.0)
+    size = tl.num_programs(0) * TILE_KV
+    tl.store(block + (head * size + i) * D + d, entries.to(tl.float32).to(tl.bfloat16))
+
+
+@triton.jit(
+    do_not_specialize=["logs", "log_total", "num_rows", "logs_stride", "is_first", "is_last"]
+)
+def _fold_kernel(
+    part, logs, own, total, log_total, value_scale, num_rows, logs_stride, is_first, is_last,
+    HEADS: tl.constexpr, D: tl.constexpr, TILE_M: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Fold a block's result into the running one, which begins and ends in `own`.
+
+    Between, it is `total`, in FP32. They are [T * HEADS, D], logs [HEADS, T] and log_total
+    [T * HEADS].
+    """
+    row = tl.program_id(0) * TILE_M + tl.arange(0, TILE_M)[:, None]
+    at, live = row.to(tl.int64) * D + tl.arange(0, D)[None, :], row < num_rows
+    wait(PDL)
+    result = tl.load(part + at, live).to(tl.float32)
+    log = tl.load(logs + row % HEADS * logs_stride + row // HEADS, live)
+    earlier_log = tl.load(log_total + row, live)
+    if is_first == 1:  # noqa: SIM108 - only one of them may be loaded
+        earlier = tl.load(own + at, live).to(tl.float32)
+    else:
+        earlier = tl.load(total + at, live)
+    share = tl.sigmoid(log - earlier_log)
+    result = share * result + (1 - share) * earlier
+    if is_last == 1:
+        tl.store(own + at, narrow(result * value_scale, own), live)
+    else:
+        log = tl.maximum(log, earlier_log) + tl.log(1 + tl.exp(-tl.abs(log - earlier_log)))
+        tl.debug_barrier()  # Other threads read the log total too.
+        tl.store(total + at, result, live)
+        tl.store(log_total + row, log, live)
+
+
+def suits(launch: Launcher, positions: range, head_dim: int) -> bool:
+    """With less work than this, the copies and the padding would cost what cuDNN saves."""
+    enough = len(positions) >= _UNIT and len(positions) * positions.stop >= 8 * _UNIT**2
+    return enough and head_dim >= 64 and launch.generation >= 9
+
+
+def plan(launch: Launcher, max_rows: int, num_heads: int, cache: Tensor) -> None:
+    """Run each shape that a step of up to `max_rows` can need. cuDNN's plans are per thread."""
+    num_cached_heads, _, D = cache.shape
+    if not suits(launch, range(8 * _UNIT, 8 * _UNIT + max_rows), D):
+        return
+    shapes = [(q, kv, False) for q in _QUERY_UNITS for kv in _PREFIX_UNITS]
+    shapes = [shape for shape in shapes if shape[0] <= cdiv(max_rows, _UNIT)]
+    shapes += [(n, n, True) for n in range(1, cdiv(max_rows, _UNIT) + _PREFIX_UNITS[-1] + 1)]
+    for num_queries, num_keys, causal in shapes:
+        q = cache.new_zeros(num_queries * _UNIT, num_heads, D, dtype=torch.bfloat16)
+        _attend_block(q, q.new_zeros(num_cached_heads, num_keys * _UNIT, D), causal, 1.0)
+
+
+def attend(
+    positions: range,
+    launch: Launcher,
+    qkv: Tensor,
+    turn: Rope,
+    cache: Cache,
+    batch: Batch,
+    scale: float,
+    out: Tensor,
+) -> Tensor:
+    T, num_heads, D = out.shape
+    lead = positions.start % (_PREFIX_UNITS[-1] * _UNIT)  # Padding rows, for the prefix's end.
+    prefix, padded = positions.start - lead, cdiv(T, _UNIT) * _UNIT
+    causal = cdiv(lead + T, _UNIT) * _UNIT
+    q = qkv.new_empty(max(causal, lead + padded), num_heads, D)  # A row's junk stays in that row.
+    rope.rope_and_cache(launch, qkv, turn, cache, batch, q[lead : lead + T])
+
+    def copy_out(start: int, size: int) -> Tensor:
+        block, tile = q.new_empty(len(cache.entries), size, D), tiles.COPY_OUT
+        launch(
+            _copy_out_kernel, (size // tile.rows, len(block)), tile,
+            cache.entries, batch.slots, batch.page_table, block, start, positions.stop,
+            cache.entries.shape[1], batch.page_table.shape[1],
+            D=D, PAGE=batch.page_size, TILE_KV=tile.rows,
+        )  # fmt: skip
+        return block
+
+    own, logs = _attend_block(q[:causal], copy_out(prefix, causal), True, scale)
+    own = own[lead : lead + T]
+    if not prefix:
+        return own if cache.scales.value == 1 else own.mul_(cache.scales.value)
+    total, tile = torch.empty_like(own, dtype=torch.float32), tiles.FOLD
+    log_total = logs[:, lead : lead + T].T.contiguous()
+    for start, size in _blocks(prefix, _PREFIX_UNITS):
+        block = copy_out(start, size)
+        for row, count in _blocks(padded, _QUERY_UNITS):
+            part, logs = _attend_block(q[lead + row :][:count], block, False, scale)
+            num_rows = min(count, T - row) * num_heads
+            launch(
+                _fold_kernel, (cdiv(num_rows, tile.rows),), tile,
+                part, logs, own[row:], total[row:], log_total[row:], cache.scales.value,
+                num_rows, logs.stride(0), int(start == 0), int(start + size == prefix),
+                HEADS=num_heads, D=D, TILE_M=tile.rows,
+            )  # fmt: skip
+            del part  # Before the next one takes as much memory again.
+        del block
+    return own
+
+
+def _blocks(length: int, units: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    """Cover a length with as few blocks as possible, and return each one's start and size."""
+    start = 0
+    for size in (count * _UNIT for count in units):
+        while start + size <= length:
+            yield start, size
+            start += size
+
+
+def _attend_block(q: Tensor, block: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    """Return the result, laid out like q, and the natural logs of its totals, [heads, T]."""
+    keys, values = block[None].chunk(2, dim=1)
+    part, logs, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        q.transpose(0, 1)[None], keys, values, None, True, 0.0, causal, scale=scale * math.log(2)
+    )
+    return part[0].transpose(0, 1).contiguous(), logs.reshape(q.shape[1], len(q))

@@ -1,0 +1,253 @@
+"""Paged causal attention. Few rows split their context over programs, then merge the results.
+
+qkv [T, HEADS + 2 * KV_HEADS, D], q and out [T, HEADS, D], cache [2 * KV_HEADS, capacity, D],
+parts [T, HEADS, splits, D] fp32, log_totals [T, HEADS, splits] fp32.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from warpdecode.kernels.attention import cudnn as long_attention
+from warpdecode.kernels.attention import rope
+from warpdecode.kernels.attention.rope import cache_token, load_turn, turn_heads
+from warpdecode.kernels.attention.softmax import (
+    absorb,
+    absorb_token,
+    context_of,
+    empty_state,
+    entry_of,
+    load_entries,
+    store_part,
+)
+from warpdecode.kernels.gemm.loops import narrow
+from warpdecode.kernels.ops import Batch, Cache, Rope
+from warpdecode.kernels.runtime import tiles
+from warpdecode.kernels.runtime.launch import Launcher, release, wait
+from warpdecode.kernels.runtime.tiles import cdiv
+
+
+@triton.jit
+def _span(position, split, num_splits, TILE_KV: tl.constexpr):
+    """The start and end of the cached positions that a split after the first takes, if any."""
+    share = tl.cdiv(position, (num_splits - 1) * TILE_KV) * TILE_KV
+    return (split - 1) * share, tl.minimum(split * share, position)
+
+
+@triton.jit(do_not_specialize=["positions", "slots", "capacity", "table_width"])
+def _attend_token_kernel(
+    qkv, q_gain, k_gain, rotary, cache, positions, slots, page_table, parts, log_totals,
+    scale, eps, key_scale, value_scale, capacity, table_width,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
+    TILE_M: tl.constexpr, TILE_KV: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Program (kv head, t, split) attends token t's heads of that group over a share of context.
+
+    Each sequence has one row, so all before it was cached by earlier steps, and loads early. The
+    first split is the token itself, which it also caches. The others' shares follow the position,
+    so one launch serves any length. A split with no share ends at once and writes nothing, which
+    frees its registers for the next kernels' weights.
+    """
+    release(PDL)
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, t, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    m, d, num_splits = tl.arange(0, TILE_M), tl.arange(0, D)[None, :], tl.num_programs(2)
+    position, slot = tl.load(positions + t), tl.load(slots + t)
+    context = context_of(qkv, cache, page_table, slot, kv_head, capacity, table_width, KV_HEADS, D)
+    heads = qkv + t * (HEADS + 2 * KV_HEADS) * D
+    head = kv_head * GROUP + tl.minimum(m, GROUP - 1)
+    at = (t * HEADS + head) * num_splits + split
+    start, end = _span(position, split, num_splits, TILE_KV)
+    if split == 0:
+        q_turn = load_turn(rotary, position, q_gain, D)
+        k_turn = load_turn(rotary, position, k_gain, D)
+        entry, key = entry_of(context, position, D, PAGE), heads + (HEADS + kv_head) * D
+        wait(PDL)
+        q = narrow(turn_heads(heads + head[:, None] * D, q_turn, eps), qkv)
+        k, v = cache_token(context, entry, key, k_turn, eps, key_scale, value_scale, KV_HEADS)
+        tl.store(parts + at[:, None] * D + d, v.to(tl.float32), m[:, None] < GROUP)
+        tl.store(log_totals + at, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, m < GROUP)
+    elif start < end:
+        q_turn = load_turn(rotary, position, q_gain, D)
+        entries = load_entries(context, start, end, D, PAGE, TILE_KV, True, "evict_first")
+        wait(PDL)
+        queries = narrow(turn_heads(heads + head[:, None] * D, q_turn, eps), qkv)
+        state = absorb_token(queries, context, entries, start, end, scale, PAGE)
+        store_part(parts, log_totals, at, m < GROUP, state)
+
+
+@triton.jit(do_not_specialize=["positions", "slots", "num_tokens", "capacity", "table_width"])
+def _attend_rows_kernel(
+    q, cache, positions, slots, page_table, out, log_totals, scale, value_scale,
+    num_tokens, capacity, table_width,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
+    TILE_M: tl.constexpr, TILE_KV: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Program (kv head, j, split) owns that group's heads for a run of tokens: a prompt or drafts.
+
+    The run may cross from one sequence into the next: the program takes them in turn. With
+    `log_totals`, `out` is the parts.
+    """
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    TOKENS: tl.constexpr = TILE_M // GROUP
+    kv_head, split, num_splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
+    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * TOKENS  # The longest contexts go first.
+    last = tl.minimum(first + TOKENS, num_tokens)
+    m, d = tl.arange(0, TILE_M), tl.arange(0, D)[None, :]
+    t = first + m // GROUP
+    row = t * HEADS + kv_head * GROUP + m % GROUP
+    row_slots, row_positions = tl.load(slots + t, t < last, -1), tl.load(positions + t, t < last, 0)
+    wait(PDL)
+    queries = tl.load(q + row.to(tl.int64)[:, None] * D + d, t[:, None] < last, 0.0)
+    while first < last:
+        slot, position = tl.load(slots + first), tl.load(positions + first)
+        mine = row_slots == slot
+        count = tl.sum(mine.to(tl.int32)) // GROUP
+        context = context_of(
+            q, cache, page_table, slot, kv_head, capacity, table_width, KV_HEADS, D
+        )
+        share = tl.cdiv(position + count, num_splits * TILE_KV) * TILE_KV
+        start, end = split * share, tl.minimum((split + 1) * share, position + count)
+        seen_by_all = tl.maximum(tl.minimum(position, end) // TILE_KV * TILE_KV, start)
+        state = absorb(
+            empty_state(TILE_M, D), queries, row_positions, context, start, seen_by_all, scale,
+            PAGE, TILE_KV, False,
+        )  # fmt: skip
+        state = absorb(
+            state, queries, row_positions, context, seen_by_all, end, scale, PAGE, TILE_KV, True
+        )
+        if log_totals is None:
+            result = narrow(state[0] * (value_scale / state[2][:, None]), out)
+            tl.store(out + row.to(tl.int64)[:, None] * D + d, result, mine[:, None])
+        else:
+            store_part(out, log_totals, row * num_splits + split, mine, state)
+        first += count
+
+
+@triton.jit(do_not_specialize=["positions"])
+def _merge_kernel(
+    parts, log_totals, out, value_scale, positions, HEADS: tl.constexpr, D: tl.constexpr,
+    SPLITS: tl.constexpr, TILE_KV: tl.constexpr, TILE_D: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Program (i, j) merges the splits of TILE_D elements of one (token, head).
+
+    With `positions`, the splits are those of `_attend_token_kernel`, which leaves some unwritten.
+    """
+    release(PDL)
+    row, d = tl.program_id(0), tl.program_id(1) * TILE_D + tl.arange(0, TILE_D)[None, :]
+    split = tl.arange(0, SPLITS)[:, None]
+    at, written = row * SPLITS + split, split < SPLITS
+    if positions is not None:
+        start, end = _span(tl.load(positions + row // HEADS), split, SPLITS, TILE_KV)
+        written = (split == 0) | (start < end)
+    wait(PDL)
+    logs = tl.load(log_totals + at, written, -float("inf"))
+    part = tl.load(parts + at * D + d, written, 0.0)
+    weights = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
+    merged = tl.sum(part * weights, 0, keep_dims=True)
+    merged *= value_scale / tl.sum(weights, 0, keep_dims=True)
+    tl.store(out + row * D + d, narrow(merged, out))
+
+
+def attend(
+    launch: Launcher, qkv: Tensor, turn: Rope, cache: Cache, batch: Batch, scale: float
+) -> Tensor:
+    num_cached_heads, _, D = cache.entries.shape
+    T = len(qkv)
+    out = qkv.new_empty(T, qkv.shape[1] // D - num_cached_heads, D)
+    scale *= math.log2(math.e) * cache.scales.key
+    for form, start, stop in _forms(launch, batch, T, D):
+        if stop - start == T:
+            return form(launch, qkv, turn, cache, batch, scale, out).flatten(1)
+        if start < stop:
+            rows = slice(start, stop)
+            # Copying a tensor to itself does nothing.
+            out[rows] = form(launch, qkv[rows], turn, cache, batch.rows(rows), scale, out[rows])
+    return out.flatten(1)
+
+
+def _forms(
+    launch: Launcher, batch: Batch, num_rows: int, head_dim: int
+) -> Iterator[tuple[Callable[..., Tensor], int, int]]:
+    """Divide the rows among the kernels. Each returns its result, in `out` if that is no copy."""
+    yield _attend_rows if batch.has_drafts else _attend_tokens, 0, batch.num_decode
+    start = stop = batch.num_decode
+    for positions in batch.prefills:
+        if long_attention.suits(launch, positions, head_dim):
+            yield _attend_rows, start, stop
+            start = stop + len(positions)
+            yield partial(long_attention.attend, positions), stop, start
+        stop += len(positions)
+    yield _attend_rows, start, num_rows
+
+
+def _attend_tokens(
+    launch: Launcher, qkv: Tensor, turn: Rope, cache: Cache, batch: Batch, scale: float, out: Tensor
+) -> Tensor:
+    (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
+    tile = launch.tile(
+        tiles.token_attention, tiles.bucket(T), num_kv, num_heads // num_kv,
+        cache.entries.itemsize, launch.num_sms,
+    )  # fmt: skip
+    parts, log_totals = _new_parts(out, tile.splits)
+    launch(
+        _attend_token_kernel, (num_kv, T, tile.splits), tile,
+        qkv, *turn.gains, turn.table, cache.entries, batch.positions, batch.slots, batch.page_table,
+        parts, log_totals, scale, turn.eps, cache.scales.key, cache.scales.value,
+        cache.entries.shape[1], batch.page_table.shape[1], HEADS=num_heads, KV_HEADS=num_kv, D=D,
+        PAGE=batch.page_size, TILE_M=tile.rows, TILE_KV=tile.depth,
+    )  # fmt: skip
+    _merge(launch, parts, log_totals, out, cache, batch.positions, tile.depth)
+    return out
+
+
+def _attend_rows(
+    launch: Launcher, qkv: Tensor, turn: Rope, cache: Cache, batch: Batch, scale: float, out: Tensor
+) -> Tensor:
+    (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
+    q, group = torch.empty_like(out), num_heads // num_kv
+    rope.rope_and_cache(launch, qkv, turn, cache, batch, q)
+    tile = launch.tile(
+        tiles.rows_attention, tiles.bucket(T, 1, 1024), num_kv, group, cache.entries.itemsize,
+        launch.generation, launch.num_sms,
+    )  # fmt: skip
+    parts, log_totals = _new_parts(out, tile.splits) if tile.splits > 1 else (out, None)
+    launch(
+        _attend_rows_kernel, (num_kv, cdiv(T, tile.rows // group), tile.splits), tile,
+        q, cache.entries, batch.positions, batch.slots, batch.page_table, parts, log_totals,
+        scale, cache.scales.value, T, cache.entries.shape[1], batch.page_table.shape[1],
+        HEADS=num_heads, KV_HEADS=num_kv, D=D, PAGE=batch.page_size,
+        TILE_M=tile.rows, TILE_KV=tile.depth,
+    )  # fmt: skip
+    if log_totals is not None:
+        _merge(launch, parts, log_totals, out, cache)
+    return out
+
+
+def _new_parts(out: Tensor, num_splits: int) -> tuple[Tensor, Tensor]:
+    T, num_heads, D = out.shape
+    parts = out.new_empty(T, num_heads, num_splits, D, dtype=torch.float32)
+    return parts, parts.new_empty(T, num_heads, num_splits)
+
+
+def _merge(
+    launch: Launcher,
+    parts: Tensor,
+    log_totals: Tensor,
+    out: Tensor,
+    cache: Cache,
+    positions: Tensor | None = None,
+    tile_kv: int = 0,
+) -> None:
+    T, num_heads, num_splits, D = parts.shape
+    tile = launch.tile(tiles.merge, tiles.bucket(T) * num_heads, num_splits, D, launch.num_sms)
+    launch(
+        _merge_kernel, (T * num_heads, D // tile.depth), tile,
+        parts, log_totals, out, cache.scales.value, positions,
+        HEADS=num_heads, D=D, SPLITS=num_splits, TILE_KV=tile_kv, TILE_D=tile.depth,
+    )  # fmt: skip

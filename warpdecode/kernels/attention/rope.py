@@ -1,0 +1,101 @@
+"""The q and k norms, the rotary embedding and the KV write."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from warpdecode.kernels.attention.softmax import context_of, entry_of
+from warpdecode.kernels.gemm.loops import narrow
+from warpdecode.kernels.ops import Batch, Cache, Rope
+from warpdecode.kernels.runtime import tiles
+from warpdecode.kernels.runtime.launch import Launcher, wait
+
+
+@triton.jit
+def _other_half(D: tl.constexpr):
+    d = tl.arange(0, D)[None, :]
+    return tl.max_contiguous(tl.multiple_of(d ^ (D // 2), [1, D // 2]), [1, D // 2])
+
+
+@triton.jit
+def load_turn(rotary, position, gain, D: tl.constexpr):
+    """Return the factors, [1, D], of each element of a head and of its partner, gains included."""
+    d = tl.arange(0, D)[None, :]
+    angles = rotary + position.to(tl.int64) * D + d % (D // 2)
+    own, other = tl.load(angles), tl.load(angles + D // 2) * tl.where(d < D // 2, -1.0, 1.0)
+    if gain is not None:
+        own *= tl.load(gain + d).to(tl.float32)
+        other *= tl.load(gain + _other_half(D)).to(tl.float32)
+    return own, other
+
+
+@triton.jit
+def turn_heads(heads, turn, eps):
+    """Load and rotate heads, from pointers [n, 1]. With an `eps`, they are normed first."""
+    own, other = turn
+    D: tl.constexpr = own.shape[1]
+    values = tl.load(heads + tl.arange(0, D)[None, :]).to(tl.float32)
+    turned = values * own + tl.load(heads + _other_half(D)).to(tl.float32) * other
+    if eps is not None:
+        turned *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / D + eps)
+    return turned
+
+
+@triton.jit
+def _as_cached(values, scale, cache):
+    if cache.dtype.element_ty == tl.float8e4nv:
+        values = tl.clamp(values / scale, -448, 448, tl.PropagateNan.ALL)
+    return narrow(values, cache)
+
+
+@triton.jit
+def cache_token(context, entry, key, turn, eps, key_scale, value_scale, KV_HEADS: tl.constexpr):
+    """Cache the k that `key` points to in qkv, and its v. Return both as they are stored."""
+    _, keys, values, _ = context
+    D: tl.constexpr = entry.shape[1]
+    key += tl.zeros((1, 1), tl.int32)
+    v = tl.load(key + KV_HEADS * D + tl.arange(0, D)[None, :]).to(tl.float32)
+    k = _as_cached(turn_heads(key, turn, eps), key_scale, keys)
+    v = _as_cached(v, value_scale, values)
+    tl.store(keys + entry, k)
+    tl.store(values + entry, v)
+    return k, v
+
+
+@triton.jit(do_not_specialize=["positions", "slots", "capacity", "table_width"])
+def _rope_kernel(
+    qkv, q_gain, k_gain, rotary, positions, slots, page_table, q, cache,
+    eps, key_scale, value_scale, capacity, table_width,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """Program (t, kv head) owns token t's q heads of that group, and its k and v.
+
+    qkv [T, HEADS + 2 * KV_HEADS, D], q [T, HEADS, D], cache [2 * KV_HEADS, capacity, D].
+    """
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    t, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    m, d = tl.arange(0, triton.next_power_of_2(GROUP))[:, None], tl.arange(0, D)[None, :]
+    position, slot = tl.load(positions + t), tl.load(slots + t)
+    context = context_of(qkv, cache, page_table, slot, kv_head, capacity, table_width, KV_HEADS, D)
+    entry = entry_of(context, position, D, PAGE)
+    q_turn, k_turn = load_turn(rotary, position, q_gain, D), load_turn(rotary, position, k_gain, D)
+    heads, head = qkv + t * (HEADS + 2 * KV_HEADS) * D, kv_head * GROUP + tl.minimum(m, GROUP - 1)
+    wait(PDL)
+    queries, key = turn_heads(heads + head * D, q_turn, eps), heads + (HEADS + kv_head) * D
+    cache_token(context, entry, key, k_turn, eps, key_scale, value_scale, KV_HEADS)
+    tl.store(q + (t * HEADS + head) * D + d, narrow(queries, q), m < GROUP)
+
+
+def rope_and_cache(
+    launch: Launcher, qkv: Tensor, turn: Rope, cache: Cache, batch: Batch, q: Tensor
+) -> None:
+    """Cache k and v, and write q."""
+    num_cached_heads, capacity, D = cache.entries.shape
+    T, num_heads, num_kv = len(q), q.shape[1], num_cached_heads // 2
+    launch(
+        _rope_kernel, (T, num_kv), launch.tile(tiles.rope, num_heads // num_kv),
+        qkv, *turn.gains, turn.table, batch.positions, batch.slots, batch.page_table, q,
+        cache.entries, turn.eps, cache.scales.key, cache.scales.value, capacity,
+        batch.page_table.shape[1], HEADS=num_heads, KV_HEADS=num_kv, D=D, PAGE=batch.page_size,
+    )  # fmt: skip

@@ -1,0 +1,69 @@
+"""Chooses each token's experts."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from warpdecode.kernels.gemm.linear import project
+from warpdecode.kernels.ops import Batch, Norm, Router, Routing
+from warpdecode.kernels.runtime import tiles
+from warpdecode.kernels.runtime.launch import Launcher, release, wait
+from warpdecode.weights.weight import Weight
+
+
+@triton.jit(do_not_specialize=["num_live"])
+def _top_k_kernel(
+    logits, num_live, ids, gates,
+    E: tl.constexpr, K: tl.constexpr, RENORMALIZE: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Program t writes ids[t] and gates[t], best first, from logits [T, E] fp32.
+
+    A padding row copies the last live row's choice, so it wakes no further expert.
+    """
+    release(PDL)
+    t = tl.program_id(0)
+    e = tl.arange(0, triton.next_power_of_2(E))
+    rank = tl.arange(0, triton.next_power_of_2(K))
+    source = tl.minimum(t, tl.load(num_live) - 1)
+    wait(PDL)
+    scores = tl.load(logits + source * E + e, e < E, -float("inf"))
+    # Integers in the floats' order. NaN has a place in it too, so the ids are always valid.
+    TAKEN: tl.constexpr = -(2**31)
+    keys = tl.where(e < E, tl.maximum(_flip(scores.to(tl.int32, bitcast=True)), TAKEN + 1), TAKEN)
+    chosen, chosen_keys = tl.zeros_like(rank), tl.zeros_like(rank)
+    for i in tl.static_range(K):
+        best = tl.max(keys)
+        winner = tl.min(tl.where(keys == best, e, E))
+        keys = tl.where(e == winner, TAKEN, keys)
+        chosen = tl.where(rank == i, winner, chosen)
+        chosen_keys = tl.where(rank == i, best, chosen_keys)
+    peak = tl.max(scores)
+    weights = tl.exp(_flip(chosen_keys).to(tl.float32, bitcast=True) - peak)
+    if RENORMALIZE:
+        total = tl.sum(tl.where(rank < K, weights, 0.0))
+    else:
+        total = tl.sum(tl.exp(scores - peak))
+    tl.store(ids + t * K + rank, chosen, rank < K)
+    tl.store(gates + t * K + rank, weights / total, rank < K)
+
+
+@triton.jit
+def _flip(bits):
+    """Turn a float's bits into an integer that sorts like the float, or back."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+def route(
+    launch: Launcher, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None
+) -> Routing:
+    T, E, K = len(x), router.weight.shape[0], router.top_k
+    hidden, logits = torch.empty_like(x, dtype=torch.bfloat16), x.new_empty(T, E)
+    routing = Routing(hidden, x.new_empty(T, K, dtype=torch.int32), x.new_empty(T, K))
+    project(launch, x, router.weight, logits, norm=norm, normed=hidden, upcoming=upcoming)
+    launch(
+        _top_k_kernel, (T,), launch.tile(tiles.top_k),
+        logits, batch.num_live, routing.ids, routing.gates,
+        E=E, K=K, RENORMALIZE=router.renormalize,
+    )  # fmt: skip
+    return routing

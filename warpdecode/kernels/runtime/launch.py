@@ -1,0 +1,83 @@
+"""Launches Triton kernels, and orders them under programmatic dependent launch (PDL).
+
+With PDL a kernel starts while the ones before it still run. So every program calls `wait` before
+it writes anything, or reads anything that the step computes. Weights, the batch's own tensors and
+the KV of earlier steps may be read earlier, which hides their latency.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from warpdecode.kernels.gemm.dequant import Packed, packed
+from warpdecode.kernels.runtime.tiles import Tile, tile_name
+from warpdecode.weights.weight import Weight
+
+
+def run_kernel(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    kernel.run(*args, grid=grid, warmup=False, **options)
+
+
+@dataclass(frozen=True, slots=True)
+class Launcher:
+    num_sms: int
+    shared_bytes: int  # The most that one program may have.
+    generation: int  # The compute capability's major number.
+    pdl: bool  # Hopper and later have it. The interpreter does not.
+    native_fp4: bool = False  # Blackwell converts E2M1 in one instruction.
+    tuned: Mapping[str, Tile] = field(default_factory=dict)  # By `tile_name`. They beat the rules.
+    run: Callable[..., None] = run_kernel
+    chosen: dict[tuple[Any, ...], Tile] = field(default_factory=dict, init=False)
+
+    def tile(self, rule: Callable[..., Tile], *args: Any) -> Tile:
+        if (tile := self.chosen.get(key := (rule, *args))) is None:
+            tile = self.chosen[key] = self.tuned.get(tile_name(*key)) or rule(*args).within(
+                self.shared_bytes
+            )
+        return tile
+
+    def packed(self, weight: Weight) -> Packed:
+        return packed(weight, self.native_fp4, hopper=self.generation == 9)
+
+    def __call__(
+        self, kernel: Any, grid: tuple[int, ...], tile: Tile, *args: Any, **constants: Any
+    ) -> None:
+        self.run(
+            kernel, grid, *args, **constants, PDL=self.pdl * (1 + tile.early),
+            launch_pdl=self.pdl and not tile.alone,
+            num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
+        )  # fmt: skip
+
+
+@triton.jit
+def release(PDL: tl.constexpr):
+    """If the tile says `early`, let the next kernel start now, to load its weights meanwhile."""
+    if PDL == 2:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def wait(PDL: tl.constexpr):
+    """Block until every earlier kernel has finished, then let the next one start."""
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(data, share, PDL: tl.constexpr):
+    """Ask for this program's `share` of bytes to be brought into L2, as cards with PDL can."""
+    if PDL and data is not None:
+        tl.inline_asm_elementwise(
+            """{
+            .reg .pred first;
+            mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;
+            @first cp.async.bulk.prefetch.L2.global [$1], $2;
+            }""",
+            "=&r,l,r", [data.to(tl.int64) + tl.program_id(0).to(tl.int64) * share, share],
+            tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip

@@ -1,0 +1,159 @@
+"""The reply that OpenAI's Chat Completions and Completions share: choices in an envelope."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from warpdecode.protocol import Logprobs
+from warpdecode.server.conversation import (
+    Chat,
+    Done,
+    Event,
+    Job,
+    Json,
+    Reasoning,
+    Text,
+    Tokens,
+    ToolArguments,
+    ToolStart,
+)
+from warpdecode.server.errors import ApiError
+from warpdecode.server.fields.common import ChoicesFields
+from warpdecode.server.prompt.served_model import ServedModel
+from warpdecode.server.respond import to_json
+
+
+@dataclass(slots=True)
+class Call:
+    start: ToolStart | None = None  # None if it started in an earlier chunk.
+    pieces: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Part:
+    """What a run of events says about one choice: a chunk's worth, or all of it."""
+
+    choice: int
+    pieces: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: dict[int, Call] = field(default_factory=dict)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class ChoicesWriter(ABC):
+    """A `Writer` that leaves a dialect only the inside of a choice to fill in."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    empty_content: ClassVar[Json]
+
+    def __init__(self, body: ChoicesFields, job: Job, model: ServedModel) -> None:
+        self.is_streamed = body.stream
+        self._body = body
+        self._job = job
+        self._tokenizer = model.tokenizer
+        self._envelope = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model.name,
+        }
+        self._unfinished = set(range(len(job.requests)))
+        self._num_completion_tokens = self._num_cached_tokens = self._num_predicted_tokens = 0
+        self._num_reasoning_tokens = 0
+
+    @abstractmethod
+    def _content(self, part: Part) -> Json:
+        """The fields of a choice that are the dialect's own."""
+
+    def whole(self, events: list[Event]) -> Json:
+        choices = [self._choice(part) for part in self._fold(events)]
+        return {**self._envelope, "choices": choices, "usage": self._usage()}
+
+    def opening(self) -> str:
+        return ""
+
+    def chunks(self, events: list[Event]) -> str:
+        return "".join(self._chunk([self._choice(part)]) for part in self._fold(events))
+
+    def keep_alive(self) -> str:
+        """A real chunk, since agents hang up on a stream of SSE comments.
+
+        The extra field tells it from a token without text, for a client that times tokens.
+        """
+        choice = blank_choice(min(self._unfinished)) | self.empty_content
+        return self._chunk([choice], keep_alive=True)
+
+    def closing(self) -> str:
+        wants_usage = self._body.stream_options.include_usage
+        return (self._chunk([], usage=self._usage()) if wants_usage else "") + "data: [DONE]\n\n"
+
+    def failure(self, error: ApiError) -> str:
+        return f"data: {to_json(error.body())}\n\n"
+
+    def _chunk(self, choices: list[Json], **extra: object) -> str:
+        return f"data: {to_json({**self._envelope, 'choices': choices, **extra})}\n\n"
+
+    def _choice(self, part: Part) -> Json:
+        choice = blank_choice(part.choice) | self._content(part)
+        choice["finish_reason"] = part.finish_reason
+        if self._body.return_token_ids:
+            choice["token_ids"] = part.token_ids
+        return choice
+
+    def _fold(self, events: list[Event]) -> list[Part]:
+        parts = {choice: Part(choice) for choice in sorted({event.choice for event in events})}
+        for event in events:
+            part = parts[event.choice]
+            match event:
+                case Text():
+                    part.pieces.append(event.text)
+                case Reasoning():
+                    part.reasoning.append(event.text)
+                case ToolStart():
+                    part.calls[event.index] = Call(event)
+                case ToolArguments():
+                    part.calls.setdefault(event.index, Call()).pieces.append(event.text)
+                case Tokens():
+                    part.token_ids += event.ids
+                    part.logprobs += event.logprobs
+                    part.prompt_logprobs += event.prompt_logprobs
+                case Done():
+                    part.finish_reason = event.reason
+                    self._unfinished.remove(event.choice)
+                    self._num_completion_tokens += event.num_tokens
+                    self._num_reasoning_tokens += event.num_reasoning_tokens
+                    self._num_predicted_tokens += event.num_predicted_tokens
+                    if event.choice % self._job.conversation.num_choices == 0:  # Once a prompt.
+                        self._num_cached_tokens += event.num_cached_tokens
+        return list(parts.values())
+
+    def _usage(self) -> Json:
+        usage: Json = {
+            "prompt_tokens": self._job.num_prompt_tokens,
+            "completion_tokens": self._num_completion_tokens,
+            "total_tokens": self._job.num_prompt_tokens + self._num_completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
+        }
+        conversation, details = self._job.conversation, {}
+        if isinstance(conversation.source, Chat):
+            details["reasoning_tokens"] = self._num_reasoning_tokens
+        if conversation.prediction is not None:
+            num_offered = sum(len(request.prediction) for request in self._job.requests)
+            details["accepted_prediction_tokens"] = self._num_predicted_tokens
+            details["rejected_prediction_tokens"] = num_offered - self._num_predicted_tokens
+        return usage | {"completion_tokens_details": details} if details else usage
+
+
+def blank_choice(choice: int) -> Json:
+    return {"index": choice, "logprobs": None, "finish_reason": None}

@@ -1,0 +1,149 @@
+"""The Completions dialect."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from pydantic import Field, SkipValidation, field_validator
+
+from warpdecode.protocol import MAX_TOP_LOGPROBS, EngineInfo, Logprobs
+from warpdecode.server.api.choices import ChoicesWriter, Part
+from warpdecode.server.body import validate
+from warpdecode.server.conversation import Job, Json, RawPrompt, Writer
+from warpdecode.server.errors import invalid
+from warpdecode.server.fields.common import MAX_TOKENS_NAMES, ChoicesFields
+from warpdecode.server.fields.unsupported import refuse_unsupported
+from warpdecode.server.prompt.build import prepare
+from warpdecode.server.prompt.served_model import ServedModel
+from warpdecode.server.tokenizer import Detokenizer, Tokenizer
+
+MAX_CHOICES = 1024
+
+
+class CompletionsBody(ChoicesFields):
+    prompt: SkipValidation[RawPrompt | list[RawPrompt]]  # `_prompts` has the clearer message.
+    suffix: str = ""
+    max_tokens: int = Field(16, ge=0, validation_alias=MAX_TOKENS_NAMES)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+    add_special_tokens: bool = True
+    skip_special_tokens: bool = True
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_absent(cls, value: Any) -> Any:
+        return None if value is False else value  # It would otherwise be read as 0, which is on.
+
+
+def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Writer]:
+    refuse_unsupported(payload, CompletionsBody)
+    body = validate(CompletionsBody, payload)
+    prompts = _prompts(body.prompt)
+    if len(prompts) * body.n > MAX_CHOICES:
+        raise invalid("prompt", f"the number of prompts times n must not exceed {MAX_CHOICES}.")
+    if body.suffix and (body.echo or len(prompts) > 1 or not isinstance(prompts[0], str)):
+        raise invalid("suffix", "needs one prompt, as text, and does not go with echo.")
+    conversation = replace(
+        body.conversation(prompts, model.default_sampling),
+        num_choices=body.num_choices(),
+        num_logprobs=body.logprobs,
+        score_prompt=body.echo and body.logprobs is not None,
+        suffix=body.suffix,
+    )
+    job = prepare(conversation, model, info)
+    echoes = [_echo(prompt, model.tokenizer) if body.echo else "" for prompt in prompts]
+    return job, _CompletionWriter(body, job, model, echoes)
+
+
+def _prompts(value: Any) -> list[RawPrompt]:
+    if _is_prompt(value):
+        return [value]
+    if isinstance(value, list) and all(map(_is_prompt, value)):
+        return value
+    raise invalid("prompt", "must be a string, a list of token ids, or a list of either.")
+
+
+def _is_prompt(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(type(item) is int for item in value)
+    return isinstance(value, str)
+
+
+def _echo(prompt: RawPrompt, tokenizer: Tokenizer) -> str:
+    return prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
+
+
+class _CompletionWriter(ChoicesWriter):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+    empty_content: ClassVar[Json] = {"text": ""}
+
+    def __init__(
+        self, body: CompletionsBody, job: Job, model: ServedModel, echoes: list[str]
+    ) -> None:
+        super().__init__(body, job, model)
+        self._echoes = echoes
+        self._cursors: dict[int, _Cursor] = {}  # For each choice that has begun.
+
+    def _content(self, part: Part) -> Json:
+        conversation = self._job.conversation
+        prompt = self._job.requests[part.choice].prompt
+        content: Json = {"text": part.text}
+        is_first = part.choice not in self._cursors
+        if is_first:
+            echo = self._echoes[part.choice // conversation.num_choices]
+            content["text"] = echo + part.text
+            self._cursors[part.choice] = _Cursor(
+                self._tokenizer, len(echo), skip_special_tokens=conversation.skip_special_tokens
+            )
+            if self._body.return_token_ids:
+                content["prompt_token_ids"] = prompt
+        if conversation.num_logprobs is not None:
+            token_ids = part.token_ids
+            logprobs: Sequence[Logprobs | None] = part.logprobs
+            offsets = self._cursors[part.choice].advance(token_ids)
+            if is_first and conversation.score_prompt:
+                cursor = _Cursor(self._tokenizer, 0, skip_special_tokens=False)
+                token_ids, offsets = prompt + token_ids, cursor.advance(prompt) + offsets
+                logprobs = [None, *part.prompt_logprobs, *logprobs]  # Nothing predicts the first.
+            content["logprobs"] = self._logprobs(token_ids, logprobs) | {"text_offset": offsets}
+        return content
+
+    def _logprobs(self, token_ids: list[int], logprobs: Sequence[Logprobs | None]) -> Json:
+        return {
+            "tokens": [self._spell(token_id) for token_id in token_ids],
+            "token_logprobs": [None if entry is None else entry.chosen for entry in logprobs],
+            "top_logprobs": [
+                None if entry is None else self._top(token_id, entry)
+                for token_id, entry in zip(token_ids, logprobs, strict=True)
+            ],
+        }
+
+    def _top(self, chosen_id: int, entry: Logprobs) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token_id, logprob in (*entry.top, (chosen_id, entry.chosen)):
+            top.setdefault(self._spell(token_id), logprob)  # Padding ids are all spelled "".
+        return top
+
+    def _spell(self, token_id: int) -> str:
+        """Part of a character is written as OpenAI writes it, so that such tokens stay distinct."""
+        raw = self._tokenizer.token_bytes(token_id)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+class _Cursor:
+    """Counts characters, to say where in a choice's text each token starts."""
+
+    def __init__(self, tokenizer: Tokenizer, start: int, *, skip_special_tokens: bool) -> None:
+        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=skip_special_tokens)
+        self._offset = start
+
+    def advance(self, token_ids: list[int]) -> list[int]:
+        offsets = []
+        for token_id in token_ids:
+            offsets.append(self._offset)
+            self._offset += len(self._detokenizer.add(token_id))
+        return offsets

@@ -1,0 +1,156 @@
+"""The dialect of OpenAI's Responses, without stored state: each request brings its history."""
+
+from itertools import chain
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from warpdecode.protocol import EngineInfo
+from warpdecode.server.api.responses_reply import Origin, ResponseWriter
+from warpdecode.server.api.responses_tools import AnyTool, by_model_name
+from warpdecode.server.body import Fields, validate
+from warpdecode.server.conversation import Job, Json, Writer
+from warpdecode.server.errors import invalid
+from warpdecode.server.fields.common import OutputFormat, ReplyFields, ToolFields
+from warpdecode.server.fields.content import AnyText, as_json
+from warpdecode.server.fields.history import Arguments, History, tool_call
+from warpdecode.server.fields.thinking import ThinkingFields
+from warpdecode.server.fields.unsupported import refuse_unsupported
+from warpdecode.server.prompt.build import prepare
+from warpdecode.server.prompt.served_model import ServedModel
+
+_STATEFUL = ("previous_response_id", "conversation", "prompt")
+_OWN_ITEMS = ("message", "reasoning", "function_call", "function_call_output", "additional_tools")
+
+
+class _MessageItem(Fields):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: AnyText
+
+
+class _ReasoningItem(Fields):
+    type: Literal["reasoning"]
+    content: AnyText = ""
+    summary: AnyText = ""
+
+
+class _CallItem(Fields):
+    type: Literal["function_call"]
+    call_id: str = ""
+    namespace: str = ""
+    name: str
+    arguments: Arguments = Field({})
+
+
+class _OutputItem(Fields):
+    type: Literal["function_call_output"]
+    call_id: str = ""
+    output: AnyText = ""
+
+
+class _ToolsItem(Fields):
+    """Codex sends its tools this way under some model names."""
+
+    type: Literal["additional_tools"]
+    tools: list[AnyTool] = Field([], fail_fast=True)
+
+
+def _as_items(value: Any) -> Any:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+def _as_own_item(item: Any) -> Any:
+    """A client resends its history with every turn, so an item of any other type becomes text."""
+    if not isinstance(item, dict):
+        return item
+    match kind := item.get("type") or "message":
+        case "item_reference":
+            raise ValueError("this server stores nothing; send each item whole")
+        case "custom_tool_call":
+            return item | {"type": "function_call", "arguments": {"input": item.get("input", "")}}
+        case "custom_tool_call_output":
+            return item | {"type": "function_call_output"}
+        case str() if kind not in _OWN_ITEMS and kind.endswith("_output"):
+            return {"type": "function_call_output", "output": as_json(item)}
+        case str() if kind not in _OWN_ITEMS:
+            role = "assistant" if kind.endswith("_call") else "user"
+            return {"type": "message", "role": role, "content": as_json(item)}
+    return item | {"type": kind}
+
+
+_Item = Annotated[
+    _MessageItem | _ReasoningItem | _CallItem | _OutputItem | _ToolsItem,
+    Field(discriminator="type"),
+    BeforeValidator(_as_own_item),
+]
+
+
+class _TextOptions(Fields):
+    format: OutputFormat = OutputFormat(type="text", schema=None)
+
+
+class ResponsesBody(ReplyFields, ToolFields, ThinkingFields):
+    input: Annotated[
+        list[_Item],
+        Field(min_length=1, fail_fast=True),
+        BeforeValidator(_as_items, json_schema_input_type=str | list[_Item]),
+    ]
+    instructions: str = ""
+    tools: list[AnyTool] = Field([], fail_fast=True)
+    text: _TextOptions = _TextOptions()
+    include: list[str] = Field([], fail_fast=True)
+
+    def all_tools(self) -> list[AnyTool]:
+        added = (item.tools for item in self.input if isinstance(item, _ToolsItem))
+        return list(chain(self.tools, *added))
+
+    def history(self, names: dict[tuple[str, str], str]) -> list[Json]:
+        """Templates give the tools to the first system message, so leading ones are merged."""
+        history, is_leading = History(), True
+        if self.instructions:
+            history.add("system", "content", self.instructions)
+        for item in self.input:
+            if isinstance(item, _ToolsItem):
+                continue
+            is_leading &= isinstance(item, _MessageItem) and item.role in ("system", "developer")
+            match item:
+                case _MessageItem():
+                    role = "system" if item.role == "developer" else item.role
+                    if role != "assistant" and not is_leading:
+                        history.start(role)
+                    history.add(role, "content", item.content)
+                case _ReasoningItem():
+                    history.add("assistant", "reasoning_content", item.content or item.summary)
+                case _CallItem():
+                    name = names.get((item.namespace, item.name), item.name)
+                    call = tool_call(item.call_id, name, item.arguments)
+                    history.add("assistant", "tool_calls", call)
+                case _OutputItem():
+                    history.add_result(item.call_id, item.output)
+        return history.messages()
+
+
+def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Writer]:
+    for name in _STATEFUL:
+        if payload.get(name) is not None:
+            raise invalid(name, "this server stores nothing; send the whole history in input.")
+    refuse_unsupported(payload, ResponsesBody)
+    body = validate(ResponsesBody, payload)
+    if "message.output_text.logprobs" in body.include:
+        raise invalid("include", "this route has no log-probabilities; use /v1/chat/completions.")
+    functions = by_model_name(body.all_tools())
+    messages = body.history({(space, t.name): name for name, (space, t) in functions.items()})
+    tools = [tool.tool(name) for name, (_, tool) in functions.items()]
+    if not messages:
+        raise invalid("input", "must hold a message.")
+    chat = body.chat_of(messages, tools, body.choice(), is_prefilled=False)
+    schema = body.text.format.output_schema("text.format")
+    job = prepare(body.conversation(chat, model.default_sampling, schema), model, info)
+    origins = {
+        name: Origin(tool.name, space, tool.type == "custom")
+        for name, (space, tool) in functions.items()
+    }
+    settings = body.model_dump(include={"parallel_tool_calls", "tool_choice"})
+    settings["tools"] = [t.model_dump(mode="json", exclude_unset=True) for t in body.tools if t]
+    return job, ResponseWriter(job, model.name, origins, settings, is_streamed=body.stream)

@@ -1,0 +1,116 @@
+"""Writes the grammar of a reply that must fit a constraint or be a tool call."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from warpdecode.server.conversation import OutputSchema, ReplyFormat, Tool, ToolChoice
+from warpdecode.server.errors import invalid
+from warpdecode.server.fields.constraints import Constraint
+from warpdecode.server.grammar import gbnf
+from warpdecode.server.grammar.lark import Lark, literal
+from warpdecode.server.grammar.xml_calls import xml_call
+from warpdecode.server.parsing.syntax import (
+    CALL_CLOSE,
+    CALL_OPEN,
+    GRANITE_CALLS,
+    THINK_CLOSE,
+    THINK_OPEN,
+    CallSyntax,
+    Thinking,
+)
+from warpdecode.server.tokenizer import Tokenizer
+
+MAX_SCHEMA_BYTES = 128 * 2**10
+
+
+def reply_grammar(
+    reply: ReplyFormat, choice: ToolChoice, output: Constraint | None, tokenizer: Tokenizer
+) -> str | None:
+    """None if the reply is free. Whatever the engine could not follow gets a 400."""
+    if output is None and choice.mode != "required":
+        return None
+    lark, answers = Lark(tokenizer), []
+    if output:
+        with _blaming(output.param):
+            answers.append(_answer(lark, output))
+            lark.check(answers[0])
+    if choice.mode == "required":  # The call is made, so there is no answer to constrain.
+        lark, answers = Lark(tokenizer), []
+    if reply.syntax:  # Beside a constraint, the model may still call a tool instead.
+        with _blaming("tools"):
+            tools = [tool for tool in reply.tools if choice.name in (None, tool.name)]
+            answers.append(_calls(lark, reply.syntax, tools, reply.allows_several_calls))
+            lark.check(" | ".join(answers))
+    return lark.grammar(f"{_reasoning(lark, reply.thinking)} ({' | '.join(answers)})")
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise invalid(param, f"{str(error).rstrip('.:')}.") from None
+    except RecursionError:
+        raise invalid(param, "it is nested too deeply.") from None
+
+
+def _check_size(source: object) -> None:
+    if len(json.dumps(source, ensure_ascii=False).encode()) > MAX_SCHEMA_BYTES:
+        raise ValueError(
+            f"it is larger than {MAX_SCHEMA_BYTES // 2**10} KiB, the limit for a grammar"
+        )
+
+
+def _answer(lark: Lark, output: Constraint) -> str:
+    if isinstance(output, OutputSchema):
+        _check_size(output.schema)
+        return lark.json(output.schema, is_strict=True)
+    source = output.source
+    _check_size([source, output.whitespace])
+    match output.kind:
+        case "json":
+            return lark.json(source, is_strict=True, whitespace=output.whitespace)
+        case "regex":
+            return lark.embed(f"start: /{_regex(source)}/")
+        case "choice":  # A terminal is one lexeme, however many choices it has.
+            return lark.embed(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, source))}")
+        case "grammar":
+            return lark.embed(gbnf.to_lark(source) if gbnf.is_gbnf(source) else source)
+
+
+def _regex(regex: str) -> str:
+    from llguidance import regex_to_lark
+
+    if regex.replace("\\\\", "").endswith("\\"):  # llguidance would drop it.
+        raise ValueError("the regex ends with a backslash")
+    return regex_to_lark(regex, use_ascii="d")
+
+
+def _reasoning(lark: Lark, thinking: Thinking) -> str:
+    if thinking is Thinking.NEVER:
+        return ""
+    if (close := lark.token_id(THINK_CLOSE)) is not None:
+        # Tokens and not text, so that a thinking budget can close it in the middle of a character.
+        rest = f"<[^{close}]>* <[{close}]>"
+    else:
+        rest = lark.rule(f"/(?s:.*)/ {literal(THINK_CLOSE)}", "[lazy]")
+    rest += r" /\n{1,2}/?"
+    return rest if thinking is Thinking.OPEN else f"({lark.marker(THINK_OPEN)} {rest})?"
+
+
+def _calls(lark: Lark, syntax: CallSyntax, tools: list[Tool], allows_several: bool) -> str:
+    _check_size([[tool.name, tool.parameters] for tool in tools])
+    write = xml_call if syntax is CallSyntax.XML else _json_call
+    call = lark.rule(" | ".join(write(lark, tool) for tool in tools))
+    if syntax is CallSyntax.GRANITE:
+        more = f'(", " {call})*' if allows_several else ""
+        return f'{lark.marker(GRANITE_CALLS)} "[" {call} {more} "]"'
+    call = lark.rule(rf'{lark.marker(CALL_OPEN)} "\n" {call} "\n" {lark.marker(CALL_CLOSE)}')
+    return rf'{call} ("\n" {call})*' if allows_several else call
+
+
+def _json_call(lark: Lark, tool: Tool) -> str:
+    head = literal(f'{{"name": "{tool.name}", "arguments": ')
+    schema = tool.parameters or {"additionalProperties": False}
+    return f'{head} {lark.json(schema | {"type": "object"}, is_strict=tool.is_strict)} "}}"'

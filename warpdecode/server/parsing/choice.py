@@ -1,0 +1,108 @@
+"""Takes one sequence from tokens to text, reasoning and calls."""
+
+from collections.abc import Iterator
+
+from warpdecode.protocol import TokenDelta
+from warpdecode.server.conversation import Content, Done, Event, Job, Text, Tokens, ToolStart
+from warpdecode.server.parsing.parser import Parser
+from warpdecode.server.parsing.stops import StopScanner
+from warpdecode.server.parsing.syntax import CALL_TOKENS, REASONING_TOKENS, THINK_CLOSE, Thinking
+from warpdecode.server.tokenizer import Detokenizer, Tokenizer
+
+
+class Choice:
+    def __init__(self, number: int, job: Job, tokenizer: Tokenizer) -> None:
+        conversation, reply = job.conversation, job.reply_format
+        self._number = number
+        self._min_tokens = conversation.min_tokens
+        markers = [*CALL_TOKENS] if reply.syntax else []
+        markers += REASONING_TOKENS if reply.thinking is not Thinking.NEVER else ()
+        self._stop_strings, self._tokenizer = conversation.stop_strings, tokenizer
+        if stops := " ".join(self._stop_strings):  # Left out of the text, one could never match.
+            markers += [marker for marker in tokenizer.special if marker in stops]
+        self._detokenizer = Detokenizer(
+            tokenizer, skip_special_tokens=conversation.skip_special_tokens, keep=markers
+        )
+        self._stops = StopScanner(conversation.stop_strings)
+        self._parser = Parser(reply, number)
+        # Where the tag is a token, that alone ends the reasoning, as it does for a grammar.
+        self._think_close_id = tokenizer.added.get(THINK_CLOSE)
+        self._parser.may_end_reasoning = self._think_close_id is None
+        self._num_tokens = self._num_reasoning_tokens = self._num_cached_tokens = 0
+        self._num_predicted_tokens = self._num_calls = 0
+
+    def read(self, delta: TokenDelta) -> list[Event]:
+        """Goes token by token, so that the result does not depend on how tokens were grouped."""
+        self._num_cached_tokens += delta.num_cached_tokens
+        content: list[Content] = []
+        num_read = 0
+        for token_id in delta.token_ids:
+            num_read += 1
+            self._num_tokens += 1
+            self._num_reasoning_tokens += self._parser.is_reasoning
+            self._parser.may_end_reasoning |= token_id == self._think_close_id
+            is_stop_id = delta.finish_reason == "stop" and num_read == len(delta.token_ids)
+            if not is_stop_id:
+                # A call's arguments may be a file that mentions any token.
+                text = self._detokenizer.add(token_id, may_skip=not self._parser.is_in_call)
+                content += self._until_stop(self._parser.feed(text))
+            if self._has_stopped:
+                break
+        # A delta of many tokens is a run of right guesses, and a stop string may cut it short.
+        num_unread = len(delta.token_ids) - num_read
+        self._num_predicted_tokens += max(delta.num_predicted_tokens - num_unread, 0)
+        ids, logprobs = delta.token_ids[:num_read], (delta.logprobs or [])[:num_read]
+        tokens = Tokens(self._number, ids, logprobs, delta.prompt_logprobs or [])
+        if self._has_stopped or delta.finish_reason:
+            return [tokens, *content, *self._finish(delta)]
+        return [tokens, *content]
+
+    @property
+    def _has_stopped(self) -> bool:
+        return self._stops.has_matched or self._parser.is_finished
+
+    def _finish(self, delta: TokenDelta) -> list[Event]:
+        parser = self._parser
+        content: list[Content] = []
+        is_cut = delta.finish_reason == "length" and not self._has_stopped
+        if not self._has_stopped:
+            rest = parser.feed(self._detokenizer.flush(), is_last=True, is_cut=is_cut)
+            content += self._until_stop(rest)
+        content += self._text(self._stops.flush())
+        # However it broke off: some clients would run what they can make of a partial call.
+        is_cut = (
+            is_cut and not self._stops.has_matched
+        ) or parser.num_whole_calls < self._num_calls
+        done = Done(
+            self._number,
+            "length" if is_cut else "tool_calls" if self._num_calls else "stop",
+            self._num_tokens,
+            self._num_reasoning_tokens,
+            self._num_cached_tokens,
+            self._stops.match or self._spelled_stop(delta),
+            self._num_predicted_tokens,
+        )
+        return [*content, done]
+
+    def _spelled_stop(self, delta: TokenDelta) -> str | None:
+        """The stop string that spells the token at which the engine stopped, if there is one."""
+        if delta.finish_reason != "stop" or not delta.token_ids:
+            return None
+        spelling = self._tokenizer.decode(delta.token_ids[-1:])
+        return spelling if spelling in self._stop_strings else None
+
+    def _until_stop(self, events: list[Content]) -> Iterator[Content]:
+        """Stop strings end the answer, but neither the reasoning nor a call's arguments."""
+        for event in events:
+            if isinstance(event, Text):
+                may_stop = self._num_tokens > self._min_tokens
+                yield from self._text(self._stops.add(event.text, may_stop=may_stop))
+                if self._stops.has_matched:
+                    return
+            else:
+                self._num_calls += isinstance(event, ToolStart)
+                yield from self._text(self._stops.flush())
+                yield event
+
+    def _text(self, text: str) -> list[Content]:
+        return [Text(self._number, text)] if text else []

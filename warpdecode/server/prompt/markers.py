@@ -1,0 +1,48 @@
+"""Keeps the markers in a chat's text from becoming control tokens."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from warpdecode.server.conversation import Chat, Json
+from warpdecode.server.parsing.syntax import CALL_TOKENS, RESULT_TOKENS, THINK_CLOSE, THINK_OPEN
+from warpdecode.server.tokenizer import Tokenizer
+
+_LEADING_REASONING = re.compile(rf"(\s*{THINK_OPEN})(.*?)({THINK_CLOSE})", re.DOTALL)
+
+
+class Markers:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._escape = tokenizer.escaper(tokenizer.markers)
+        self._escape_but_calls = tokenizer.escaper(
+            tokenizer.markers - {*CALL_TOKENS, *RESULT_TOKENS}
+        )
+
+    def escaped(self, chat: Chat) -> Chat:
+        return replace(
+            chat,
+            messages=[self._message(message, bool(chat.tools)) for message in chat.messages],
+            template_variables=self._value(chat.template_variables),
+            tools=[replace(tool, definition=self._value(tool.definition)) for tool in chat.tools],
+        )
+
+    def _message(self, message: Json, has_tools: bool) -> Json:
+        """A client that sends no tools may be writing calls and results into its own text."""
+        role, text = message["role"], message["content"]
+        escape = self._escape if has_tools or role == "tool" else self._escape_but_calls
+        if role == "assistant" and (block := _LEADING_REASONING.match(text)):
+            text = block[1] + self._escape(block[2]) + block[3] + escape(text[block.end() :])
+        else:
+            text = escape(text)
+        rest: Json = self._value(message | {"content": ""})
+        return rest | {"content": text}
+
+    def _value(self, value: Any) -> Any:
+        match value:
+            case str():
+                return self._escape(value)
+            case list():
+                return [self._value(item) for item in value]
+            case dict():
+                return {self._escape(key): self._value(item) for key, item in value.items()}
+        return value

@@ -1,0 +1,140 @@
+"""Reads what the server needs from a checkpoint: tokenizer, template, end tokens and defaults."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import TemplateSyntaxError
+
+from warpdecode.files import IF_CUT_OFF, read_file, read_json
+from warpdecode.options import ServerOptions
+from warpdecode.protocol import Sampling, StartupError
+from warpdecode.server.body import validate
+from warpdecode.server.conversation import Json
+from warpdecode.server.errors import ApiError
+from warpdecode.server.fields.common import SamplingFields
+from warpdecode.server.parsing.syntax import CallSyntax, can_think, choose_call_syntax
+from warpdecode.server.prompt.fim import Filling
+from warpdecode.server.prompt.markers import Markers
+from warpdecode.server.prompt.template import ChatTemplate
+from warpdecode.server.tokenizer import Tokenizer
+
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True, slots=True)
+class ServedModel:
+    name: str
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    call_syntax: CallSyntax | None
+    can_think: bool
+    markers: Markers
+    filling: Filling
+    end_ids: frozenset[int]
+    default_sampling: Sampling
+
+
+def load_served_model(options: ServerOptions) -> ServedModel:
+    folder = options.model
+    config_path = folder / "config.json"
+    generation_path = folder / "generation_config.json"
+    config = read_json(config_path) | options.hf_overrides
+    generation = _read_optional(generation_path)
+    tokenizer_config = _read_optional(folder / "tokenizer_config.json")
+    named_tokens = _named_tokens(_read_optional(folder / "special_tokens_map.json"))
+    named_tokens |= _named_tokens(tokenizer_config)
+    tokenizer = _load_tokenizer(folder / "tokenizer.json")
+
+    end_ids = _end_ids(config, config_path) | _end_ids(generation, generation_path)
+    if (end_id := tokenizer.token_id(named_tokens.get("eos_token", ""))) is not None:
+        end_ids.add(end_id)
+    template = _load_template(options, tokenizer_config, named_tokens)
+    source = template.source if template else ""
+    return ServedModel(
+        name=options.served_model_name,
+        tokenizer=tokenizer,
+        template=template,
+        call_syntax=choose_call_syntax(source, options.tool_call_parser),
+        can_think=can_think(source, options.reasoning_parser),
+        markers=Markers(tokenizer),
+        filling=Filling(tokenizer),
+        end_ids=frozenset(end_ids),
+        default_sampling=_default_sampling(generation, generation_path),
+    )
+
+
+def _read_optional(path: Path) -> Json:
+    return read_json(path) if _is_listed(path) else {}
+
+
+def _is_listed(path: Path) -> bool:
+    """A dangling link in the Hub's cache is a damaged file rather than an absent one."""
+    return path.exists() or path.is_symlink()
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return read_file(path).decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise StartupError(f"{path} is not UTF-8 text. {IF_CUT_OFF}") from None
+
+
+def _load_tokenizer(path: Path) -> Tokenizer:
+    definition = _read_text(path)
+    try:
+        return Tokenizer(definition)
+    except Exception as error:  # The library raises plain `Exception`.
+        raise StartupError(f"{path} is not a usable tokenizer: {error}. {IF_CUT_OFF}") from None
+
+
+def _named_tokens(config: Json) -> dict[str, str]:
+    """Entries such as `eos_token`, each written as its text or as an object that holds it."""
+    tokens = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name.endswith("_token")
+    }
+    return {name: text for name, text in tokens.items() if isinstance(text, str)}
+
+
+def _end_ids(config: Json, path: Path) -> set[int]:
+    value = config.get("eos_token_id")
+    if value is None:
+        return set()
+    ids = value if isinstance(value, list) else [value]
+    if not all(type(token_id) is int and token_id >= 0 for token_id in ids):
+        raise StartupError(f"{path}: eos_token_id must be a token id or a list of them.")
+    return set(ids)
+
+
+def _default_sampling(generation: Json, path: Path) -> Sampling:
+    values = {key: generation.get(key) for key in _SAMPLING_KEYS}
+    if generation.get("do_sample") is False:
+        values["temperature"] = 0.0
+    try:
+        return validate(SamplingFields, values).sampling(Sampling())
+    except ApiError as error:
+        raise StartupError(f"{path}: {error}") from None
+
+
+def _load_template(
+    options: ServerOptions, config: Json, named_tokens: dict[str, str]
+) -> ChatTemplate | None:
+    path = options.chat_template or options.model / "chat_template.jinja"
+    if options.chat_template or _is_listed(path):
+        source: object = _read_text(path)
+    else:
+        path, source = options.model / "tokenizer_config.json", config.get("chat_template")
+    if isinstance(source, list):
+        entries = (e for e in source if isinstance(e, dict) and e.get("name") == "default")
+        source = next(entries, {}).get("template", "")
+    if source is None:
+        return None
+    if not isinstance(source, str) or not source.strip():
+        raise StartupError(f"{path}: the chat template is empty or is not text.")
+    try:
+        return ChatTemplate(source, named_tokens)
+    except TemplateSyntaxError as error:
+        raise StartupError(
+            f"{path}: line {error.lineno} of the chat template is not valid Jinja: {error.message}"
+        ) from None
