@@ -37,20 +37,17 @@ def read_rate(device: str) -> float:
 
 
 def uniform_experts(model: Transformer, batch: int) -> float:
-    """How many distinct experts a layer wakes if tokens choose them uniformly."""
+    """How many distinct experts of a layer are active if tokens choose them uniformly."""
     count = model.config.num_experts
     return count * (1 - (1 - model.config.top_k / count) ** batch)
 
 
 def step_bytes(model: Transformer, num_experts: float, num_cached: float) -> float:
     """Every dense matrix, `num_experts` of each layer, and the KV of `num_cached` tokens."""
-    total = size_of(model.weights.head) + num_cached * sum(kv.nbytes for kv in model.new_cache(1))
-    for layer in model.weights.layers:
-        total += size_of(*layer.qkv, layer.output, layer.router.weight)
-        experts = size_of(layer.experts.gate_up, layer.experts.down)
-        total += experts * num_experts / model.config.num_experts
-    return total
+    dense, experts = model.weights.matrices()
+    total = size_of(*dense) + num_cached * sum(kv.nbytes for kv in model.new_cache(1))
+    return total + size_of(*experts) * num_experts / model.config.num_experts
 
 
 def size_of(*weights: Weight) -> int:
-    return sum(tensor.nbytes for weight in weights for tensor in weight.tensors)
+    return sum(weight.nbytes for weight in weights)

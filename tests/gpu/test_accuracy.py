@@ -65,7 +65,7 @@ def test_decode_is_as_close_to_float32_as_transformers_bfloat16(contest, batch_s
 
 
 def test_zeroed_experts_fail_that_comparison(contest):
-    downs = [layer.experts.down.data for layer in contest[0].runner.model.weights.layers]
+    downs = [layer.ffn.experts.down.data for layer in contest[0].runner.model.weights.layers]
     saved = [down.clone() for down in downs]
     torch._foreach_zero_(downs)
     ours, theirs = errors(contest, 3)

@@ -70,7 +70,7 @@ def test_a_checkpoint_stays_close_to_its_twin_on_the_gpu(name):
 
 @pytest.mark.parametrize("name", FORMAT_OF)
 def test_the_fixtures_scales_differ_between_experts_and_between_gate_and_up(name):
-    gate_up = cpu_engine(FIXTURES / name).runner.model.weights.layers[0].experts.gate_up
+    gate_up = cpu_engine(FIXTURES / name).runner.model.weights.layers[0].ffn.experts.gate_up
     matrices = [gate_up.rows(start, 128) for start in range(0, 512, 128)]
     assert len({str(matrix.tensors[-1].float().tolist()) for matrix in matrices}) == 4
 

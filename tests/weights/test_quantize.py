@@ -48,12 +48,12 @@ def test_only_projections_and_experts_are_quantized(wide, format):
     plain, packed = (cpu_engine(wide, quantization=q).runner.model.weights for q in (None, format))
     before, after = plain.layers[0], packed.layers[0]
     assert torch.equal(packed.head.data, plain.head.data)
-    assert torch.equal(after.router.weight.data, before.router.weight.data)
+    assert torch.equal(after.ffn.router.weight.data, before.ffn.router.weight.data)
     for pick in (
-        lambda x: x.qkv[0],
-        lambda x: x.output,
-        lambda x: x.experts.gate_up,
-        lambda x: x.experts.down,
+        lambda x: x.mixer.qkv[0],
+        lambda x: x.mixer.output,
+        lambda x: x.ffn.experts.gate_up,
+        lambda x: x.ffn.experts.down,
     ):
         exact, weight = pick(before).data, pick(after)
         assert weight.format.name == format

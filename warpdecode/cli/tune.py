@@ -155,13 +155,13 @@ def _verify(trial: Trial, kernels: TritonKernels, step: Step) -> None:
     """No tile is kept until its kernel has matched the twin, on this rank's shapes."""
     model = trial.model
     config, layer = model.config, model.weights.layers[0]
-    (E, H, I), D = layer.experts.sizes, config.head_dim
-    heads = layer.output.shape[1] // D, len(model.rank.shard(config.num_kv_heads))
-    shape = Shape("", H, *heads, D, E, config.top_k, I, 1024, layer.qk_norms is not None)
+    (E, H, I), D = layer.ffn.experts.sizes, config.head_dim
+    heads = layer.mixer.output.shape[1] // D, len(model.rank.shard(config.num_kv_heads))
+    shape = Shape("", H, *heads, D, E, config.top_k, I, 1024, layer.mixer.qk_norms is not None)
     rig = Rig(shape, model.rotary.device, fp8_cache=model.fp8_cache)
-    rig.output, rig.experts = layer.output, layer.experts  # Each in its own format.
-    if len(layer.qkv) == 1:
-        [rig.qkv] = layer.qkv
+    rig.output, rig.experts = layer.mixer.output, layer.ffn.experts  # Each in its own format.
+    if len(layer.mixer.qkv) == 1:
+        [rig.qkv] = layer.mixer.qkv
     if failed := [result.op for result in rig.compare(kernels, step) if not result.passed]:
         raise StartupError(
             f"With the fastest tiles at {step}, {' and '.join(failed)} did not match the twin, so "

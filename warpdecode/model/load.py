@@ -151,7 +151,7 @@ class _Allocator:
             )
         num_rows = sum(part.num_rows for part in parts)
         weight = Weight.empty(format, num_rows, len(window.columns), self._dtype, self._device)
-        self.num_bytes += sum(tensor.nbytes for tensor in weight.tensors)
+        self.num_bytes += weight.nbytes
         return weight
 
 

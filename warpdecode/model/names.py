@@ -1,4 +1,4 @@
-"""Each family's tensor names, the weights that they make up, and a rank's share of each."""
+"""Each family's tensor names, the weights that they make up, and a rank's shard of each."""
 
 import math
 from collections.abc import Container
@@ -9,7 +9,7 @@ from torch import Tensor
 from warpdecode.kernels.ops import Experts, KvScales, Norm, Router
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.parallel import Rank
-from warpdecode.model.transformer import Layer, Weights
+from warpdecode.model.transformer import Attention, Layer, MoE, Weights
 from warpdecode.weights.weight import Weight
 from warpdecode.weights.window import Window
 
@@ -71,9 +71,10 @@ def assemble(config: ModelConfig, source: Source, stored: Container[str], rank: 
     H, V = config.hidden_size, config.vocab_size
     embedding, vocabulary = source.plain("model.embed_tokens.weight", V, H), rank.shard(V)
     layers = [
-        _layer(config, source, stored, rank, f"model.layers.{i}") for i in range(config.num_layers)
+        Layer(_attention(config, source, rank, layer), _moe(config, source, stored, rank, layer))
+        for layer in (f"model.layers.{i}" for i in range(config.num_layers))
     ]
-    final_norm = Norm(source.plain("model.norm.weight", H), config.norm_eps)
+    final_norm = _norm(config, source, "model.norm", H)
     # A stored head wins over a tie, as in Transformers.
     if config.tied_head and _HEAD not in stored and f"{_HEAD}_packed" not in stored:
         head = Weight(embedding[vocabulary.start : vocabulary.stop])
@@ -82,50 +83,34 @@ def assemble(config: ModelConfig, source: Source, stored: Container[str], rank: 
     return Weights(embedding, layers, final_norm, head)
 
 
-def _layer(
-    config: ModelConfig, source: Source, stored: Container[str], rank: Rank, layer: str
-) -> Layer:
-    H, D, E = config.hidden_size, config.head_dim, config.num_experts
+def _norm(config: ModelConfig, source: Source, name: str, size: int) -> Norm:
+    return Norm(source.plain(f"{name}.weight", size), config.norm_eps)
+
+
+def _attention(config: ModelConfig, source: Source, rank: Rank, layer: str) -> Attention:
+    H, D, prefix = config.hidden_size, config.head_dim, f"{layer}.self_attn"
     q_size, kv_size = config.num_heads * D, config.num_kv_heads * D
     heads, kv_heads = rank.shard(config.num_heads, D), rank.shard(config.num_kv_heads, D)
-
-    def norm(name: str, size: int) -> Norm:
-        return Norm(source.plain(f"{layer}.{name}.weight", size), config.norm_eps)
-
-    spellings = [[f"{layer}.{name}" for name in names] for names in _MOE_NAMES[config.family]]
-    router, *stacks = max(spellings, key=lambda names: sum(name in stored for name in names))
-    q, k, v, o = (f"{layer}.self_attn.{name}_proj.weight" for name in "qkvo")
-    qkv = [Part.of(q, q_size, H, rows=heads)]
-    qkv += [Part.of(name, kv_size, H, rows=kv_heads) for name in (k, v)]
-    return Layer(
-        attention_norm=norm("input_layernorm", H),
-        qkv=source.matrices(qkv, kv_size),
-        qk_norms=(norm("self_attn.q_norm", D), norm("self_attn.k_norm", D))
-        if config.qk_norm
-        else None,
-        kv_scales=source.kv_scales(f"{layer}.self_attn"),
-        output=source.matrices([Part.of(o, H, q_size, columns=heads)], H)[0],
-        moe_norm=norm("post_attention_layernorm", H),
-        router=Router(
-            source.matrices([Part.of(router, E, H)], E, precise=True)[0],
-            config.top_k,
-            config.renormalize,
-        ),
-        experts=_experts(config, source, stored, rank, layer, *stacks),
-    )
+    q, k, v, o = (f"{prefix}.{name}_proj.weight" for name in "qkvo")
+    parts = [Part.of(q, q_size, H, rows=heads)]
+    parts += [Part.of(name, kv_size, H, rows=kv_heads) for name in (k, v)]
+    norm = _norm(config, source, f"{layer}.input_layernorm", H)
+    qkv, qk_norms = source.matrices(parts, kv_size), None
+    if config.qk_norm:
+        q_norm, k_norm = (_norm(config, source, f"{prefix}.{name}_norm", D) for name in "qk")
+        qk_norms = q_norm, k_norm
+    kv_scales = source.kv_scales(prefix)
+    [output] = source.matrices([Part.of(o, H, q_size, columns=heads)], H)
+    return Attention(norm, qkv, qk_norms, kv_scales, output)
 
 
-def _experts(
-    config: ModelConfig,
-    source: Source,
-    stored: Container[str],
-    rank: Rank,
-    layer: str,
-    gate_up: str,
-    down: str,
-) -> Experts:
+def _moe(
+    config: ModelConfig, source: Source, stored: Container[str], rank: Rank, layer: str
+) -> MoE:
     """Each rank has some neurons of every expert, so that even one token loads them all evenly."""
     H, E, I = config.hidden_size, config.num_experts, config.expert_width
+    spellings = [[f"{layer}.{name}" for name in names] for names in _MOE_NAMES[config.family]]
+    router, gate_up, down = max(spellings, key=lambda names: sum(name in stored for name in names))
     into, out_of = Window.of(I, H, rows=rank.shard(I)), Window.of(H, I, columns=rank.shard(I))
     gate_ups, downs = [Part(gate_up, (E, 2 * I, H), into)], [Part(down, (E, H, I), out_of)]
     if stored and gate_up not in stored and down not in stored:
@@ -134,4 +119,7 @@ def _experts(
             Part(f"{e}.{name}_proj.weight", (I, H), into) for e in each for name in ("gate", "up")
         ]
         downs = [Part(f"{e}.down_proj.weight", (H, I), out_of) for e in each]
-    return Experts(*source.matrices(gate_ups, I), *source.matrices(downs, H))
+    norm = _norm(config, source, f"{layer}.post_attention_layernorm", H)
+    [router_weight] = source.matrices([Part.of(router, E, H)], E, precise=True)
+    experts = Experts(*source.matrices(gate_ups, I), *source.matrices(downs, H))
+    return MoE(norm, Router(router_weight, config.top_k, config.renormalize), experts)

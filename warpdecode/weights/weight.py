@@ -74,6 +74,10 @@ class Weight:
     def tensors(self) -> list[Tensor]:
         return [part for part in (self.data, self.scales, self.row_scales) if part is not None]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
     def rows(self, start: int, count: int) -> "Weight":
         """Return a view, whose ends must lie between blocks."""
         span, per_block = slice(start, start + count), self.format.block_rows

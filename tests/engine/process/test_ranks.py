@@ -231,8 +231,8 @@ def test_one_rank_downloads_and_all_keep_to_loopback(on_ranks, qwen):
 def test_dummy_ranks_share_a_router_but_not_experts(qwen):
     config, cpu = load_config(qwen), torch.device("cpu")
     a, b = (load.dummy_weights(config, torch.float32, cpu, rank=Rank(i, 2)) for i in (0, 1))
-    assert torch.equal(a.layers[1].router.weight.data, b.layers[1].router.weight.data)
-    assert not torch.equal(a.layers[1].experts.down.data, b.layers[1].experts.down.data)
+    assert torch.equal(a.layers[1].ffn.router.weight.data, b.layers[1].ffn.router.weight.data)
+    assert not torch.equal(a.layers[1].ffn.experts.down.data, b.layers[1].ffn.experts.down.data)
 
 
 def test_a_size_that_cannot_work_is_refused_with_those_that_can():

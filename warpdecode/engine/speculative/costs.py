@@ -34,14 +34,8 @@ class StepCosts:
 
     @classmethod
     def of(cls, model: Transformer, speeds: Speeds) -> "StepCosts":
-        dense, experts = [model.weights.head], []
-        for layer in model.weights.layers:
-            dense += [*layer.qkv, layer.output, layer.router.weight]
-            experts += [layer.experts.gate_up, layer.experts.down]
-        dense_bytes, expert_bytes = (
-            sum(tensor.nbytes for weight in weights for tensor in weight.tensors)
-            for weights in (dense, experts)
-        )
+        dense, experts = model.weights.matrices()
+        dense_bytes, expert_bytes = sum(w.nbytes for w in dense), sum(w.nbytes for w in experts)
         dense_size, expert_size = (
             sum(weight.shape[0] * weight.shape[1] for weight in weights)
             for weights in (dense, experts)

@@ -72,18 +72,18 @@ def comparisons(runner: Runner, max_step_tokens: int) -> Iterator[Result]:
     torch.manual_seed(0)
     model, check = runner.model, _Check(runner.model)
     weights, sizes = model.weights, _ragged_sizes(max_step_tokens)
-    layers = list(zip(weights.layers, weights.upcoming, strict=True))
-    projections = {_form(w, ly.output): (w, ly) for ly, _ in layers for w in ly.qkv}
-    for weight, layer in projections.values():
-        yield from check.norm_project("qkv", layer.attention_norm, weight, layer.output, sizes)
-    for layer, upcoming in {_form(ly.output, w): (ly, w) for ly, w in layers}.values():
-        yield from check.project_add(layer.output, upcoming, sizes)
-    for layer in {_form(ly.router.weight, ly.experts.gate_up): ly for ly, _ in layers}.values():
-        yield from check.route(layer.router, layer.experts.gate_up, sizes)
+    mixers, ffns = [ly.mixer for ly in weights.layers], [ly.ffn for ly in weights.layers]
+    for weight, mixer in {_form(w, m.output): (w, m) for m in mixers for w in m.qkv}.values():
+        yield from check.norm_project("qkv", mixer.norm, weight, mixer.output, sizes)
+    outputs = zip((mixer.output for mixer in mixers), weights.upcoming, strict=True)
+    for output, upcoming in {_form(*pair): pair for pair in outputs}.values():
+        yield from check.project_add(output, upcoming, sizes)
+    for ffn in {_form(f.router.weight, f.experts.gate_up): f for f in ffns}.values():
+        yield from check.route(ffn.router, ffn.experts.gate_up, sizes)
     steps = [Step((0,) * size) for size in _ragged_sizes(most_decode_rows(runner))]
     steps += _prefills(sizes)
-    for layer in {_form(ly.experts.gate_up, ly.experts.down): ly for ly, _ in layers}.values():
-        yield from check.experts(layer.experts, steps)
+    for ffn in {_form(f.experts.gate_up, f.experts.down): f for f in ffns}.values():
+        yield from check.experts(ffn.experts, steps)
     yield from map(check.attention, _attention_steps(runner.num_slots, max_step_tokens))
     head_sizes = _ragged_sizes(most_head_rows(runner, max_step_tokens))
     yield from check.norm_project("head", weights.final_norm, weights.head, None, head_sizes)
@@ -125,7 +125,7 @@ class _Check:
         heads = [len(model.rank.shard(n)) for n in (config.num_heads, config.num_kv_heads)]
         self._shape = Shape(
             "", config.hidden_size, heads[0], heads[1], config.head_dim, config.num_experts,
-            config.top_k, layer.experts.sizes[2], config.vocab_size, config.qk_norm,
+            config.top_k, layer.ffn.experts.sizes[2], config.vocab_size, config.qk_norm,
         )  # fmt: skip
         self._inputs = RandomInputs(self._shape, self._device, model.fp8_cache)
         self._x = self._inputs.random(_NUM_TOKENS, config.hidden_size, dtype=torch.float32)
