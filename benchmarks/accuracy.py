@@ -13,8 +13,8 @@ from torch import Tensor
 
 from warpdecode.engine.startup.device import choose_device, describe, gpu_kernels
 from warpdecode.kernels.ops import Batch, Experts, Routing
+from warpdecode.weights.formats import FORMATS, PLAIN, Format, Weight
 from warpdecode.weights.quantize import quantize_into
-from warpdecode.weights.weight import FORMATS, PLAIN, Format, Weight
 
 H, I, E, K = 2048, 768, 128, 8  # Qwen3-30B-A3B's.
 FORMS = {"per token": (4, 4), "shared rows": (64, 64), "prefill": (256, 0)}  # Rows, and decoding.

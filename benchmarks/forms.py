@@ -25,7 +25,7 @@ from warpdecode.kernels.runtime.precompile import compiling
 from warpdecode.kernels.runtime.tiles import Tile
 from warpdecode.kernels.warp_decode import tiles as expert_tiles
 from warpdecode.model.config import load_config
-from warpdecode.weights.weight import FORMATS
+from warpdecode.weights.formats import FORMATS
 
 Swap = Callable[[], AbstractContextManager[Any]]
 _PREFILL_FROM = 256

@@ -24,8 +24,8 @@ from warpdecode.kernels.check.compare import SHAPES
 from warpdecode.kernels.check.inputs import Shape
 from warpdecode.kernels.ops import Batch, Experts, Kernels, Routing
 from warpdecode.options import MoeKernel
+from warpdecode.weights.formats import FORMATS, PLAIN, Format, Weight
 from warpdecode.weights.quantize import fill_random
-from warpdecode.weights.weight import FORMATS, PLAIN, Format, Weight
 
 DECODE_ROWS, PREFILL_ROWS = (1, 4, 8, 32, 64, 128), (1024, 8192)
 _COLD_BYTES = 256 << 20  # Read between two uses of the same weights.

@@ -93,5 +93,5 @@ def replay_on_cpu(engine):
         return {shape: graph(shape) for shape in shapes}
 
     with mock.patch.object(graphs, "capture", capture):
-        engine.runner.allocate(engine.scheduler.pool.num_pages, with_graphs=True)
+        engine.runner.allocate(engine.scheduler.cache.num_pages, with_graphs=True)
     return engine

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from warpdecode.model.transformer import Transformer
-from warpdecode.weights.weight import Weight
+from warpdecode.weights.formats import Weight
 
 _TILE, _NUM_READS = 4096, 10
 

@@ -39,7 +39,7 @@ def scores_of(deltas):
 
 def assert_idle(engine):
     scheduler = engine.scheduler
-    assert scheduler.pool.num_free == scheduler.pool.num_pages
+    assert scheduler.cache.num_free == scheduler.cache.num_pages
     assert len(set(scheduler.free_slots)) == engine.runner.num_slots
 
 

@@ -7,7 +7,7 @@ from warpdecode.cli.check import check_shape
 from warpdecode.kernels.check.compare import SHAPES, Rig
 from warpdecode.kernels.check.inputs import Step
 from warpdecode.kernels.ops import Cache, Rope
-from warpdecode.weights.weight import FORMATS
+from warpdecode.weights.formats import FORMATS
 
 pytestmark = pytest.mark.gpu
 

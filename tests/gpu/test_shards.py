@@ -11,7 +11,7 @@ from warpdecode.kernels.ops import Cache, Experts, Rope
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.kernels.runtime.precompile import compiling
 from warpdecode.model.parallel import Rank
-from warpdecode.weights.weight import FORMATS, Weight
+from warpdecode.weights.formats import FORMATS, Weight
 from warpdecode.weights.window import Window
 
 pytestmark = pytest.mark.gpu

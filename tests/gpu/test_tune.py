@@ -9,7 +9,7 @@ from warpdecode.kernels import triton_ops
 from warpdecode.kernels.runtime import tiles
 from warpdecode.kernels.warp_decode import tiles as expert_tiles
 from warpdecode.options import EngineOptions
-from warpdecode.weights.weight import PLAIN
+from warpdecode.weights.formats import PLAIN
 
 pytestmark = pytest.mark.gpu
 

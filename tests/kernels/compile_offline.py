@@ -22,7 +22,7 @@ from warpdecode.kernels.ops import Batch, Cache, Rope
 from warpdecode.kernels.runtime.launch import Launcher
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
 from warpdecode.kernels.triton_ops import TritonKernels
-from warpdecode.weights.weight import E4M3, FORMATS, PLAIN
+from warpdecode.weights.formats import E4M3, FORMATS, PLAIN
 
 # SMs, and bytes of shared memory for one program.
 CARDS = {89: (128, 99 << 10), 90: (132, 227 << 10), 100: (148, 227 << 10), 103: (148, 227 << 10)}

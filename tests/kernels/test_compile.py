@@ -16,7 +16,7 @@ import pytest
 import warpdecode.kernels
 from tests.kernels.compile_offline import CARDS
 from warpdecode.kernels.check.compare import SHAPES
-from warpdecode.weights.weight import FORMATS
+from warpdecode.weights.formats import FORMATS
 
 ARCHITECTURES = [90, 100, 103]
 EVERY_CASE = [f"{shape.name}:{format}" for shape in SHAPES for format in FORMATS]

@@ -11,7 +11,7 @@ from warpdecode.kernels.check.compare import TOLERANCE, Rig, row_error
 from warpdecode.kernels.check.inputs import Shape, Step
 from warpdecode.kernels.ops import Routing
 from warpdecode.kernels.reference import ReferenceKernels
-from warpdecode.weights.weight import FORMATS
+from warpdecode.weights.formats import FORMATS
 
 EVEN = Shape("even", 64, 4, 2, 16, num_experts=4, top_k=2, expert_width=32, vocab_size=128)
 AWKWARD = Shape("awkward", 200, 6, 2, 32, num_experts=5, top_k=3, expert_width=72, vocab_size=131)

@@ -18,9 +18,9 @@ from warpdecode.model.load import weight_bytes
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import StartupError
 from warpdecode.weights.checkpoint import Entry
+from warpdecode.weights.formats import E4M3, FORMATS, Weight
 from warpdecode.weights.layouts import recognize
 from warpdecode.weights.quantize import quantize_into
-from warpdecode.weights.weight import E4M3, FORMATS, Weight
 from warpdecode.weights.window import Window
 
 FIXTURES = Path(__file__).parents[1] / "data" / "quantized"

@@ -7,8 +7,8 @@ from support.checkpoints import CONFIGS, oracle, write_tiny
 from support.driving import cpu_engine, forced_logits, median_error, random_tokens
 from tests.weights.test_checkpoints import FIXTURES
 from warpdecode.protocol import StartupError
+from warpdecode.weights.formats import FORMATS, Weight
 from warpdecode.weights.quantize import quantize_into
-from warpdecode.weights.weight import FORMATS, Weight
 
 # The relative error that each format's own library leaves in normal weights.
 ERRORS = {"fp8": 0.027, "fp8-channel": 0.027, "mxfp8": 0.027, "nvfp4": 0.096, "mxfp4": 0.12}

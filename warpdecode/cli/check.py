@@ -16,7 +16,7 @@ from warpdecode.engine.startup.memory import gib
 from warpdecode.kernels.check.compare import SHAPES, STEPS, TOLERANCE, Result, Rig, row_error
 from warpdecode.kernels.check.inputs import Shape, Step
 from warpdecode.protocol import StartupError
-from warpdecode.weights.weight import FORMATS, PLAIN, Format
+from warpdecode.weights.formats import FORMATS, PLAIN, Format
 
 if TYPE_CHECKING:
     from warpdecode.kernels.triton_ops import TritonKernels

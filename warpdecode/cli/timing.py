@@ -7,14 +7,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from warpdecode.engine.scheduler.cache import PAGE_SIZE, pages_for
+from warpdecode.engine.plan import PAGE_SIZE, pages_for
 from warpdecode.kernels.ops import Batch, Kernels
 from warpdecode.model import load
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.parallel import Rank
 from warpdecode.model.rotary import rotary_table
 from warpdecode.model.transformer import Transformer
-from warpdecode.weights.weight import Format
+from warpdecode.weights.formats import Format
 
 
 class _LoneRank(Rank):

@@ -1,13 +1,18 @@
-"""A sequence's state, and the plan and result of one step."""
+"""What the scheduler and the runner share: a sequence's state, and a step's plan and result."""
 
 from collections import abc
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from warpdecode.engine.scheduler.cache import PageKeys
-from warpdecode.engine.speculative.drafter import Drafter
-from warpdecode.kernels.sampling.reference import FAILED
+from warpdecode.engine.speculative.ngram import Drafter
 from warpdecode.protocol import Logprobs, Request
+
+PAGE_SIZE = 16  # Tokens in a page of the KV cache.
+PADDING_PAGE = 0  # Padding and warm-up rows write here. No sequence ever owns it.
+
+
+def pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_SIZE)
 
 
 @dataclass(slots=True, eq=False)
@@ -27,8 +32,8 @@ class Sequence:
     is_paused: bool = False  # It waits for its grammar's mask, and is left out of steps.
     arrival: int = 0  # Smaller is older.
     was_preempted: bool = False
-    keys: PageKeys | None = None  # None bypasses the prefix cache.
-    num_published: int = 0  # Leading pages that came from the prefix cache or were offered to it.
+    page_keys: list[bytes] = field(default_factory=list)  # Prefix hashes, kept by `page_key`.
+    num_committed_pages: int = 0  # Leading ones that came from the prefix cache or went to it.
     num_cached_tokens: int = 0  # Prompt tokens that the prefix cache saved it from computing.
     drafter: Drafter | None = None  # From the end of its prefill, if speculation is on.
 
@@ -54,18 +59,14 @@ class Chunk:
     ids: list[int] | None  # None decodes the slot's last sampled token, which is on the device.
     sample: int | None  # The index in the output of the first token that it samples, if it samples.
     scored: range = range(0)  # Positions whose logits score the prompt token after them.
-    drafts: tuple[
-        int, ...
-    ] = ()  # The inputs of a decode's further rows, each of which samples too.
+    drafts: tuple[int, ...] = ()  # The inputs of a decode's further rows, which sample too.
 
     @property
     def samples(self) -> range:
         """The index in the output for each row that samples."""
-        return (
-            range(0)
-            if self.sample is None
-            else range(self.sample, self.sample + len(self.drafts) + 1)
-        )
+        if self.sample is None:
+            return range(0)
+        return range(self.sample, self.sample + len(self.drafts) + 1)
 
 
 class Rows(NamedTuple):
@@ -92,7 +93,7 @@ class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)  # Decode first.
     admissions: list[Admission] = field(default_factory=list)
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # (slot, index, page)
-    may_force: bool = False  # A row may have to close its reasoning, so the sample needs masks.
+    may_force: bool = False  # A row may have to close its reasoning, so sampling needs masks.
     paused: set[Sequence] = field(default_factory=set)  # Their rows sample nothing, and run again.
 
     @property
@@ -105,14 +106,3 @@ class ChunkResult(NamedTuple):
     logprobs: abc.Sequence[Logprobs] = ()  # One for each token, if they were asked for.
     scores: abc.Sequence[Logprobs] = ()  # One for each scored position.
     failed: bool = False  # The logits were not finite.
-
-
-def accepted(drafts: tuple[int, ...], sampled: list[int]) -> list[int]:
-    """The tokens that plain decoding would have sampled: each row's, while its input was right.
-
-    They end before a row that failed, which the next step meets again as its first.
-    """
-    for depth, token in enumerate(sampled):
-        if token == FAILED or (depth and drafts[depth - 1] != sampled[depth - 1]):
-            return sampled[:depth]
-    return sampled

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
-from warpdecode.weights.weight import Weight
+from warpdecode.weights.formats import Weight
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from warpdecode.kernels.ops import Batch, Cache, Experts, Norm, Rope, Router, Routing
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState, sample
-from warpdecode.weights.weight import E4M3, Weight
+from warpdecode.weights.formats import E4M3, Weight
 
 _QUERIES = 256  # Attended at a time, which bounds the memory for their scores.
 

@@ -26,7 +26,7 @@ from warpdecode.kernels.warp_decode import per_expert_tiled as moe_tiled
 from warpdecode.kernels.warp_decode import per_token as moe_decode
 from warpdecode.kernels.warp_decode import tiles as expert_tiles
 from warpdecode.options import MoeKernel
-from warpdecode.weights.weight import Weight
+from warpdecode.weights.formats import Weight
 
 logger = logging.getLogger(__name__)
 

@@ -15,10 +15,9 @@ from warpdecode.model.transformer import Weights
 from warpdecode.protocol import StartupError
 from warpdecode.weights import layouts
 from warpdecode.weights.checkpoint import Checkpoint, Entry
-from warpdecode.weights.finite import is_finite
+from warpdecode.weights.formats import FORMATS, PLAIN, Format, Weight, is_finite
 from warpdecode.weights.layouts import Fill, LayoutError
 from warpdecode.weights.quantize import fill_random, quantize_into
-from warpdecode.weights.weight import FORMATS, PLAIN, Format, Weight
 from warpdecode.weights.window import Window
 
 _META = torch.device("meta")

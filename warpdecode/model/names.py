@@ -10,7 +10,7 @@ from warpdecode.kernels.ops import Experts, KvScales, Norm, Router
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.parallel import Rank
 from warpdecode.model.transformer import Attention, Layer, MoE, Weights
-from warpdecode.weights.weight import Weight
+from warpdecode.weights.formats import Weight
 from warpdecode.weights.window import Window
 
 _HEAD = "lm_head.weight"

@@ -8,7 +8,7 @@ from torch import Tensor
 from warpdecode.kernels.ops import Batch, Cache, Experts, Kernels, KvScales, Norm, Rope, Router
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.parallel import ALONE, Rank
-from warpdecode.weights.weight import E4M3, Weight
+from warpdecode.weights.formats import E4M3, Weight
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from warpdecode.weights.checkpoint import Entry
-from warpdecode.weights.finite import is_finite
-from warpdecode.weights.weight import FORMATS, PLAIN, Format, Weight
+from warpdecode.weights.formats import FORMATS, PLAIN, Format, Weight, is_finite
 from warpdecode.weights.window import Window
 
 FLOAT_TYPES = ("BF16", "F16", "F32")

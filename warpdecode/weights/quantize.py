@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warpdecode.weights.finite import E8M0_NAN
-from warpdecode.weights.weight import E2M1_MAGNITUDES, E4M3, Weight, spread_scales
+from warpdecode.weights.formats import E2M1_MAGNITUDES, E4M3, E8M0_NAN, Weight, spread_scales
 
 _LARGEST = {8: 448.0, 4: 6.0}
 _TINY = 2.0**-100  # The least peak, so that a block of zeros still has a scale to divide by.

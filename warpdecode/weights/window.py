@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from warpdecode.weights.weight import Format, Weight
+from warpdecode.weights.formats import Format, Weight
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,7 +27,7 @@ from support.driving import (
 from tests.engine.masks.test_grammar import constrained, free
 from tests.weights.test_checkpoints import FIXTURES, FORMAT_OF
 from warpdecode.engine.process import group
-from warpdecode.engine.process.pipes import UNLINKED, link_ranks
+from warpdecode.engine.process.pipes import NO_PEERS, connect_ranks
 from warpdecode.engine.startup import memory
 from warpdecode.engine.startup.build import start_engine
 from warpdecode.engine.startup.warmup import warm_up
@@ -36,8 +36,8 @@ from warpdecode.model.config import load_config
 from warpdecode.model.parallel import Rank
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request, Sampling, StartupError, ThinkingBudget
+from warpdecode.weights.formats import FORMATS, Weight
 from warpdecode.weights.quantize import quantize_into
-from warpdecode.weights.weight import FORMATS, Weight
 
 # Four ranks outnumber the 2 KV heads. Widths of 192 and 96 split FP8's blocks of 128, as do the
 # heads of 32. The vocabulary, 263, is odd.
@@ -84,26 +84,26 @@ def models(tmp_path_factory):
     return folders
 
 
-def as_rank(job, options, links):
+def as_rank(job, options, peers):
     try:
-        return job(options, links)
+        return job(options, peers)
     finally:
-        links.close()
+        peers.close()
         if dist.is_initialized():
             dist.destroy_process_group()
 
 
 @pytest.fixture(scope="module")
 def on_ranks():
-    """Run `job(options, links)` on every rank at once, and return what each returned."""
+    """Run `job(options, peers)` on every rank at once, and return what each returned."""
     with multiprocessing.get_context("spawn").Pool(4) as pool:
 
         def start(size, job, folder, **options):
             options = EngineOptions(folder, device="cpu", max_num_seqs=4, **options)
             if size == 1:
-                return [job(options, UNLINKED)]
-            options, ranks = replace(options, tensor_parallel_size=size), link_ranks(size)
-            results = [pool.apply_async(as_rank, (job, options, links)) for links in ranks]
+                return [job(options, NO_PEERS)]
+            options, ranks = replace(options, tensor_parallel_size=size), connect_ranks(size)
+            results = [pool.apply_async(as_rank, (job, options, peers)) for peers in ranks]
             results[0].wait(300)
             ranks[0].close()
             return [result.get(30) for result in results]
@@ -111,9 +111,9 @@ def on_ranks():
         yield start
 
 
-def leading(scenario, options, links):
-    engine = start_engine(options, links=links)
-    return engine.runner.follow(links) if links.rank else scenario(engine)
+def leading(scenario, options, peers):
+    engine = start_engine(options, peers=peers)
+    return engine.runner.follow(peers) if peers.rank else scenario(engine)
 
 
 def logits(engine):
@@ -151,12 +151,12 @@ def test_an_fp8_cache_is_shared_out(on_ranks, qwen):
     assert median_error(*both_logits(on_ranks, 2, qwen, kv_cache_dtype="fp8")) < 1e-5
 
 
-def busy_day(options, links):
-    engine = start_engine(options, links=links)
-    with mock.patch.object(engine.runner, "followers", UNLINKED):  # As a GPU's start-up does.
+def busy_day(options, peers):
+    engine = start_engine(options, peers=peers)
+    with mock.patch.object(engine.runner, "followers", NO_PEERS):  # As a GPU's start-up does.
         warm_up(engine.runner, 4)
-    if links.rank:
-        return engine.runner.follow(links)
+    if peers.rank:
+        return engine.runner.follow(peers)
     prompt, sampled = random_tokens(40), Sampling(seed=1, frequency_penalty=0.5)
     first = run(
         engine,
@@ -188,11 +188,11 @@ def predicted_replies(engine):
     return plain, tokens_of(predicted), engine.scheduler.stats
 
 
-def speculating(with_graphs, options, links):
-    engine = start_engine(options, links=links)
+def speculating(with_graphs, options, peers):
+    engine = start_engine(options, peers=peers)
     if with_graphs:
         replay_on_cpu(engine)
-    return engine.runner.follow(links) if links.rank else predicted_replies(engine)
+    return engine.runner.follow(peers) if peers.rank else predicted_replies(engine)
 
 
 @pytest.mark.parametrize("with_graphs", [False, True])
@@ -203,9 +203,9 @@ def test_ranks_verify_drafts_as_one_does(on_ranks, qwen, with_graphs):
     assert 20 <= stats.num_accepted_tokens < stats.num_draft_tokens
 
 
-def capacity_with_uneven_memory(options, links):
-    with mock.patch.object(memory, "_host_available", lambda _: 2**20 >> links.rank):
-        return start_engine(replace(options, max_num_seqs=64), links=links).info.kv_capacity_tokens
+def capacity_with_uneven_memory(options, peers):
+    with mock.patch.object(memory, "_host_available", lambda _: 2**20 >> peers.rank):
+        return start_engine(replace(options, max_num_seqs=64), peers=peers).info.kv_capacity_tokens
 
 
 def test_the_rank_with_least_memory_sizes_every_pool(on_ranks, qwen):
@@ -213,9 +213,9 @@ def test_the_rank_with_least_memory_sizes_every_pool(on_ranks, qwen):
     assert on_ranks(2, capacity_with_uneven_memory, qwen) == [pages // 2 * 16] * 2
 
 
-def fetches_and_addresses(options, links):
+def fetches_and_addresses(options, peers):
     fetch = mock.Mock(return_value=None)
-    start_engine(options, fetch, links)
+    start_engine(options, fetch, peers)
     addresses = {socket.laddr.ip for socket in psutil.Process().net_connections()}
     dist.barrier()
     return fetch.call_count, addresses

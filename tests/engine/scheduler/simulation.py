@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 
-from warpdecode.engine.plan import ChunkResult, accepted
-from warpdecode.engine.scheduler.cache import PADDING_PAGE, PAGE_SIZE, PagePool, pages_for
+from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, ChunkResult, pages_for
+from warpdecode.engine.runner.pending import accepted
+from warpdecode.engine.scheduler.prefix_cache import KVCacheManager
 from warpdecode.engine.scheduler.scheduler import Scheduler
 from warpdecode.protocol import Logprobs
 
@@ -72,8 +73,8 @@ class Simulation:
     """Plans step N + 1 before step N commits, as the engine does."""
 
     def __init__(self, num_pages, num_slots=4, max_step_tokens=64, caches_prefixes=True):
-        self.pool = PagePool(num_pages, caches_prefixes)
-        self.scheduler = Scheduler(self.pool, num_slots, max_step_tokens)
+        self.cache = KVCacheManager(num_pages, caches_prefixes)
+        self.scheduler = Scheduler(self.cache, num_slots, max_step_tokens)
         self.num_slots, self.device, self.pending = num_slots, Device(), None
         self.deltas = defaultdict(list)
 
@@ -122,16 +123,16 @@ class Simulation:
         assert plan.chunks or not (plan.new_pages or plan.admissions), "it would not be launched"
         for chunk in plan.chunks:
             written = chunk.seq.pages[chunk.positions.start // PAGE_SIZE :]
-            assert all(self.pool._num_holders[page] == 1 for page in written)
-            assert self.pool._key_of.keys().isdisjoint(written)
+            assert all(self.cache._num_holders[page] == 1 for page in written)
+            assert self.cache._key_of.keys().isdisjoint(written)
 
     def check_state(self):
-        scheduler, pool = self.scheduler, self.pool
+        scheduler, cache = self.scheduler, self.cache
         held = Counter(page for seq in scheduler.running for page in seq.pages)
-        assert held == {page: n for page, n in enumerate(pool._num_holders) if n}
-        assert sorted([*held, *pool._idle, *pool._empty]) == list(range(1, pool.num_pages + 1))
-        assert pool._page_of == {key: page for page, key in pool._key_of.items()}
-        assert pool._idle.keys() == pool._key_of.keys() - held.keys()
+        assert held == {page: n for page, n in enumerate(cache._num_holders) if n}
+        assert sorted([*held, *cache._idle, *cache._empty]) == list(range(1, cache.num_pages + 1))
+        assert cache._page_of == {key: page for page, key in cache._key_of.items()}
+        assert cache._idle.keys() == cache._key_of.keys() - held.keys()
         slots = scheduler.free_slots + [seq.slot for seq in scheduler.running]
         assert sorted(slots) == list(range(self.num_slots))
         assert Counter(scheduler.running + scheduler.waiting) == Counter(

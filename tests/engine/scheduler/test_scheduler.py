@@ -1,4 +1,4 @@
-"""The scheduler and the page pool: random traffic, the prefix cache and fairness."""
+"""The scheduler and its cache manager: random traffic, the prefix cache and fairness."""
 
 import random
 from collections import Counter
@@ -8,9 +8,10 @@ from functools import partial
 import pytest
 
 from tests.engine.scheduler.simulation import NAN_TOKEN, Simulation, continuation
+from warpdecode.engine.plan import PAGE_SIZE, Sequence
 from warpdecode.engine.runner.graphs import padded_draft_sizes, padded_sizes
-from warpdecode.engine.scheduler import scheduler as scheduling
-from warpdecode.engine.scheduler.cache import PAGE_SIZE, PageKeys
+from warpdecode.engine.scheduler import scheduler
+from warpdecode.engine.scheduler.prefix_cache import page_key
 from warpdecode.protocol import Request
 
 
@@ -64,10 +65,10 @@ def random_traffic(seed, draft_rate=0.0):
             seen["abort among drafts"] += bool(sim.pending and sim.pending[0].has_drafts)
             aborted.add(victim.request.id)
             sim.scheduler.abort(victim.request.id)
-        cached = set(sim.pool._page_of)
+        cached = set(sim.cache._page_of)
         sim.step(guess if draft_rate and rng.random() < draft_rate else None)
-        seen["eviction"] += bool(cached - sim.pool._page_of.keys())
-        seen["sharing"] += max(sim.pool._num_holders) > 1
+        seen["eviction"] += bool(cached - sim.cache._page_of.keys())
+        seen["sharing"] += max(sim.cache._num_holders) > 1
     sim.run()
     for request in requests:
         deltas, expected = sim.deltas[request.id], continuation(request)
@@ -81,7 +82,7 @@ def random_traffic(seed, draft_rate=0.0):
             seen["hit"] += deltas[0].num_cached_tokens > 0
             if request.score_prompt:
                 assert len(deltas[0].prompt_logprobs) == len(request.prompt) - 1
-    assert sim.pool.num_free == sim.pool.num_pages
+    assert sim.cache.num_free == sim.cache.num_pages
     stats = sim.scheduler.stats
     seen["accepted"] = stats.num_accepted_tokens
     seen["rejected"] = stats.num_draft_tokens - stats.num_accepted_tokens
@@ -113,10 +114,14 @@ def test_drafts_take_only_free_pages_and_give_way_to_prefill():
 
 
 def test_keys_depend_on_the_salt_the_whole_prefix_and_every_bit_of_a_token():
+    def key(tokens, salt=None):
+        seq = Sequence(Request("", tokens, 1, cache_salt=salt), tokens, len(tokens))
+        return page_key(seq, len(tokens) // PAGE_SIZE - 1)
+
     page, other = list(range(PAGE_SIZE)), [1] * PAGE_SIZE
-    keys = [PageKeys(page, salt)[0] for salt in (None, "", "None", "a", "\ud83d", "\\ud83d")]
-    keys += [PageKeys(first + page, None)[1] for first in (page, other)]
-    keys += [PageKeys([first, *page[1:]], None)[0] for first in (2**8, 2**16)]
+    keys = [key(page, salt) for salt in (None, "", "None", "a", "\ud83d", "\\ud83d")]
+    keys += [key(first + page) for first in (page, other)]
+    keys += [key([first, *page[1:]]) for first in (2**8, 2**16)]
     assert len(set(keys)) == len(keys)
 
 
@@ -213,7 +218,7 @@ def test_short_prompts_cannot_take_more_than_half_from_a_long_one():
 
 
 def test_chunks_shrink_deep_in_a_prompt_unless_it_runs_alone(monkeypatch):
-    monkeypatch.setattr(scheduling, "_CONTEXT_PER_TOKEN_COST", 100)
+    monkeypatch.setattr(scheduler, "_CONTEXT_PER_TOKEN_COST", 100)
     sim = Simulation(100)
     sim.scheduler.add(fresh("long", 1000))
     assert [sim.step() for _ in range(5)] == [{"long": 64}] * 5
@@ -235,7 +240,7 @@ def test_short_requests_pass_a_long_one_that_waits_for_pages_but_never_starve_it
 
 @pytest.mark.parametrize("is_behind_another", [False, True])
 def test_the_choices_of_a_long_cached_prompt_start_a_few_at_a_time(monkeypatch, is_behind_another):
-    monkeypatch.setattr(scheduling, "ADMITTED_PAGES_PER_STEP", 6)
+    monkeypatch.setattr(scheduler, "ADMITTED_PAGES_PER_STEP", 6)
     sim, request = Simulation(60, num_slots=8), fresh("a", 3 * PAGE_SIZE + 1, max_tokens=30)
     sim.scheduler.add(request)
     sim.scheduler.add(fresh("holds the pool", 20 * PAGE_SIZE + 1, max_tokens=30))
@@ -254,7 +259,7 @@ def test_decode_steps_do_not_look_up_a_blocked_request(monkeypatch):
     sim.scheduler.add(fresh("blocked", 300))
     for _ in range(10):
         sim.step()
-    monkeypatch.delattr(type(sim.pool), "find")
+    monkeypatch.delattr(type(sim.cache), "match")
     assert [sim.step() for _ in range(50)] == [{"holds the pool": 1}] * 50
 
 

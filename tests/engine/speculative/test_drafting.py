@@ -15,13 +15,14 @@ from support.checkpoints import CONFIGS
 from support.driving import random_tokens, run, tokens_of
 from warpdecode.engine.engine import Engine
 from warpdecode.engine.masks.grammar import Grammars
-from warpdecode.engine.plan import ChunkResult, accepted
-from warpdecode.engine.scheduler.cache import PagePool
+from warpdecode.engine.plan import ChunkResult
+from warpdecode.engine.runner.pending import accepted
+from warpdecode.engine.scheduler.prefix_cache import KVCacheManager
 from warpdecode.engine.scheduler.scheduler import Scheduler
-from warpdecode.engine.speculative import ngram as lookup
+from warpdecode.engine.speculative import ngram
 from warpdecode.engine.speculative import policy as speculation
 from warpdecode.engine.speculative.costs import SPEEDS, StepCosts
-from warpdecode.engine.speculative.drafter import Drafter
+from warpdecode.engine.speculative.ngram import Drafter
 from warpdecode.engine.speculative.policy import Speculator
 from warpdecode.model import load
 from warpdecode.model.config import load_config
@@ -66,7 +67,7 @@ class ScriptedRunner:
 
 def play(outputs, predictions=(), prompt=(1, 2, 3)):
     """Return the speed-up over plain decode, and what the engine did."""
-    runner, scheduler = ScriptedRunner(outputs), Scheduler(PagePool(4096), 128, 8192)
+    runner, scheduler = ScriptedRunner(outputs), Scheduler(KVCacheManager(4096), 128, 8192)
     info = EngineInfo(8192, VOCAB_SIZE, 65536, "", "")
     grammars = Grammars(CONFIGS / "no tokenizer", VOCAB_SIZE)
     engine = Engine(info, scheduler, runner, grammars, Speculator(costs(), 63, 128))
@@ -170,8 +171,8 @@ def test_among_equal_matches_the_next_after_the_edit_wins():
 
 
 def test_a_token_takes_few_comparisons_however_long_the_context(monkeypatch):
-    calls, match_at = [], lookup.Follower._match_at
-    monkeypatch.setattr(lookup.Follower, "_match_at", lambda *a: calls.append(1) or match_at(*a))
+    calls, match_at = [], ngram.Follower._match_at
+    monkeypatch.setattr(ngram.Follower, "_match_at", lambda *a: calls.append(1) or match_at(*a))
     prompt = [token for i in range(10_000) for token in (1, 2, 3, 10 + i)]
     guess_after([1, 2, 3], prompt)
     assert 0 < len(calls) <= 24

@@ -12,7 +12,7 @@ from warpdecode.kernels.ops import Routing
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.kernels.runtime import tiles
 from warpdecode.kernels.warp_decode import tiles as expert_tiles
-from warpdecode.weights.weight import FORMATS
+from warpdecode.weights.formats import FORMATS
 
 SHAPE = Shape("aligned", 256, 2, 1, 16, num_experts=6, top_k=2, expert_width=256, vocab_size=16)
 # How many tokens choose each pair of experts.

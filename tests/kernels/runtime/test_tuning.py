@@ -15,7 +15,7 @@ from warpdecode.kernels.runtime import tuned
 from warpdecode.kernels.runtime.tiles import Tile, tile_name
 from warpdecode.kernels.runtime.tuned import load_tuned, save_tuned, tuned_path
 from warpdecode.kernels.warp_decode import tiles as expert_tiles
-from warpdecode.weights.weight import FORMATS, Weight
+from warpdecode.weights.formats import FORMATS, Weight
 
 DOWN = (expert_tiles.warp_down, 768, 8, FORMATS["fp8"])
 WINNERS = {tile_name(*DOWN): Tile(rows=16, depth=64, warps=2, form="rows")}

@@ -18,7 +18,7 @@ from typing import Self
 
 import psutil
 
-from warpdecode.engine.process.pipes import link_ranks
+from warpdecode.engine.process.pipes import connect_ranks
 from warpdecode.engine.process.worker import Report, run_worker
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import EngineInfo, EngineStats, Request, TokenDelta
@@ -54,15 +54,15 @@ class EngineProcess:
 
     def __enter__(self) -> Self:
         context, loop = multiprocessing.get_context("spawn"), asyncio.get_running_loop()
-        for links in link_ranks(self._options.tensor_parallel_size):
+        for peers in connect_ranks(self._options.tensor_parallel_size):
             pipe, child_pipe = context.Pipe()
-            args = (child_pipe, self._options, self._fetch, links)
+            args = (child_pipe, self._options, self._fetch, peers)
             self._children.append(context.Process(target=run_worker, args=args))
             _start_deaf(self._children[-1])
             child_pipe.close()
-            links.close()
+            peers.close()
             self._pipes.append(pipe)
-            self._receivers.append(threading.Thread(target=self._receive, args=(links.rank, loop)))
+            self._receivers.append(threading.Thread(target=self._receive, args=(peers.rank, loop)))
             self._receivers[-1].start()
         self._watchdog = asyncio.create_task(self._fail_on_stall())
         return self

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from warpdecode.engine.process.pipes import Links
+from warpdecode.engine.process.pipes import RankPipes
 from warpdecode.model.parallel import Rank
 from warpdecode.protocol import StartupError
 
@@ -41,7 +41,7 @@ def own_device(device: torch.device, rank: Rank) -> torch.device:
     return torch.device("cuda", rank.index)
 
 
-def join_group(device: torch.device, rank: Rank, links: Links) -> None:
+def join_group(device: torch.device, rank: Rank, peers: RankPipes) -> None:
     """The group is the process's, and lasts until it ends."""
     if rank.size == 1:
         return
@@ -53,7 +53,7 @@ def join_group(device: torch.device, rank: Rank, links: Links) -> None:
     try:
         dist.init_process_group(
             "nccl" if is_gpu else "gloo",
-            store=_store(links),
+            store=_store(peers),
             rank=rank.index,
             world_size=rank.size,
             timeout=_TIMEOUT,
@@ -69,15 +69,15 @@ def join_group(device: torch.device, rank: Rank, links: Links) -> None:
         ) from None
 
 
-def _store(links: Links) -> TCPStore:
-    if links.rank:
-        return TCPStore(_LOOPBACK, links.receive())
+def _store(peers: RankPipes) -> TCPStore:
+    if peers.rank:
+        return TCPStore(_LOOPBACK, peers.receive())
     listener = socket.create_server((_LOOPBACK, 0))  # A store's own would be on every interface.
     port = listener.getsockname()[1]
     store = TCPStore(
         _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    links.send(port)
+    peers.send(port)
     return store
 
 

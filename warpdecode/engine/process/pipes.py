@@ -1,4 +1,4 @@
-"""The pipes on which rank 0 leads the other ranks."""
+"""The pipes on which rank 0 sends each step to the other ranks of tensor parallelism."""
 
 import multiprocessing
 import pickle
@@ -9,17 +9,17 @@ from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
-class Links:
+class RankPipes:
     rank: int = 0
-    pipes: Sequence[Connection] = ()  # Rank 0 has one to each other rank, and they one from it.
+    ends: Sequence[Connection] = ()  # Rank 0 has one to each other rank, and they one from it.
 
     def send(self, message: object) -> None:
         data = pickle.dumps(message)
-        for pipe in self.pipes:
+        for pipe in self.ends:
             pipe.send_bytes(data)
 
     def receive(self) -> Any:
-        return self.pipes[0].recv()
+        return self.ends[0].recv()
 
     def from_leader(self, action: Callable[[], object]) -> Any:
         """Run `action` on rank 0 alone. The others wait for its result, however long it takes."""
@@ -29,14 +29,14 @@ class Links:
         return result
 
     def close(self) -> None:
-        for pipe in self.pipes:
+        for pipe in self.ends:
             pipe.close()
 
 
-UNLINKED = Links()
+NO_PEERS = RankPipes()
 
 
-def link_ranks(size: int) -> list[Links]:
+def connect_ranks(size: int) -> list[RankPipes]:
     pipes = [multiprocessing.Pipe(duplex=False) for _ in range(size - 1)]
-    followers = [Links(rank, [reader]) for rank, (reader, _) in enumerate(pipes, 1)]
-    return [Links(0, [writer for _, writer in pipes]), *followers]
+    followers = [RankPipes(rank, [reader]) for rank, (reader, _) in enumerate(pipes, 1)]
+    return [RankPipes(0, [writer for _, writer in pipes]), *followers]

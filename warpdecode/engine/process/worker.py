@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from warpdecode.engine.process.pipes import Links
+from warpdecode.engine.process.pipes import RankPipes
 from warpdecode.logs import configure_logging
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request, StartupError, TokenDelta
@@ -35,11 +35,11 @@ Report = tuple[tuple[int, ...], list[tuple[Any, ...]]]
 
 
 def run_worker(
-    pipe: Connection, options: EngineOptions, fetch: Callable[[], object] | None, links: Links
+    pipe: Connection, options: EngineOptions, fetch: Callable[[], object] | None, peers: RankPipes
 ) -> None:
     if sys.platform == "linux":  # `_receive` cannot end an engine that hangs holding the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    configure_logging(logging.WARNING if links.rank else logging.INFO)
+    configure_logging(logging.WARNING if peers.rank else logging.INFO)
     tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which our SIGKILL would leak.
     inbox: SimpleQueue[Request | str] = SimpleQueue()
     threading.Thread(target=_receive, args=(pipe, inbox), daemon=True).start()
@@ -49,10 +49,10 @@ def run_worker(
 
         gc.freeze()
         gc.enable()
-        engine = start_engine(options, fetch, links)
+        engine = start_engine(options, fetch, peers)
         gc.freeze()  # A full collection over torch's objects would stall every stream.
-        if links.rank:
-            engine.runner.follow(links)
+        if peers.rank:
+            engine.runner.follow(peers)
             return
         pipe.send(_report(engine, []))
         pipe.send(engine.info)

@@ -1,15 +1,37 @@
-"""A step that is queued on the device, and the reading of its results."""
+"""A step that is queued on the device, and the reading of its tokens and log-probabilities."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from warpdecode.engine.plan import Chunk, ChunkResult, StepPlan, accepted
-from warpdecode.engine.runner.logprobs import PendingLogprobs
-from warpdecode.engine.runner.transfer import upload
-from warpdecode.kernels.sampling.reference import SampleRows
+from warpdecode.engine.plan import Chunk, ChunkResult, StepPlan
+from warpdecode.engine.runner.inputs import download, upload
+from warpdecode.kernels.sampling.reference import FAILED, SampleRows
+from warpdecode.protocol import Logprobs
+
+_FLOOR = -9999.0  # JSON has no -inf. OpenAI's API reports this instead.
+
+
+class PendingLogprobs:
+    """For each row of raw logits, the log-probability of its token and of the likeliest few."""
+
+    def __init__(self, logits: Tensor, tokens: Tensor, num_top: int) -> None:
+        logprobs = logits.log_softmax(-1).clamp_(min=_FLOOR)
+        top = logprobs.topk(min(num_top, logits.shape[1]))
+        self._chosen = download(logprobs.gather(1, tokens[:, None]).flatten())
+        self._top_ids, self._top_values = download(top.indices), download(top.values)
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def read(self, row: int, num_top: int) -> Logprobs | None:
+        """Return a row once its step has finished, or None if its logits were not finite."""
+        chosen = float(self._chosen[row])
+        top = zip(self._top_ids[row].tolist(), self._top_values[row].tolist(), strict=True)
+        return Logprobs(chosen, list(top)[:num_top]) if math.isfinite(chosen) else None
 
 
 class Unsampled(NamedTuple):
@@ -59,3 +81,14 @@ class PendingStep:
         tokens = upload(targets, torch.int64, logits.device)
         scores = PendingLogprobs(logits, tokens, request.num_logprobs or 0)
         self.scores.setdefault(index, []).append(scores)
+
+
+def accepted(drafts: tuple[int, ...], sampled: list[int]) -> list[int]:
+    """The tokens that plain decoding would have sampled: each row's, while its input was right.
+
+    They end before a row that failed, which the next step meets again as its first.
+    """
+    for depth, token in enumerate(sampled):
+        if token == FAILED or (depth and drafts[depth - 1] != sampled[depth - 1]):
+            return sampled[:depth]
+    return sampled

@@ -6,16 +6,13 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from warpdecode.engine.plan import Rows, StepPlan
-from warpdecode.engine.process.pipes import UNLINKED, Links
+from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, Rows, StepPlan, pages_for
+from warpdecode.engine.process.pipes import NO_PEERS, RankPipes
 from warpdecode.engine.runner import inputs
 from warpdecode.engine.runner.graphs import DecodeGraphs
-from warpdecode.engine.runner.inputs import Chunks
-from warpdecode.engine.runner.logprobs import PendingLogprobs
-from warpdecode.engine.runner.pending import PendingStep, Unsampled
+from warpdecode.engine.runner.inputs import Chunks, download, staged, upload
+from warpdecode.engine.runner.pending import PendingLogprobs, PendingStep, Unsampled
 from warpdecode.engine.runner.sampler import Sampler
-from warpdecode.engine.runner.transfer import download, staged, upload
-from warpdecode.engine.scheduler.cache import PADDING_PAGE, PAGE_SIZE, pages_for
 from warpdecode.kernels.ops import Batch
 from warpdecode.kernels.sampling.reference import SampleRows
 from warpdecode.model.transformer import Transformer
@@ -36,7 +33,7 @@ class Runner:
         self.cache = model.new_cache(PAGE_SIZE)
         self.sampler = Sampler(num_slots + 1, model.config.vocab_size, device)
         self.graphs: DecodeGraphs | None = None
-        self.followers = UNLINKED  # Until start-up ends, each rank plans the same steps itself.
+        self.followers = NO_PEERS  # Until start-up ends, each rank plans the same steps itself.
         table_shape = (num_slots + 1, pages_for(len(model.rotary)))
         self._page_table = torch.full(table_shape, PADDING_PAGE, dtype=torch.int32, device=device)
         length = inputs.max_packed_length(max(num_slots, max_rows_with_drafts))
@@ -50,7 +47,7 @@ class Runner:
 
     def launch(self, plan: StepPlan) -> PendingStep:
         """If a row may be masked, the step stops at its logits and needs a call to `sample`."""
-        if self.followers.pipes:
+        if self.followers.ends:
             rows = [(c.slot, c.positions, c.ids, c.sample, c.scored, c.drafts) for c in plan.chunks]
             self.followers.send((plan.new_pages, rows))
         for admission in plan.admissions:
@@ -61,7 +58,7 @@ class Runner:
             self.sample(step, {})
         return step
 
-    def follow(self, leader: Links) -> None:
+    def follow(self, leader: RankPipes) -> None:
         """Compute this rank's share of each step that rank 0 launches, until the pipe closes."""
         while True:
             try:

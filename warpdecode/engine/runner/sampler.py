@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from warpdecode.engine.plan import Admission, Chunk
-from warpdecode.engine.runner.transfer import staged, upload, upload_bytes
+from warpdecode.engine.runner.inputs import staged, upload, upload_bytes
 from warpdecode.kernels.ops import Kernels
 from warpdecode.kernels.sampling.reference import (
     MAX_TOP_K,

@@ -1,4 +1,4 @@
-"""Continuous batching, chunked prefill, prefix reuse and preemption, in plain Python.
+"""Chooses each step's rows: continuous batching, chunked prefill, prefix reuse and preemption.
 
 Slots and pages are freed as soon as a sequence ends or is preempted, even with a step in flight.
 That is safe because the device runs steps in order: a new owner writes after the old one has.
@@ -10,7 +10,7 @@ from itertools import count
 from operator import attrgetter
 
 from warpdecode.engine.plan import Admission, Chunk, ChunkResult, Drafts, Sequence, StepPlan
-from warpdecode.engine.scheduler.cache import PAGE_SIZE, PageKeys, PagePool, pages_for
+from warpdecode.engine.scheduler.prefix_cache import KVCacheManager
 from warpdecode.protocol import EngineStats, FinishReason, Request, TokenDelta
 
 # Attending to this much context costs a token about as much as the rest of the model does
@@ -23,10 +23,9 @@ _ARRIVAL = attrgetter("arrival")
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, num_slots: int, max_step_tokens: int) -> None:
+    def __init__(self, cache: KVCacheManager, num_slots: int, max_step_tokens: int) -> None:
         assert num_slots <= max_step_tokens, "every running sequence must be able to decode"
-        self.pool = pool
-        self.max_step_tokens = max_step_tokens
+        self.cache, self.max_step_tokens = cache, max_step_tokens
         self.free_slots = list(reversed(range(num_slots)))
         self.sequences: dict[str, Sequence] = {}
         self.waiting: list[Sequence] = []  # Oldest first, like the next.
@@ -38,14 +37,13 @@ class Scheduler:
 
     @property
     def stats(self) -> EngineStats:
-        pool = self.pool
         return EngineStats(
             num_slots=len(self.running) + len(self.free_slots),
             num_running=len(self.running),
             num_waiting=len(self.waiting),
-            num_used_pages=pool.num_pages - pool.num_free,
-            num_cached_pages=pool.num_idle,
-            num_empty_pages=pool.num_free - pool.num_idle,
+            num_used_pages=self.cache.num_pages - self.cache.num_free,
+            num_cached_pages=self.cache.num_idle,
+            num_empty_pages=self.cache.num_free - self.cache.num_idle,
             num_preemptions=self.num_preemptions,
             num_drafts=self.num_drafts,
             num_draft_tokens=self.num_draft_tokens,
@@ -55,8 +53,6 @@ class Scheduler:
     def add(self, request: Request) -> None:
         tokens = list(request.prompt)
         seq = Sequence(request, tokens, length=len(tokens), arrival=next(self._arrivals))
-        if self.pool.caches_prefixes and not request.score_prompt:  # Scores need every row.
-            seq.keys = PageKeys(tokens, request.cache_salt)
         self.sequences[request.id] = seq
         self.waiting.append(seq)
         self._may_admit = True
@@ -96,7 +92,7 @@ class Scheduler:
         seq = chunk.seq
         seq.is_paused = True
         plan.paused.add(seq)
-        self._release_unplanned(seq)
+        self.cache.free(seq, keep=seq.num_planned)
         seq.num_planned -= 1
         seq.length -= 1
         if chunk.scored:  # Its scores go unread too.
@@ -106,12 +102,10 @@ class Scheduler:
         for seq in self.running:  # Preemption shortens this list, but only from seq onwards.
             if seq.is_paused or seq.num_to_prefill or seq.num_sampled >= seq.request.max_tokens:
                 continue
-            if pages_for(seq.length) > len(seq.pages):
+            while not self.cache.allocate(seq, seq.length, plan):
                 # The youngest has the least work to redo, and the oldest always gets to finish.
-                # One is enough, since a sequence's last page is never shared.
-                if not self.pool.num_free and self._preempt_youngest() is seq:
+                if self._preempt_youngest() is seq:
                     return
-                self._grow(seq, seq.length, plan)
             rows = range(seq.num_planned, seq.length)
             plan.chunks.append(Chunk(seq, seq.slot, rows, ids=None, sample=seq.num_sampled))
             seq.num_planned, seq.length = seq.length, seq.length + 1
@@ -119,29 +113,26 @@ class Scheduler:
     def _drafted(self, chunk: Chunk, drafts: tuple[int, ...], plan: StepPlan) -> Chunk:
         """Drafts borrow pages that are free, and never preempt."""
         seq, rows = chunk.seq, chunk.positions
-        drafts = drafts[: (len(seq.pages) + self.pool.num_free) * PAGE_SIZE - rows.stop]
-        self._grow(seq, rows.stop + len(drafts), plan)
+        drafts = drafts[: self.cache.capacity(seq) - rows.stop]
+        self.cache.allocate(seq, rows.stop + len(drafts), plan)
         return replace(chunk, positions=range(rows.start, rows.stop + len(drafts)), drafts=drafts)
 
-    def _settle(self, chunk: Chunk, num_accepted: int) -> None:
-        """Keep the accepted drafts. The KV of the rest lies past the end, until it is rewritten."""
+    def _accept_drafts(self, chunk: Chunk, num_accepted: int) -> None:
+        """The KV of rejected drafts lies past the sequence's end, until it is rewritten."""
         seq = chunk.seq
         seq.num_planned += num_accepted
         seq.length += num_accepted
-        self._release_unplanned(seq)
+        self.cache.free(seq, keep=seq.num_planned)
         self.num_drafts += 1
         self.num_draft_tokens += len(chunk.drafts)
         self.num_accepted_tokens += num_accepted
 
-    def _release_unplanned(self, seq: Sequence) -> None:
-        num_pages = pages_for(seq.num_planned)
-        self.pool.release(seq.pages[num_pages:])
-        del seq.pages[num_pages:]
-
     def _plan_prefills(self, prefilling: list[Sequence], plan: StepPlan) -> None:
         """Shortest first, but half is kept for the oldest, so that short ones cannot starve it."""
         for seq in prefilling:
-            self._skip_ahead(seq, plan)
+            # Prompts that arrive together share what the first has computed since they started.
+            if matched := self.cache.match(seq, seq.num_planned):
+                self._skip(seq, matched, plan)
         oldest, budget = prefilling[0], self.max_step_tokens - len(plan.chunks)
         kept = min(oldest.num_to_prefill * self._token_cost(oldest), (budget + 1) // 2)
         budget -= kept
@@ -165,8 +156,8 @@ class Scheduler:
         if request.score_prompt:  # After a preemption, only what was not scored before it.
             scored = range(seq.num_scored, min(end, len(request.prompt) - 1))
             seq.num_scored += len(scored)
-        elif seq.keys and end < len(request.prompt):
-            scored = range(end - 1, end)  # Only to show `_publish` that the logits are finite.
+        elif self.cache.caches_prefixes and end < len(request.prompt):
+            scored = range(end - 1, end)  # Pages are cached only after finite logits.
         sample = seq.num_sampled if end == seq.prefill_length and request.max_tokens else None
         seq.length += sample is not None
         return Chunk(seq, seq.slot, range(start, end), seq.tokens[start:end], sample, scored)
@@ -175,23 +166,22 @@ class Scheduler:
         """Start sequences, oldest first, until slots or pages run out."""
         while self.waiting and self._has_room(plan):
             head = self.waiting[0]
-            prefix = self._cached_pages(head, 0)
-            num_wanted = pages_for(head.length) - self.pool.count_held(prefix)
-            if num_wanted > self.pool.num_free:
-                self._admit_behind(head, num_wanted, plan)
+            matched = self.cache.match(head, 0)
+            if not self.cache.fits(head, matched):
+                self._admit_behind(head, matched, plan)
                 return
-            self._start(head, prefix, plan)
+            self._start(head, matched, plan)
 
-    def _admit_behind(self, head: Sequence, num_wanted: int, plan: StepPlan) -> None:
+    def _admit_behind(self, head: Sequence, matched: list[int], plan: StepPlan) -> None:
         """Let smaller sequences pass the head of the queue, but only while it waits for older ones.
 
         Once those that passed are all that is in its way, nothing more does, so it cannot starve.
         """
-        num_lent = sum(len(seq.pages) for seq in self.running if seq.arrival > head.arrival)
-        if num_wanted > self.pool.num_free + num_lent:
+        passed = [seq for seq in self.running if seq.arrival > head.arrival]
+        if not self.cache.fits(head, matched, without=passed):
             for seq in self.waiting[1:]:
-                if self._has_room(plan) and pages_for(seq.length) <= self.pool.num_free:
-                    self._start(seq, self._cached_pages(seq, 0), plan)
+                if self._has_room(plan) and self.cache.fits(seq, matched=[]):
+                    self._start(seq, self.cache.match(seq, 0), plan)
 
     def _has_room(self, plan: StepPlan) -> bool:
         if plan.admissions and len(plan.new_pages) >= ADMITTED_PAGES_PER_STEP:
@@ -199,77 +189,42 @@ class Scheduler:
             return False
         return bool(self.free_slots)
 
-    def _start(self, seq: Sequence, prefix: list[int], plan: StepPlan) -> None:
+    def _start(self, seq: Sequence, matched: list[int], plan: StepPlan) -> None:
         assert seq.length == len(seq.tokens)
         self.waiting.remove(seq)
         insort(self.running, seq, key=_ARRIVAL)
         seq.slot, seq.num_planned, seq.prefill_length = self.free_slots.pop(), 0, seq.length
-        seq.num_published = len(prefix)
-        self._reuse(seq, prefix, plan)
-        self._grow(seq, seq.length, plan)
+        self._skip(seq, matched, plan)
+        self.cache.allocate(seq, seq.length, plan)
         outputs = seq.tokens[len(seq.request.prompt) :]
         plan.admissions.append(Admission(seq.request, seq.slot, outputs))
 
-    def _cached_pages(self, seq: Sequence, start: int) -> list[int]:
-        """The last token is always computed, even on a full hit: sampling needs its logits."""
-        stop = (seq.length - 1) // PAGE_SIZE
-        return self.pool.find(seq.keys, start, stop) if seq.keys else []
-
-    def _skip_ahead(self, seq: Sequence, plan: StepPlan) -> None:
-        """Prompts that arrive together share what the first has computed since they started."""
-        if pages := self._cached_pages(seq, seq.num_planned // PAGE_SIZE):
-            self._reuse(seq, pages, plan)
-
-    def _reuse(self, seq: Sequence, pages: list[int], plan: StepPlan) -> None:
-        """Put cached pages in place of those that the sequence would compute next."""
-        start = seq.num_planned // PAGE_SIZE
-        stop = start + len(pages)
-        self.pool.hold(pages)
-        self.pool.release(seq.pages[start:stop])
-        seq.pages[start:stop] = pages
-        plan.new_pages += [(seq.slot, i, page) for i, page in enumerate(pages, start)]
+    def _skip(self, seq: Sequence, matched: list[int], plan: StepPlan) -> None:
+        """Move a prefill past the tokens that the prefix cache has."""
+        end = self.cache.reuse(seq, matched, plan)
         if not seq.was_preempted:  # Finding its own work again is no saving.
-            seq.num_cached_tokens += stop * PAGE_SIZE - seq.num_planned
-        seq.num_planned = stop * PAGE_SIZE
-
-    def _publish(self, seq: Sequence, chunk: Chunk, end: int) -> None:
-        """Cache the full pages up to a committed chunk's row `end - 1`, which had finite logits.
-
-        Those vouch for every page before them. Without them a page is suspect even if its own
-        tokens are harmless, since one NaN spreads to the earlier rows of its chunk.
-        """
-        if not seq.keys or not seq.pages:  # It may have been preempted since.
-            return
-        while seq.num_published < end // PAGE_SIZE:
-            self.pool.publish(seq.keys[seq.num_published], seq.pages[seq.num_published])
-            seq.num_published += 1
-        self._may_admit |= chunk.ids is not None  # The head of the queue may share this prompt.
-
-    def _grow(self, seq: Sequence, length: int, plan: StepPlan) -> None:
-        pages = self.pool.take(pages_for(length) - len(seq.pages))
-        plan.new_pages += [(seq.slot, i, page) for i, page in enumerate(pages, len(seq.pages))]
-        seq.pages += pages
+            seq.num_cached_tokens += end - seq.num_planned
+        seq.num_planned = end
 
     def _preempt_youngest(self) -> Sequence:
         seq = self.running[-1]
-        self._evict(seq)
+        self._stop_running(seq)
         insort(self.waiting, seq, key=_ARRIVAL)
         seq.was_preempted = True
         self.num_preemptions += 1
         return seq
 
-    def _evict(self, seq: Sequence) -> None:
+    def _stop_running(self, seq: Sequence) -> None:
         self.running.remove(seq)
         self.free_slots.append(seq.slot)
-        self.pool.release(seq.pages)
-        seq.pages = []
+        self.cache.free(seq)
         self._may_admit = True
 
     def _end(self, seq: Sequence) -> None:
         seq.ended = True
         del self.sequences[seq.request.id]
-        if seq.pages:
-            self._evict(seq)
+        if seq in self.running:
+            self._stop_running(seq)
         else:
             self.waiting.remove(seq)
             self._may_admit = True
@@ -283,9 +238,11 @@ class Scheduler:
         tokens, is_first = list(result.tokens), len(seq.tokens) == len(request.prompt)
         seq.tokens += tokens
         if chunk.drafts:
-            self._settle(chunk, len(tokens) - 1)
+            self._accept_drafts(chunk, len(tokens) - 1)
         if tokens or result.scores:
-            self._publish(seq, chunk, seq.num_planned if chunk.drafts else chunk.positions.stop)
+            end = seq.num_planned if chunk.drafts else chunk.positions.stop
+            if self.cache.commit(seq, end) and chunk.ids is not None:
+                self._may_admit = True  # The head of the queue may share this prompt.
         if request.score_prompt:
             seq.prompt_logprobs += result.scores
         if not tokens and (request.max_tokens or chunk.positions.stop < len(request.prompt)):

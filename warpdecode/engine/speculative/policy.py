@@ -8,7 +8,7 @@ from itertools import islice, takewhile
 
 from warpdecode.engine.plan import Drafts, Sequence, StepPlan
 from warpdecode.engine.speculative.costs import StepCosts
-from warpdecode.engine.speculative.drafter import Drafter
+from warpdecode.engine.speculative.ngram import Drafter
 
 _MARGIN = 1.05  # Odds and costs are estimates, so drafts must promise this much of a gain.
 _MIN_CHANCE = 0.02

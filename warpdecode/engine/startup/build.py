@@ -8,10 +8,11 @@ import torch
 
 from warpdecode.engine.engine import Engine
 from warpdecode.engine.masks.grammar import Grammars
+from warpdecode.engine.plan import PAGE_SIZE
 from warpdecode.engine.process.group import join_group, own_device
-from warpdecode.engine.process.pipes import UNLINKED, Links
+from warpdecode.engine.process.pipes import NO_PEERS, RankPipes
 from warpdecode.engine.runner.runner import Runner
-from warpdecode.engine.scheduler.cache import PAGE_SIZE, PagePool
+from warpdecode.engine.scheduler.prefix_cache import KVCacheManager
 from warpdecode.engine.scheduler.scheduler import Scheduler
 from warpdecode.engine.speculative.costs import SPEEDS, StepCosts
 from warpdecode.engine.speculative.policy import Speculator
@@ -38,14 +39,14 @@ logger = logging.getLogger(__name__)
 
 
 def start_engine(
-    options: EngineOptions, fetch: Callable[[], object] | None = None, links: Links = UNLINKED
+    options: EngineOptions, fetch: Callable[[], object] | None = None, peers: RankPipes = NO_PEERS
 ) -> Engine:
     """`fetch` brings the weights into the model's folder. It runs once they are known to fit.
 
     Every rank calls this at once. Then rank 0 steps its engine, and the others' runners follow.
     """
     config = load_config(options.model, options.hf_overrides)
-    rank = Rank(links.rank, options.tensor_parallel_size)
+    rank = Rank(peers.rank, options.tensor_parallel_size)
     require_divisible(config, rank.size)
     context = _wanted_context(config, options)
     device = own_device(choose_device(options.device), rank)
@@ -54,9 +55,9 @@ def start_engine(
     max_step_tokens = options.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS[device.type]
     num_slots = min(options.max_num_seqs, max_step_tokens)
     max_rows_with_drafts = _max_rows_with_drafts(options, num_slots, max_step_tokens)
-    join_group(device, rank, links)
+    join_group(device, rank, peers)
     budget = MemoryBudget(device, options, rank)
-    fetch_once = partial(links.from_leader, fetch) if fetch else None
+    fetch_once = partial(peers.from_leader, fetch) if fetch else None
     try:
         weights = _weights(config, options, dtype, device, rank, budget, fetch_once)
         rotary = rotary_table(config, max(context, max_step_tokens), device)
@@ -78,11 +79,11 @@ def start_engine(
             "--max-num-batched-tokens or --max-num-seqs, or use a smaller model."
         ) from None
     if rank.index == 0:
-        runner.followers = links
+        runner.followers = peers
     info = EngineInfo(context, config.vocab_size, capacity, describe(device), _kernel_path(runner))
-    pool = PagePool(num_pages, options.enable_prefix_caching)
+    cache = KVCacheManager(num_pages, options.enable_prefix_caching)
     grammars = Grammars(options.model / "tokenizer.json", config.vocab_size)
-    scheduler = Scheduler(pool, num_slots, max_step_tokens)
+    scheduler = Scheduler(cache, num_slots, max_step_tokens)
     return Engine(info, scheduler, runner, grammars, _speculator(options, runner))
 
 

@@ -15,8 +15,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from warpdecode.engine.plan import PAGE_SIZE
 from warpdecode.engine.runner.runner import Runner
-from warpdecode.engine.scheduler.cache import PAGE_SIZE
 from warpdecode.engine.startup.device import describe
 from warpdecode.engine.startup.warmup import most_decode_rows, most_head_rows
 from warpdecode.kernels.check.compare import TOLERANCE, Result, cached_rows, routed, row_error
@@ -26,7 +26,7 @@ from warpdecode.kernels.ops import Batch, Experts, Kernels, Norm, Router, Routin
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.transformer import Transformer
 from warpdecode.protocol import StartupError
-from warpdecode.weights.weight import Weight
+from warpdecode.weights.formats import Weight
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from warpdecode.engine.scheduler.cache import PAGE_SIZE, pages_for
+from warpdecode.engine.plan import PAGE_SIZE, pages_for
 from warpdecode.engine.startup.device import describe
 from warpdecode.model.parallel import Rank
 from warpdecode.options import EngineOptions

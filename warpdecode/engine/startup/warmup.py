@@ -6,9 +6,8 @@ from dataclasses import replace
 import torch
 
 from warpdecode.engine.masks.grammar import mask_bytes
-from warpdecode.engine.plan import Admission, Chunk, Sequence, StepPlan
+from warpdecode.engine.plan import PAGE_SIZE, Admission, Chunk, Sequence, StepPlan
 from warpdecode.engine.runner.runner import SCORED_ROWS, Runner
-from warpdecode.engine.scheduler.cache import PAGE_SIZE
 from warpdecode.kernels.ops import Batch
 from warpdecode.kernels.runtime.tiles import bucket
 from warpdecode.kernels.sampling.reference import SampleRows

@@ -10,7 +10,7 @@ from warpdecode.kernels.check.inputs import RandomInputs, Shape, Step
 from warpdecode.kernels.check.sampling import SamplingCase
 from warpdecode.kernels.ops import Batch, Cache, Experts, Kernels, Norm, Router
 from warpdecode.kernels.reference import ReferenceKernels
-from warpdecode.weights.weight import E4M3, PLAIN, Format, Weight
+from warpdecode.weights.formats import E4M3, PLAIN, Format, Weight
 
 # The worst row's relative error against the FP32 twin. One rounding to BF16 costs about 2e-3, an op
 # has at most two, and the worst of many short rows comes to three times the mean.

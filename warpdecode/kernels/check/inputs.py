@@ -9,8 +9,8 @@ from torch import Tensor
 
 from warpdecode.kernels.ops import Batch, Cache, KvScales, Norm, Rope, Routing
 from warpdecode.kernels.reference import rotated_heads
+from warpdecode.weights.formats import E4M3, Format, Weight
 from warpdecode.weights.quantize import fill_random
-from warpdecode.weights.weight import E4M3, Format, Weight
 
 _PAGE_SIZE = 16
 

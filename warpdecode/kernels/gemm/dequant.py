@@ -18,7 +18,7 @@ from warpdecode.kernels.gemm.upcast import (
     from_words,
     times,
 )
-from warpdecode.weights.weight import Weight
+from warpdecode.weights.formats import Weight
 
 # Among axes that are equally contiguous, Triton 3.8 gives threads to the last first, and 3.6 to the
 # first. In the wrong order, weights and scales reach their thread by way of shared memory.

@@ -22,7 +22,7 @@ from warpdecode.kernels.ops import Norm
 from warpdecode.kernels.runtime import tiles
 from warpdecode.kernels.runtime.launch import Launcher, prefetch, release, wait
 from warpdecode.kernels.runtime.tiles import cdiv
-from warpdecode.weights.weight import Weight
+from warpdecode.weights.formats import Weight
 
 
 @triton.jit

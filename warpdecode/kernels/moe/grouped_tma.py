@@ -18,7 +18,7 @@ from warpdecode.kernels.ops import Experts, Routing
 from warpdecode.kernels.runtime.launch import Launcher, wait
 from warpdecode.kernels.runtime.tiles import Tile
 from warpdecode.kernels.warp_decode import tiles as expert_tiles
-from warpdecode.weights.weight import Weight
+from warpdecode.weights.formats import Weight
 
 
 @triton.jit

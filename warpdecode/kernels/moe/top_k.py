@@ -9,7 +9,7 @@ from warpdecode.kernels.gemm.linear import project
 from warpdecode.kernels.ops import Batch, Norm, Router, Routing
 from warpdecode.kernels.runtime import tiles
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
-from warpdecode.weights.weight import Weight
+from warpdecode.weights.formats import Weight
 
 
 @triton.jit(do_not_specialize=["num_live"])

@@ -15,7 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from warpdecode.kernels.gemm.dequant import Packed, packed
 from warpdecode.kernels.runtime.tiles import Tile, tile_name
-from warpdecode.weights.weight import Weight
+from warpdecode.weights.formats import Weight
 
 
 def run_kernel(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import torch
 
-from warpdecode.weights.weight import Format
+from warpdecode.weights.formats import Format
 
 # How a kernel multiplies: whole rows on CUDA cores, `fragments`, tiles in shared memory, the same
 # with the tokens fetched by the bulk copy engine (TMA), or cuBLAS.

@@ -14,7 +14,7 @@ from warpdecode.kernels.runtime.tiles import (
     slice_of,
     wide,
 )
-from warpdecode.weights.weight import Format
+from warpdecode.weights.formats import Format
 
 
 def warp_form(num_tokens: int, width: int, format: Format) -> Tile:

@@ -1,4 +1,4 @@
-"""A weight matrix, plain or packed. Only `weights` and `kernels` look at its format."""
+"""The weight formats (BF16, FP8, MXFP8, NVFP4 and MXFP4), and a matrix stored in one of them."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ from torch import Tensor
 
 E4M3 = torch.float8_e4m3fn
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # Bit 3 of a code is its sign.
+E8M0_NAN = 255
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,22 +81,22 @@ class Weight:
 
     def rows(self, start: int, count: int) -> "Weight":
         """Return a view, whose ends must lie between blocks."""
-        span, per_block = slice(start, start + count), self.format.block_rows
-        blocks = slice(span.start // per_block, span.stop // per_block)
+        rows, per_block = slice(start, start + count), self.format.block_rows
+        blocks = slice(rows.start // per_block, rows.stop // per_block)
         return Weight(
-            self.data[span],
+            self.data[rows],
             self.format,
             None if self.scales is None else self.scales[blocks],
-            None if self.row_scales is None else self.row_scales[span],
+            None if self.row_scales is None else self.row_scales[rows],
         )
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         if self.format.bits == 16:
             return self.data.to(dtype)
-        wide = torch.promote_types(dtype, torch.float32)
-        values = _unpack_e2m1(self.data, wide) if self.format.bits == 4 else self.data.to(wide)
+        exact = torch.promote_types(dtype, torch.float32)
+        values = _unpack_e2m1(self.data, exact) if self.format.bits == 4 else self.data.to(exact)
         if self.scales is not None:
-            values *= spread_scales(self.scales, self.format, self.shape).to(wide)
+            values *= spread_scales(self.scales, self.format, self.shape).to(exact)
         if self.row_scales is not None:
             values *= self.row_scales[:, None]
         return values.to(dtype)
@@ -113,3 +114,12 @@ def _unpack_e2m1(data: Tensor, dtype: torch.dtype) -> Tensor:
     values = torch.cat([magnitudes, -magnitudes])
     by_byte = torch.stack([values.repeat(16), values.repeat_interleave(16)], dim=1)
     return by_byte[data.int()].flatten(1)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """It copies nothing. Bytes are taken for E8M0 scales, since every FP4 code is a number."""
+    if tensor.dtype == E4M3:  # Its NaNs are the largest signed byte and the largest unsigned one.
+        return bool(tensor.view(torch.int8).max() < 127 and tensor.view(torch.uint8).max() < 255)
+    if tensor.itemsize == 1:
+        return bool(tensor.view(torch.uint8).max() < E8M0_NAN)
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())
