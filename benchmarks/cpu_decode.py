@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from transformers import AutoModelForCausalLM
 
-from warpdecode.cli.hub.find import find_model
+from warpdecode.cli.hub import find_model
 from warpdecode.engine.startup.build import start_engine
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request, Sampling

@@ -7,7 +7,7 @@ import argparse
 
 import torch
 
-from warpdecode.cli.hub.find import find_model
+from warpdecode.cli.hub import find_model
 from warpdecode.engine.startup.device import choose_device
 from warpdecode.model import load
 from warpdecode.model.config import load_config

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from warpdecode.cli.hub.find import find_model
+from warpdecode.cli.hub import find_model
 from warpdecode.engine.engine import Engine
 from warpdecode.engine.startup.build import start_engine
 from warpdecode.options import EngineOptions, ServerOptions

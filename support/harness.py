@@ -43,7 +43,7 @@ class ScriptedEngine:
         self.aborted = []
         self.running = {}
 
-    def widen(self, max_model_len):
+    def set_context(self, max_model_len):
         self.info = replace(self.info, max_model_len=max_model_len)
 
     def submit(self, request, deliver):

@@ -10,7 +10,7 @@ IF_CUT_OFF = "If it was cut off, download it again."
 
 
 def require_target(path: Path) -> None:
-    """Files in the Hub's cache are links, which break when only a snapshot is mounted or copied."""
+    """The Hub's cache holds symlinks, which break if only a snapshot is mounted or copied."""
     if path.is_symlink() and not path.exists():
         raise StartupError(
             f"{path} is missing: it is a link to {path.readlink()}, which is not there. "

@@ -8,9 +8,7 @@ from typer.testing import CliRunner
 
 from support import harness
 from tests.cli.test_operations import COMPLETIONS, Engine, served
-from warpdecode.cli import main as cli
-from warpdecode.cli import serve
-from warpdecode.cli.hub import find as hub
+from warpdecode.cli import hub, main, serve
 from warpdecode.options import ServerOptions
 from warpdecode.protocol import StartupError
 
@@ -63,7 +61,7 @@ def options_of(qwen, monkeypatch):
 
     def run(*flags, variable=None):
         command, env = ["serve", str(qwen), *flags], {"WARPDECODE_API_KEY": variable}
-        assert CliRunner().invoke(cli.app, command, env=env, catch_exceptions=False).exit_code == 0
+        assert CliRunner().invoke(main.app, command, env=env, catch_exceptions=False).exit_code == 0
         return seen.pop()
 
     monkeypatch.setattr(serve, "run_server", run_server)

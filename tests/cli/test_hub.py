@@ -13,12 +13,12 @@ from huggingface_hub import constants, hf_api
 from support.harness import wait_until
 from support.serving import launched
 from tests.cli.mock_hub import NAME, running_hub
-from warpdecode.cli.hub.find import find_model
+from warpdecode.cli.hub import find_model
 from warpdecode.files import read_json
 from warpdecode.protocol import StartupError
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-DOWNLOAD = f"from warpdecode.cli.hub.find import find_model; find_model({NAME!r}, None)[1]()"
+DOWNLOAD = f"from warpdecode.cli.hub import find_model; find_model({NAME!r}, None)[1]()"
 
 
 @pytest.fixture

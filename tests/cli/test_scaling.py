@@ -19,7 +19,7 @@ import pytest
 from typer.testing import CliRunner
 
 from support.serving import launched, serving
-from warpdecode.cli import check_ranks as rankcheck
+from warpdecode.cli import check_ranks
 from warpdecode.cli.main import app
 
 NGINX = shutil.which("nginx", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
@@ -43,7 +43,7 @@ def test_a_killed_rank_fails_its_streams_and_the_command_and_leaves_no_process(q
 
 
 def test_the_check_passes_good_ranks_and_fails_a_mismatch(monkeypatch):
-    serve, runs = rankcheck._serve, []
+    serve, runs = check_ranks._serve, []
 
     async def recorded(options):
         runs.append(await serve(options))
@@ -55,10 +55,10 @@ def test_the_check_passes_good_ranks_and_fails_a_mismatch(monkeypatch):
         return path, logprobs
 
     command = ["check", "--tensor-parallel-size", "2", "--device", "cpu"]
-    monkeypatch.setattr(rankcheck, "_serve", recorded)
+    monkeypatch.setattr(check_ranks, "_serve", recorded)
     good = CliRunner().invoke(app, command)
     assert good.exit_code == 0 and re.search(r"2 ranks.*\nprefill +ok.*\ndecode +ok", good.output)
-    monkeypatch.setattr(rankcheck, "_serve", faulty)
+    monkeypatch.setattr(check_ranks, "_serve", faulty)
     bad = CliRunner().invoke(app, command)
     assert bad.exit_code == 1 and re.search(r"prefill +ok.*\ndecode +FAILED", bad.output)
 

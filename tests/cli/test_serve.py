@@ -19,7 +19,7 @@ from tokenizers import Tokenizer
 from support.checkpoints import CONFIGS, END_TOKEN, oracle
 from support.harness import wait_until
 from support.serving import COMMAND, launched, serving
-from warpdecode.cli import main as cli
+from warpdecode.cli import main
 from warpdecode.cli.serve import _allow_more_connections
 
 MESSAGES = [{"role": "user", "content": "héllo"}]
@@ -78,9 +78,9 @@ def refused(monkeypatch, capsys):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["warpdecode", *map(str, arguments)])
         monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it.
-        monkeypatch.setattr(cli, "configure_logging", lambda: None)
+        monkeypatch.setattr(main, "configure_logging", lambda: None)
         with pytest.raises(SystemExit) as stopped:
-            cli.main()
+            main.main()
         errors = capsys.readouterr().err
         assert stopped.value.code and "Traceback" not in errors
         return errors.splitlines()[-1]

@@ -17,7 +17,7 @@ from tests.server.calls import written
 from warpdecode.cli.serve import build_app
 from warpdecode.options import ServerOptions
 from warpdecode.protocol import EngineStats
-from warpdecode.server.parsing.syntax import CallSyntax
+from warpdecode.server.conversation import CallSyntax
 
 pytestmark = pytest.mark.clients
 MODEL, KEY, CONTEXT = "qwen3-coder", "test-key", 65536
@@ -27,7 +27,7 @@ FAREWELL = "The greeting is changed."
 SETTINGS = Path(__file__).parents[2] / "docs" / "clients.md"
 
 
-class Trial:
+class Task:
     """A project, a throwaway home and a server, for one tool."""
 
     def __init__(self, folder, tools, url, engine, tokenizer):
@@ -96,7 +96,7 @@ class Trial:
 def server(tmp_path_factory):
     folder, engine = write_qwen_checkpoint(tmp_path_factory.mktemp("qwen")), ScriptedEngine()
     engine.stats = EngineStats(num_slots=8)
-    engine.widen(CONTEXT)
+    engine.set_context(CONTEXT)
     template = QWEN / "chat_templates" / "qwen3_coder.jinja"
     options = ServerOptions(folder, MODEL, chat_template=template, api_keys=(KEY,))
     with serve(build_app(options, engine)) as running:
@@ -104,65 +104,65 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture
-def trial(request, tmp_path, server):
-    return Trial(tmp_path, Path(request.config.getoption("--clients")).resolve(), *server)
+def task(request, tmp_path, server):
+    return Task(tmp_path, Path(request.config.getoption("--clients")).resolve(), *server)
 
 
-def test_aider(trial):
+def test_aider(task):
     edit = f"<<<<<<< SEARCH\n{BEFORE}\n=======\n{AFTER}\n>>>>>>> REPLACE"
-    trial.script(text=f"{FAREWELL}\n\nhello.py\n```python\n{edit}\n```\n")
+    task.script(text=f"{FAREWELL}\n\nhello.py\n```python\n{edit}\n```\n")
     card = {"max_input_tokens": CONTEXT, "litellm_provider": "openai", "mode": "chat"}
-    metadata = trial.configure("metadata.json", {f"openai/{MODEL}": card})
-    trial.run(
+    metadata = task.configure("metadata.json", {f"openai/{MODEL}": card})
+    task.run(
         *("aider", "--model", f"openai/{MODEL}", "--model-metadata-file", metadata),
         *("--edit-format", "diff", "--yes-always", "--no-git", "--no-analytics"),
         *("--no-check-update", "--no-show-release-notes", "--no-show-model-warnings"),
         *("--message", TASK, "hello.py"),
-        OPENAI_API_BASE=f"{trial.url}/v1",
+        OPENAI_API_BASE=f"{task.url}/v1",
         OPENAI_API_KEY=KEY,
         LITELLM_LOCAL_MODEL_COST_MAP="True",
     )
 
 
-def test_opencode(trial):
-    path = {"filePath": str(trial.file)}
-    trial.script(
+def test_opencode(task):
+    path = {"filePath": str(task.file)}
+    task.script(
         ("read", path | {"limit": 50}), ("edit", path | {"oldString": BEFORE, "newString": AFTER})
     )
     provider = {
         "npm": "@ai-sdk/openai-compatible",
-        "options": {"baseURL": f"{trial.url}/v1", "apiKey": KEY},
+        "options": {"baseURL": f"{task.url}/v1", "apiKey": KEY},
         "models": {MODEL: {"limit": {"context": CONTEXT, "output": 8192}}},
     }
     settings = {"share": "disabled", "permission": {"edit": "allow"}}
     settings |= {"enabled_providers": ["local"], "provider": {"local": provider}}
-    (trial.project / "opencode.json").write_text(json.dumps(settings))
+    (task.project / "opencode.json").write_text(json.dumps(settings))
     features = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS")
     off = {f"OPENCODE_DISABLE_{feature}": "1" for feature in features}
-    trial.run(
+    task.run(
         "opencode", "run", "--pure", "-m", f"local/{MODEL}", TASK, **off, npm_config_offline="true"
     )
 
 
-def test_qwen_code(trial):
-    path = {"file_path": str(trial.file)}
-    trial.script(("read_file", path), ("edit", path | {"old_string": BEFORE, "new_string": AFTER}))
+def test_qwen_code(task):
+    path = {"file_path": str(task.file)}
+    task.script(("read_file", path), ("edit", path | {"old_string": BEFORE, "new_string": AFTER}))
     settings = {
         "privacy": {"usageStatisticsEnabled": False},
         "telemetry": {"enabled": False},
         "general": {"enableAutoUpdate": False},
         "model": {"generationConfig": {"contextWindowSize": CONTEXT}},
     }
-    trial.configure(".qwen/settings.json", settings)
-    trial.run(
+    task.configure(".qwen/settings.json", settings)
+    task.run(
         *("qwen", "--auth-type", "openai", "--approval-mode", "auto-edit", TASK),
-        OPENAI_BASE_URL=f"{trial.url}/v1",
+        OPENAI_BASE_URL=f"{task.url}/v1",
         OPENAI_API_KEY=KEY,
         OPENAI_MODEL=MODEL,
     )
 
 
-def run_codex(trial, *flags):
+def run_codex(task, *flags):
     """With the two files that the docs give."""
     section = SETTINGS.read_text(encoding="utf-8").split("## Codex")[1]
     settings, catalog = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)[:2]
@@ -171,43 +171,43 @@ def run_codex(trial, *flags):
         analytics.enabled = false
         features = { plugins = false, apps = false }
     """
-    trial.configure(
-        ".codex/config.toml", offline + settings.replace("http://127.0.0.1:8000", trial.url)
+    task.configure(
+        ".codex/config.toml", offline + settings.replace("http://127.0.0.1:8000", task.url)
     )
-    trial.configure(".codex/local-models.json", catalog)
-    trial.run("codex", "exec", *flags, "--sandbox", "workspace-write", TASK, LOCAL_KEY=KEY)
+    task.configure(".codex/local-models.json", catalog)
+    task.run("codex", "exec", *flags, "--sandbox", "workspace-write", TASK, LOCAL_KEY=KEY)
 
 
-def test_codex_edits_through_the_shell(trial):
+def test_codex_edits_through_the_shell(task):
     command = f"cat > hello.py <<'END'\ndef main():\n{AFTER}\nEND"
-    trial.script(("exec_command", {"cmd": command, "yield_time_ms": 9000}))
-    run_codex(trial)
+    task.script(("exec_command", {"cmd": command, "yield_time_ms": 9000}))
+    run_codex(task)
 
 
-def test_codex_edits_with_apply_patch_after_a_screenshot(trial):
-    image, added = trial.screenshot(), AFTER.replace("\n", "\n+")
+def test_codex_edits_with_apply_patch_after_a_screenshot(task):
+    image, added = task.screenshot(), AFTER.replace("\n", "\n+")
     patch = f"*** Begin Patch\n*** Update File: hello.py\n@@\n-{BEFORE}\n+{added}\n*** End Patch\n"
-    trial.script(("view_image", {"path": str(image)}), ("apply_patch", {"input": patch}))
-    run_codex(trial, "--image", image)
-    assert "<name>apply_patch</name>" in trial.last_turn()
-    assert trial.last_turn().count("[image omitted") == 2  # The user's, and the tool's.
+    task.script(("view_image", {"path": str(image)}), ("apply_patch", {"input": patch}))
+    run_codex(task, "--image", image)
+    assert "<name>apply_patch</name>" in task.last_turn()
+    assert task.last_turn().count("[image omitted") == 2  # The user's, and the tool's.
 
 
-def test_claude_code_edits_after_a_screenshot(trial):
-    image, path = trial.screenshot(), {"file_path": str(trial.file)}
+def test_claude_code_edits_after_a_screenshot(task):
+    image, path = task.screenshot(), {"file_path": str(task.file)}
     edit = {"old_string": BEFORE, "new_string": AFTER, "replace_all": False}
-    trial.script(("Read", {"file_path": str(image)}), ("Read", path), ("Edit", path | edit))
+    task.script(("Read", {"file_path": str(image)}), ("Read", path), ("Edit", path | edit))
     data = base64.b64encode(image.read_bytes()).decode()
     pasted = {
         "type": "image",
         "source": {"type": "base64", "media_type": "image/png", "data": data},
     }
     message = {"role": "user", "content": [pasted, {"type": "text", "text": TASK}]}
-    trial.run(
+    task.run(
         *("claude", "-p", "--permission-mode", "acceptEdits", "--verbose"),
         *("--input-format", "stream-json", "--output-format", "stream-json"),
         stdin=json.dumps({"type": "user", "message": message}) + "\n",
-        ANTHROPIC_BASE_URL=trial.url,
+        ANTHROPIC_BASE_URL=task.url,
         ANTHROPIC_AUTH_TOKEN=KEY,
         ANTHROPIC_MODEL=MODEL,
         ANTHROPIC_DEFAULT_HAIKU_MODEL=MODEL,
@@ -216,4 +216,4 @@ def test_claude_code_edits_after_a_screenshot(trial):
         DISABLE_TELEMETRY="1",
         DISABLE_AUTOUPDATER="1",
     )
-    assert trial.last_turn().count("[image omitted") == 2  # The user's, and the tool's.
+    assert task.last_turn().count("[image omitted") == 2  # The user's, and the tool's.

@@ -2,7 +2,7 @@
 
 import json
 
-from warpdecode.server.parsing.syntax import CallSyntax
+from warpdecode.server.conversation import CallSyntax
 
 EDIT_SCHEMA = {
     "type": "object",

@@ -4,6 +4,8 @@ import pytest
 import tokenizers
 
 from support import harness
+from warpdecode.options import ServerOptions
+from warpdecode.server.prompt.served_model import load_served_model
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +22,17 @@ def byte_folder(tmp_path):
 def qwen(qwen_folder):
     """The library's own tokenizer, as the oracle."""
     return tokenizers.Tokenizer.from_file(str(qwen_folder / "tokenizer.json"))
+
+
+@pytest.fixture(scope="package")
+def model(qwen_folder):
+    """Qwen's tokenizer takes a second to load, so the tests without a server have one copy."""
+    return load_served_model(ServerOptions(qwen_folder, "test-model"))
+
+
+@pytest.fixture
+def tokenizer(model):
+    return model.tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -78,7 +91,7 @@ def says(engine, ids):
     """Script the replies to the next requests."""
 
     def script(*replies):
-        engine.widen(2048)
+        engine.set_context(2048)
         scripts = iter([[*ids(reply), harness.IM_END] for reply in replies])
         engine.script = lambda request: next(scripts)
 

@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs, so that `--help` and `bench` start at once."""
+"""Every command and flag. A command imports what it needs, so that `--help` starts at once."""
 
 import asyncio
 import json
@@ -79,10 +79,10 @@ def serve(
         DType, Option(help="auto is bfloat16 on a GPU and float32 on the CPU.")
     ] = EngineOptions.dtype,
     tensor_parallel_size: Annotated[
-        int, _ranks("GPUs to share the model between, with a process for each.")
+        int, _ranks("GPUs to shard the model over, with a process for each.")
     ] = EngineOptions.tensor_parallel_size,
     load_format: Annotated[
-        LoadFormat, Option(help="dummy draws random weights.")
+        LoadFormat, Option(help="dummy makes up random weights.")
     ] = EngineOptions.load_format,
     moe_kernel: Annotated[
         MoeKernel, Option(help="grouped decodes through the prefill kernels.")
@@ -100,7 +100,7 @@ def serve(
         int | None, _count("The KV cache's size. By default, from free memory.")
     ] = None,
     gpu_memory_utilization: Annotated[
-        float, Option(help="The share of the card's memory to use.")
+        float, Option(help="The fraction of the card's memory to use.")
     ] = EngineOptions.gpu_memory_utilization,
     enforce_eager: Annotated[bool, Option("--enforce-eager", help="Use no CUDA graphs.")] = False,
     quantization: Annotated[
@@ -113,7 +113,7 @@ def serve(
         bool, Option(help="Reuse the KV of earlier prompts and replies.")
     ] = EngineOptions.enable_prefix_caching,
     max_draft_tokens: Annotated[
-        int, Option(min=0, max=255, metavar="N", help="Guesses to verify at once. 0 makes none.")
+        int, Option(min=0, max=255, metavar="N", help="Draft tokens to verify at once. 0 is none.")
     ] = EngineOptions.max_draft_tokens,
     chat_template: Annotated[
         Path | None, Option(metavar="FILE", help="Replaces the checkpoint's template.")
@@ -144,8 +144,7 @@ def serve(
     ] = ServerOptions.shutdown_timeout_s,
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
-    from warpdecode.cli.hub.download import remove_partial_files
-    from warpdecode.cli.hub.find import find_model
+    from warpdecode.cli.hub import find_model, remove_partial_files
     from warpdecode.cli.serve import run_server
     from warpdecode.model.config import load_config, require_divisible
 
@@ -238,13 +237,13 @@ def tune(
     revision: Annotated[str | None, Option(help="As for serve, like the next three.")] = None,
     quantization: Quantization | None = None,
     kv_cache_dtype: KvCacheDType = EngineOptions.kv_cache_dtype,
-    tensor_parallel_size: Annotated[int, _ranks("One GPU tunes a rank's share.")] = 1,
+    tensor_parallel_size: Annotated[int, _ranks("One GPU tunes a rank's shard.")] = 1,
     rows: Annotated[
         list[int] | None, _count("Only steps of this many rows. May be repeated.")
     ] = None,
 ) -> None:
     """Find the fastest kernel tiles for a model on this GPU, which serve then uses."""
-    from warpdecode.cli.hub.find import find_model
+    from warpdecode.cli.hub import find_model
     from warpdecode.engine.startup.device import choose_device
 
     most = DEFAULT_BATCHED_TOKENS["cuda"]

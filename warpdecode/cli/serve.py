@@ -17,11 +17,10 @@ from warpdecode.options import EngineOptions, ServerOptions
 from warpdecode.protocol import ReportingEngine, StartupError
 from warpdecode.server.allocator import limit_kept_memory
 from warpdecode.server.app import create_app
-from warpdecode.server.http.auth import KeyGuard
-from warpdecode.server.http.connection import Connection
+from warpdecode.server.http.auth import KeyGuard, OriginGuard, with_cors
 from warpdecode.server.http.metrics import Metrics
 from warpdecode.server.http.monitor import Monitor
-from warpdecode.server.http.origins import OriginGuard, with_cors
+from warpdecode.server.http.uploads import Connection
 
 logger = logging.getLogger(__name__)
 # Longer than clients keep an idle connection, so that none is closed just as it is reused.
@@ -48,7 +47,8 @@ async def run_server(
         server = uvicorn.Server(config)
         for number in (signal.SIGINT, signal.SIGTERM):  # Uvicorn raises them again after draining.
             signal.signal(number, server.handle_exit)
-        url = _url(options, listener)
+        host = f"[{options.host}]" if ":" in options.host else options.host
+        url = f"http://{host}:{listener.getsockname()[1]}"
         logger.info("Listening at %s, with 503 until the model is loaded.", url)
         with engine:
             announcer = asyncio.create_task(_announce_ready(engine, options, url))
@@ -85,11 +85,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise StartupError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
     return listener
-
-
-def _url(options: ServerOptions, listener: socket.socket) -> str:
-    host = f"[{options.host}]" if ":" in options.host else options.host
-    return f"http://{host}:{listener.getsockname()[1]}"
 
 
 async def _announce_ready(engine: EngineProcess, options: ServerOptions, url: str) -> None:

@@ -12,14 +12,14 @@ _KEPT_BYTES = 288 * 2**10  # Above the 256 KiB that asyncio allocates for every 
 
 
 def limit_kept_memory() -> None:
-    """Unless they are set, these thresholds rise to the largest block that was ever freed."""
+    """Fix glibc's thresholds, which otherwise rise to the largest block that was ever freed."""
     if _has_glibc():
         for threshold in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(threshold, _KEPT_BYTES)
 
 
 def release_free_memory() -> None:
-    """Also frees pages that lie below a block in use. It takes about a millisecond, at least."""
+    """Give back every free page, even below a block in use. It takes a millisecond or more."""
     if _has_glibc():
         ctypes.CDLL(None).malloc_trim(0)
 

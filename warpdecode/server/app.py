@@ -1,4 +1,4 @@
-"""The routes, their readiness check and their error bodies."""
+"""The routes: each reads its body and gives it to a handler in `api/`, on a worker thread."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -7,17 +7,18 @@ from contextlib import AbstractContextManager, nullcontext
 from datetime import UTC, datetime
 
 from fastapi import FastAPI, Request, Response
+from fastapi.openapi.utils import get_openapi
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from warpdecode.options import ServerOptions
 from warpdecode.protocol import EngineClient, EngineInfo
-from warpdecode.server.api import chat, completions, messages, responses
-from warpdecode.server.api import tokenize as tokens
+from warpdecode.server.api import chat, completions, messages, responses, tokenize
 from warpdecode.server.body import MAX_BODY_BYTES, Fields, parse_body
-from warpdecode.server.conversation import Job, Json, Writer
+from warpdecode.server.conversation import Job, Json
 from warpdecode.server.errors import ApiError
+from warpdecode.server.events import Writer
 from warpdecode.server.generate import Generation, engine_gone
-from warpdecode.server.http.openapi import describe
 from warpdecode.server.http.uploads import SMALL_BODY_BYTES, Uploads
 from warpdecode.server.prompt.served_model import ServedModel, load_served_model
 from warpdecode.server.respond import (
@@ -31,11 +32,11 @@ from warpdecode.server.respond import (
 Handler = Callable[[Json, ServedModel, EngineInfo], Json | tuple[Job, Writer]]
 
 Admit = Callable[[], AbstractContextManager[None]]
-Routes = dict[str, tuple[Handler, list[type[Fields]]]]
+Routes = dict[str, tuple[Handler, list[type[Fields]]]]  # With the forms that the body may take.
 
-# The largest body that each lane takes, and its threads. Parsing, rendering and tokenizing take
-# time and memory in proportion to a body, so it waits only for others of about its size.
-_LANES = {SMALL_BODY_BYTES: 8, 512 * 2**10: 4, MAX_BODY_BYTES: 2}
+# The largest body that each thread pool takes, and its threads. Parsing, rendering and tokenizing
+# take time and memory in proportion to a body, so it waits only for others of about its size.
+_POOLS = {SMALL_BODY_BYTES: 8, 512 * 2**10: 4, MAX_BODY_BYTES: 2}
 
 _GENERATING_ROUTES: Routes = {
     "/v1/chat/completions": (chat.accept, [chat.ChatBody]),
@@ -45,8 +46,8 @@ _GENERATING_ROUTES: Routes = {
 }
 _POST_ROUTES: Routes = _GENERATING_ROUTES | {
     "/v1/messages/count_tokens": (messages.count_tokens, [messages.CountBody]),
-    "/tokenize": (tokens.tokenize, [tokens.TokenizeTextBody, tokens.TokenizeChatBody]),
-    "/detokenize": (tokens.detokenize, [tokens.DetokenizeBody]),
+    "/tokenize": (tokenize.tokenize, [tokenize.TokenizeTextBody, tokenize.TokenizeChatBody]),
+    "/detokenize": (tokenize.detokenize, [tokenize.DetokenizeBody]),
 }
 
 
@@ -60,18 +61,17 @@ def create_app(
     model = load_served_model(options)
     created = datetime.now(UTC).replace(microsecond=0)
     uploads = Uploads()
-    lanes = {size: ThreadPoolExecutor(num_threads) for size, num_threads in _LANES.items()}
+    pools = {size: ThreadPoolExecutor(num_threads) for size, num_threads in _POOLS.items()}
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     for path, (handler, _) in _POST_ROUTES.items():
         admit = preparing if path in _GENERATING_ROUTES else nullcontext
-        app.post(path, summary=path)(_endpoint(handler, model, engine, admit, uploads, lanes))
+        app.post(path, summary=path)(_endpoint(handler, model, engine, admit, uploads, pools))
 
     @app.get("/openapi.json", include_in_schema=False)
     def openapi() -> Response:
-        bodies = {path: forms for path, (_, forms) in _POST_ROUTES.items()}
-        return json_response(describe(app, bodies))
+        return json_response(_openapi(app))
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -85,8 +85,22 @@ def create_app(
     return app
 
 
+def _openapi(app: FastAPI) -> Json:
+    """The routes read their own bodies, so FastAPI has to be told what they are."""
+    references, schemas = models_json_schema(
+        [(form, "validation") for _, forms in _POST_ROUTES.values() for form in forms],
+        ref_template="#/components/schemas/{model}",
+    )
+    document = get_openapi(title="warpdecode", version="1", routes=app.routes)
+    for path, (_, forms) in _POST_ROUTES.items():
+        schema = {"anyOf": [references[form, "validation"] for form in forms]}
+        content = {"application/json": {"schema": schema}}
+        document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+    return document | {"components": {"schemas": schemas["$defs"]}}
+
+
 def _model_list(name: str, created: datetime, context: int) -> Json:
-    """OpenAI's and Anthropic's SDKs ask at the same path, so it has the fields of both."""
+    """OpenAI's and Anthropic's SDKs ask at the same path, so this has the fields of both."""
     openai = {"object": "model", "created": int(created.timestamp()), "owned_by": "warpdecode"}
     anthropic = {
         "type": "model",
@@ -105,16 +119,16 @@ def _endpoint(
     engine: EngineClient,
     admit: Admit,
     uploads: Uploads,
-    lanes: dict[int, ThreadPoolExecutor],
+    pools: dict[int, ThreadPoolExecutor],
 ) -> Callable[[Request], Awaitable[Response]]:
     async def post(request: Request) -> Response:
         info = _ready(engine)
         try:
             async with uploads.body(request) as raw:
-                lane = next(lane for size, lane in lanes.items() if len(raw) <= size)
+                pool = next(pool for size, pool in pools.items() if len(raw) <= size)
                 with admit():
                     result = await asyncio.get_running_loop().run_in_executor(
-                        lane, lambda: handler(parse_body(raw), model, info)
+                        pool, lambda: handler(parse_body(raw), model, info)
                     )
         except asyncio.CancelledError:
             raise shutting_down() from None
@@ -137,7 +151,7 @@ def _ready(engine: EngineClient) -> EngineInfo:
 async def _error_response(request: Request, error: Exception) -> Response:
     headers = None
     if isinstance(error, HTTPException):
-        if request.method == "OPTIONS" and error.status_code == 405:  # One that is no preflight.
+        if request.method == "OPTIONS" and error.status_code == 405:  # Not a CORS preflight.
             return Response(status_code=204, headers=error.headers)
         headers = error.headers
         message = f"{error.detail}: {request.method} {request.url.path}"

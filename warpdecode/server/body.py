@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain
 from typing import Any, TypeVar
@@ -52,9 +51,9 @@ def parse_body(raw: bytearray) -> Json:
 
 
 def parse_json(text: str, *, is_finite: bool = False) -> Any:
-    """Half a surrogate pair becomes U+FFFD: a client would resend it with every later turn.
+    """Parse JSON within the limits. NaN and infinities are allowed, unless `is_finite`.
 
-    Python reads NaN and infinities, unless `is_finite`.
+    Half a surrogate pair becomes U+FFFD, since a client would resend it with every later turn.
     """
     if _is_crowded(text) and _is_crowded(_without_strings(text)):
         raise ValueError(
@@ -79,7 +78,7 @@ def _is_crowded(text: str) -> bool:
 
 
 def _without_strings(text: str) -> str:
-    """A value and its key have four quotes at most. Any beyond the limit's are left in."""
+    """A value and its key have four quotes at most, so strings past the limit are left in."""
     unescaped = text.replace("\\\\", "").replace('\\"', "")
     return "".join(unescaped.split('"', 4 * MAX_JSON_VALUES)[::2])
 
@@ -110,10 +109,3 @@ def validate(fields: type[FieldsT], payload: Json) -> FieldsT:
             tag, known = first["ctx"]["tag"][:40], first["ctx"]["expected_tags"]
             problem = f"this server does not support the type {tag!r}, only {known}"
         raise invalid(path[1:], f"{problem[0].lower()}{problem[1:]}.") from None
-
-
-def refuse_unsupported(payload: Json, unsupported: Mapping[str, list[Any]]) -> None:
-    """`unsupported` lists, for each field, the values besides null that ask for nothing."""
-    for name, harmless in unsupported.items():
-        if payload.get(name) not in (None, *harmless):
-            raise invalid(name, "this server does not support it; leave it out.")

@@ -1,15 +1,26 @@
-"""What a dialect asks for and what it gets back, in terms that belong to no one API."""
+"""What a request asks for, in terms that belong to no one API."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from enum import Enum, auto
+from typing import Any, Literal
 
-from warpdecode.protocol import FinishReason, Logprobs, Request, Sampling
-from warpdecode.server.errors import ApiError
-from warpdecode.server.output_grammar import OutputGrammar
-from warpdecode.server.parsing.syntax import CallSyntax, Thinking
+from warpdecode.protocol import Request, Sampling
 
 Json = dict[str, Any]
 RawPrompt = str | list[int]
+ConstraintKind = Literal["json", "regex", "choice", "grammar"]
+
+
+class CallSyntax(Enum):
+    JSON = auto()  # Qwen3: an object between tags, for each call.
+    XML = auto()  # Qwen3-Coder: a tag for the function and for each parameter.
+    GRANITE = auto()  # One marker, then a list of objects.
+
+
+class Thinking(Enum):
+    NEVER = auto()
+    MAYBE = auto()  # The model may open its reply with reasoning.
+    OPEN = auto()  # The prompt has opened it already.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,9 +51,13 @@ class Chat:
 
 
 @dataclass(frozen=True, slots=True)
-class OutputSchema:
-    schema: Json
+class Constraint:
+    """What the answer must fit."""
+
+    kind: ConstraintKind
+    source: Any  # By kind: a schema, a regex, a list of strings, or the text of Lark or GBNF.
     param: str  # The field that it came in.
+    whitespace: str | None = None  # A regex for the gaps in JSON. "" allows none.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +68,7 @@ class Conversation:
     sampling: Sampling
     max_tokens: int | None  # None takes all the room left.
     suffix: str = ""  # The text after the gap that a raw prompt is to fill.
-    constraint: OutputSchema | OutputGrammar | None = None
+    constraint: Constraint | None = None
     cache_salt: str | None = None
     add_special_tokens: bool = False
     num_choices: int = 1  # For each prompt.
@@ -85,78 +100,3 @@ class Job:
     requests: list[Request]
     num_prompt_tokens: int  # A prompt counts once, however many choices share it.
     reply_format: ReplyFormat
-
-
-@dataclass(slots=True)
-class Text:
-    choice: int
-    text: str
-
-
-@dataclass(slots=True)
-class Reasoning:
-    choice: int
-    text: str
-
-
-@dataclass(slots=True)
-class ToolStart:
-    choice: int
-    index: int  # Among the choice's calls.
-    id: str
-    name: str
-
-
-@dataclass(slots=True)
-class ToolArguments:
-    """A piece of the JSON of the call that started last."""
-
-    choice: int
-    index: int
-    text: str
-
-
-@dataclass(slots=True)
-class Tokens:
-    """Tokens as they were sampled. Their text may come later, or never."""
-
-    choice: int
-    ids: list[int]
-    logprobs: list[Logprobs]  # Both lists are empty unless they were asked for.
-    prompt_logprobs: list[Logprobs]
-
-
-@dataclass(slots=True)
-class Done:
-    choice: int
-    reason: FinishReason | Literal["tool_calls"]
-    num_tokens: int
-    num_reasoning_tokens: int
-    num_cached_tokens: int  # Of the prompt.
-    stop_string: str | None
-    num_predicted_tokens: int  # Of the prediction, those that appeared in the reply.
-
-
-Content = Text | Reasoning | ToolStart | ToolArguments
-Event = Content | Tokens | Done
-
-
-class Writer(Protocol):
-    """A dialect's reply to one request: a whole body, or server-sent events ready for the wire."""
-
-    @property
-    def is_streamed(self) -> bool: ...
-
-    def whole(self, events: list[Event]) -> Json: ...
-
-    def opening(self) -> str: ...
-
-    def chunks(self, events: list[Event]) -> str:
-        """Empty if the events hold nothing that the dialect shows."""
-
-    def keep_alive(self) -> str: ...
-
-    def closing(self) -> str: ...
-
-    def failure(self, error: ApiError) -> str:
-        """What ends the stream in place of `closing`."""

@@ -1,12 +1,13 @@
-"""Runs a Job on the engine and turns its TokenDeltas into Events."""
+"""Submits a `Job` to the engine, and turns the tokens that come back into events."""
 
 import asyncio
 from contextlib import suppress
 
 from warpdecode.protocol import EngineClient, TokenDelta
-from warpdecode.server.conversation import Done, Event, Job
+from warpdecode.server.conversation import Job
 from warpdecode.server.errors import ApiError
-from warpdecode.server.parsing.choice import Choice
+from warpdecode.server.events import Done, Event
+from warpdecode.server.parsing.sequence import SequenceParser
 from warpdecode.server.tokenizer import Tokenizer
 
 MAX_BACKLOG_BYTES = 32 * 2**20
@@ -14,14 +15,14 @@ _BYTES_PER_TOKEN, _BYTES_PER_ALTERNATIVE = 400, 120  # Roughly, as Python object
 
 
 class Generation:
-    """Entering submits every choice, and leaving, for whatever reason, aborts those still open."""
+    """A context manager: entering submits every choice, and leaving aborts those still open."""
 
     def __init__(self, job: Job, engine: EngineClient, tokenizer: Tokenizer) -> None:
         self._requests = job.requests
         self._engine = engine
         self._open = {
-            request.id: Choice(number, job, tokenizer)
-            for number, request in enumerate(job.requests)
+            request.id: SequenceParser(choice, job, tokenizer)
+            for choice, request in enumerate(job.requests)
         }
         self._waiting: list[TokenDelta] = []
         num_alternatives = job.conversation.num_logprobs or 0
@@ -84,14 +85,14 @@ class Generation:
             self._abort()
 
     def _read(self, delta: TokenDelta) -> list[Event]:
-        choice = self._open.get(delta.id)
-        if choice is None or self._error is not None:
+        parser = self._open.get(delta.id)
+        if parser is None or self._error is not None:
             return []  # The engine runs ahead of a stop string.
         if delta.error is not None:
             status = 400 if delta.is_grammar_error else 500  # Clients retry a 500.
             self.fail(ApiError(f"Generation failed: {delta.error}", status=status))
             return []
-        events = choice.read(delta)
+        events = parser.read(delta)
         if isinstance(events[-1], Done):
             del self._open[delta.id]
             if not delta.is_final:

@@ -8,8 +8,9 @@ from contextlib import suppress
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from warpdecode.server.conversation import Event, Json, Tokens, Writer
+from warpdecode.server.conversation import Json
 from warpdecode.server.errors import ApiError
+from warpdecode.server.events import Event, Tokens, Writer
 from warpdecode.server.generate import Generation
 
 KEEP_ALIVE_S = 10.0

@@ -39,7 +39,6 @@ class Tokenizer:
         self._alphabet = _byte_alphabet()
         self.added: dict[str, int] = {token.content: i for i, token in added.items()}
         self.special: dict[str, int] = {t.content: i for i, t in added.items() if t.special}
-        self.special_ids = frozenset(self.special.values())
         # Qwen does not flag all of its control tokens as special.
         self.markers = frozenset({*self.special, *filter(_TAG.fullmatch, self.added)})
         for token in added.values():
@@ -121,8 +120,8 @@ class Detokenizer:
     ) -> None:
         """The special tokens in `keep` are never skipped."""
         self._tokenizer = tokenizer
-        skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
-        self._skipped = skipped - {tokenizer.special.get(marker) for marker in keep}
+        skipped = tokenizer.special if skip_special_tokens else {}
+        self._skipped = {token_id for marker, token_id in skipped.items() if marker not in keep}
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stream = None if tokenizer.is_byte_level else tokenizer.new_decode_stream()
 

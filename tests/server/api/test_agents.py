@@ -19,7 +19,7 @@ from tests.server.apis import (
 )
 from tests.server.calls import ARGUMENTS, CHAT_TOOLS, EDIT, written
 from warpdecode.server import respond
-from warpdecode.server.parsing.syntax import CallSyntax
+from warpdecode.server.conversation import CallSyntax
 
 CALLS = [("edit", ARGUMENTS), ("edit", {"path": "b"})]
 FIRST_TURN = f"<think>\nHm é.\n</think>\n\nOn it.\n{written(CallSyntax.JSON, *CALLS)}"
@@ -127,7 +127,7 @@ def test_two_turns_of_messages(claude, two_turns, stream):
     ],
 )
 def test_reply_ends_with_the_first_call_if_only_one_is_allowed(http, engine, ids, route, fields):
-    engine.widen(2048)
+    engine.set_context(2048)
     engine.script = ids(written(CallSyntax.JSON, ("first", {"a": 1}), ("second", {})))
     reply = http.post(route, json=BODY | {"tools": TOOLS[route]} | fields).text
     assert "first" in reply and "second" not in reply and len(engine.aborted) == 1
@@ -229,7 +229,7 @@ def test_held_back_text_is_covered_by_keep_alives_and_failure_ends_the_stream(
     http, engine, ids, monkeypatch, route, filler, failure
 ):
     monkeypatch.setattr(respond, "KEEP_ALIVE_S", 0.05)
-    engine.widen(2048)
+    engine.set_context(2048)
     engine.script = [*[*ids(" "), 0.01] * 30, "logits are NaN"]
     response = http.post(route, json=BODY | {"tools": TOOLS[route], "stream": True})
     _, *fillers, last = events(response)

@@ -5,7 +5,7 @@ import pytest
 from support.harness import MAX_MODEL_LEN, VOCAB_SIZE
 from warpdecode.protocol import EngineInfo
 from warpdecode.server.body import MAX_BODY_BYTES
-from warpdecode.server.grammar.build import MAX_SCHEMA_BYTES
+from warpdecode.server.grammar.reply import MAX_SCHEMA_BYTES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 VALID = {CHAT: {"messages": [{"role": "user", "content": "Hi"}]}, COMPLETIONS: {"prompt": "Hi"}}

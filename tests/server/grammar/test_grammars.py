@@ -2,31 +2,20 @@
 
 import json
 import random
-from dataclasses import replace
 
 import jsonschema_rs
-import numpy as np
 import pytest
 
-from support.harness import ScriptedEngine, write_granite_checkpoint
 from tests.server.calls import ARGUMENTS, CHAT_TOOLS, EDIT_SCHEMA, written
-from warpdecode.engine.masks.grammar import Grammars
-from warpdecode.options import ServerOptions
-from warpdecode.protocol import Request, TokenDelta
-from warpdecode.server.api import chat, messages, responses
-from warpdecode.server.body import validate
-from warpdecode.server.conversation import OutputSchema, ReplyFormat, ToolArguments, ToolChoice
+from tests.server.grammar.follower import FORCED, forced, keys
+from warpdecode.server.api import messages, responses
+from warpdecode.server.conversation import CallSyntax, Thinking
 from warpdecode.server.errors import ApiError
-from warpdecode.server.fields.constraints import ConstraintFields
-from warpdecode.server.grammar.build import MAX_SCHEMA_BYTES, reply_grammar
+from warpdecode.server.events import ToolArguments
 from warpdecode.server.parsing.parser import Parser
-from warpdecode.server.parsing.syntax import CallSyntax, Thinking
-from warpdecode.server.prompt.served_model import load_served_model
 from warpdecode.server.prompt.template import ChatTemplate
 
-ASK = [{"role": "user", "content": "Hi"}]
 EDIT_CALL, NOW_CALL = ("edit", ARGUMENTS), ("now", {})
-FORCED = {"tools": CHAT_TOOLS, "tool_choice": "required"}
 ANY_OBJECT = {"response_format": {"type": "json_object"}}
 BOUNDED = {
     "type": "object",
@@ -40,73 +29,6 @@ BOUNDED = {
     "additionalProperties": False,
     "$defs": {"flag": {"type": "boolean"}},
 }
-
-
-class Follower:
-    def __init__(self, folder, vocab_size):
-        self.model = load_served_model(ServerOptions(folder, "test-model"))
-        self.info = replace(ScriptedEngine().info, max_model_len=2**17, vocab_size=vocab_size)
-        self.grammars = Grammars(folder / "tokenizer.json", vocab_size)
-
-    def start(self, fields, dialect=chat, **changes):
-        body = {"messages": ASK, "input": ASK} | fields
-        self.job, _ = dialect.accept(body, replace(self.model, **changes), self.info)
-        self._follow(self.job.requests[0])
-
-    def constrain(self, fields, thinking=Thinking.NEVER):
-        constraint = validate(ConstraintFields, fields).constraint(None)
-        grammar = reply_grammar(
-            ReplyFormat(thinking), ToolChoice(), constraint, self.model.tokenizer
-        )
-        self._follow(Request("a", [0], 1, stop_ids=frozenset(self.model.end_ids), grammar=grammar))
-
-    def _follow(self, request):
-        self.grammars.add(request)
-        [self.request], _ = self.grammars.take_compiled(60)
-
-    def allowed(self):
-        [mask] = self.grammars.masks(self.request, ())
-        bits = np.frombuffer(mask, np.uint8)
-        return np.flatnonzero(np.unpackbits(bits, bitorder="little"))
-
-    def take(self, token):
-        self.grammars.advance([TokenDelta(self.request.id, [token])])
-
-    def accepts(self, text, fields, dialect=chat, **changes):
-        self.start(fields, dialect, **changes)
-        return self.takes(text)
-
-    def fits(self, text, fields, thinking=Thinking.NEVER):
-        self.constrain(fields, thinking)
-        return self.takes(text)
-
-    def walk(self, seed, num_tokens):
-        """The text of random tokens, and whether it is whole."""
-        rng, ids = random.Random(seed), []
-        while len(ids) < num_tokens:
-            if (token := int(rng.choice(self.allowed()))) in self.request.stop_ids:
-                break
-            self.take(token)
-            ids.append(token)
-        return self.model.tokenizer.decode(ids), len(ids) < num_tokens
-
-    def takes(self, text):
-        ids = self.model.tokenizer.encode(text, add_special_tokens=False)
-        for token in [*ids, max(self.request.stop_ids)]:
-            if token not in self.allowed():
-                return False
-            self.take(token)
-        return True
-
-
-@pytest.fixture(scope="module")
-def follower(qwen_folder):
-    return Follower(qwen_folder, ScriptedEngine().info.vocab_size)
-
-
-@pytest.fixture(scope="module")
-def bytewise(tmp_path_factory):
-    return Follower(write_granite_checkpoint(tmp_path_factory.mktemp("granite")), 300)
 
 
 @pytest.mark.parametrize("syntax", CallSyntax)
@@ -171,14 +93,14 @@ def test_other_apis_constrain_through_their_own_fields(follower):
     schema = {"type": "json_schema", "schema": EDIT_SCHEMA}
     call, tools = written(CallSyntax.JSON, NOW_CALL), [{"name": "now"}]
     named = {"type": "function", "name": "now"}
-    for dialect, fields, text in [
+    for api, fields, text in [
         (responses, {"text": {"format": schema}}, '{"path": "a"}'),
         (messages, {"output_config": {"format": schema}}, '{"path": "a"}'),
         (responses, {"tools": [named], "tool_choice": named}, call),
         (messages, {"tools": tools, "tool_choice": {"type": "any"}}, call),
     ]:
-        assert follower.accepts(text, fields, dialect)
-        assert not follower.accepts("{}", fields, dialect)
+        assert follower.accepts(text, fields, api)
+        assert not follower.accepts("{}", fields, api)
 
 
 @pytest.mark.parametrize("syntax", [CallSyntax.JSON, CallSyntax.XML])
@@ -191,10 +113,6 @@ def test_keyword_that_cannot_be_enforced_is_refused_only_for_a_strict_tool(follo
     force()
     with pytest.raises(ApiError, match="format"):
         force(strict=True)
-
-
-def forced(schema, **fields):
-    return FORCED | {"tools": [{"function": {"name": "f", "parameters": schema, **fields}}]}
 
 
 def test_reasoning_can_be_closed_in_the_middle_of_a_character(follower):
@@ -257,143 +175,6 @@ def test_users_grammar_starts_after_the_reasoning_and_cannot_reach_it(follower):
     fields = {"guided_grammar": 'start: "a" B\nB: "b"\nSPACE: " "\n%ignore SPACE'}
     assert follower.fits("<think>\nb a\n</think>\n\na b", fields, Thinking.MAYBE)
     assert not follower.fits(" <think>\n</think>ab", fields, Thinking.MAYBE)
-
-
-def chain(name, length, link="{}", end='"a"'):
-    links = [f"{name}{i}: {link.replace('{}', f'{name}{i + 1}')}" for i in range(length)]
-    return "\n".join([f"start: {name}0", *links, f"{name}{length}: {end}"])
-
-
-def references(length):
-    links = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(length)}
-    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
-
-
-def keys(count, **keywords):
-    return {
-        "type": "object",
-        "properties": {f"k{i}": {"type": "integer"} for i in range(count)},
-    } | keywords
-
-
-ITSELF = {
-    "properties": {"a": {"$ref": "#/$defs/a"}},
-    "$defs": {"a": {"anyOf": [{"$ref": "#/$defs/a"}]}},
-}
-REFUSED = [
-    (
-        "structured_outputs.structural_tag",
-        {"structured_outputs": {"structural_tag": "{}"}},
-        "not permitted",
-    ),
-    (
-        "structured_outputs.disable_additional_properties",
-        {"structured_outputs": {"disable_additional_properties": True}},
-        "not support",
-    ),
-    ("regex", {"guided_json": {}, "regex": "a"}, "with guided_json"),
-    ("grammar_lazy", {"grammar_lazy": True}, "not support"),
-    ("guided_choice", {"guided_choice": []}, "at least 1"),
-    ("guided_choice", {"guided_choice": ["a" * MAX_SCHEMA_BYTES]}, "128 KiB"),
-    ("json_schema", {"json_schema": "{"}, "not valid JSON"),
-    ("json_schema", {"json_schema": keys(1001)}, "1000 keys"),
-    ("json_schema", {"json_schema": ITSELF}, "as itself"),
-    ("json_schema", {"json_schema": {"pattern": "a?" * 60000}}, "1000 groups"),
-    (
-        "json_schema",
-        {
-            "json_schema": {
-                "type": "integer",
-                "multipleOf": 99991,
-                "minimum": 10**9,
-                "maximum": 10**15,
-            }
-        },
-        "too complex",
-    ),
-    ("regex", {"regex": "("}, "cannot be compiled"),
-    ("regex", {"regex": "a\\"}, "backslash"),
-    ("regex", {"regex": "a?" * 60000}, "1000 groups"),
-    ("regex", {"regex": r"a[^\s\S]"}, "dead end"),
-    ("ebnf", {"ebnf": 'a ::= "a"'}, "no rule 'root'"),
-    ("ebnf", {"ebnf": 'root ::= "a'}, "line 1"),
-    ("ebnf", {"ebnf": 'root ::= "\\d"'}, "unknown escape"),
-    ("ebnf", {"ebnf": 'root ::= "\\ud800" ('}, "cannot be compiled"),
-    ("ebnf", {"ebnf": 'root ::= [ab] a\na ::= a "x"'}, "dead end"),
-    ("grammar", {"grammar": "hello"}, "cannot be compiled"),
-    ("grammar", {"grammar": "start: <|end|>"}, "name a token"),
-    ("grammar", {"grammar": "start: @embedded_0"}, "another grammar"),
-    ("grammar", {"grammar": "start: a\na[temperature=1]: /a+/"}, "temperature"),
-    ("grammar", {"grammar": '%llguidance {"allow_invalid_utf8": true}\nstart: /./'}, "not support"),
-    ("grammar", {"grammar": chain("a", 5000)}, "1000 rules"),
-    ("grammar", {"grammar": chain("A", 16, "{} {}", "/a?/")}, "written out"),
-    ("grammar", {"grammar": f"start: %json {json.dumps(references(2500))}"}, "levels deep"),
-    ("grammar", {"grammar": "start: %json " + "[" * 99999}, "nested too deeply"),
-]
-
-
-@pytest.mark.parametrize(("param", "fields", "problem"), REFUSED)
-def test_bad_constraint_is_refused_by_name(bytewise, param, fields, problem):
-    with pytest.raises(ApiError, match=problem) as refusal:
-        bytewise.constrain(fields)
-    assert (refusal.value.status, refusal.value.param) == (400, param)
-
-
-def test_constraint_beside_the_apis_own_format_is_refused():
-    with pytest.raises(ApiError, match=r"^regex: .* response_format"):
-        ConstraintFields(regex="a").constraint(OutputSchema({}, "response_format"))
-
-
-def test_deepest_grammar_within_the_limits_fits_the_stack(bytewise):
-    grammar = chain("a", 997, end=f"%json {json.dumps(references(265))}")
-    assert bytewise.fits("1", {"grammar": grammar})
-
-
-@pytest.mark.parametrize("is_open", [False, True])
-@pytest.mark.parametrize("syntax", [None, *CallSyntax])
-def test_object_of_a_thousand_optional_keys_can_be_written(follower, syntax, is_open):
-    schema, value = keys(1000, additionalProperties=is_open), {"k1": 1, "k57": 2, "k999": 3}
-    value |= {"other": "a"} if is_open else {}
-    if syntax is None:
-        assert follower.fits(json.dumps(value), {"guided_json": schema})
-        return
-    assert follower.accepts(written(syntax, ("f", value)), forced(schema), call_syntax=syntax)
-    with pytest.raises(ApiError, match="1000 keys"):
-        follower.start(forced(keys(1001)), call_syntax=syntax)
-
-
-LARGE = {
-    "enum": {"enum": [f"word {i}" for i in range(9000)]},
-    "branches": {"anyOf": [keys(0, required=[f"k{i}"], maxProperties=1) for i in range(300)]},
-    "lengths": {
-        "anyOf": [{"type": "string", "minLength": i, "maxLength": i + 5} for i in range(999)]
-    },
-    "pattern": {"type": "string", "pattern": "^(.*a.{30}){20}$"},
-    "items": {"type": "array", "items": {"type": "string", "maxLength": 10**9}, "maxItems": 10**9},
-}
-
-
-@pytest.mark.parametrize("name", LARGE)
-def test_random_walk_through_a_large_schema_never_fails(follower, name):
-    follower.constrain({"guided_json": LARGE[name]})
-    text, is_whole = follower.walk(0, 25)
-    assert text and (not is_whole or jsonschema_rs.is_valid(LARGE[name], json.loads(text)))
-
-
-def test_string_may_outgrow_the_lexers_cache_of_states(bytewise):
-    bytewise.constrain({"guided_json": {"type": "string", "maxLength": 10**6}})
-    for token in bytewise.model.tokenizer.encode('"' + "a" * 260_000, add_special_tokens=False):
-        bytewise.take(token)
-    assert bytewise.takes('"')
-
-
-@pytest.mark.parametrize("syntax", CallSyntax)
-def test_any_of_many_tools_with_a_long_enum_can_be_called(follower, syntax):
-    tools = [{"function": {"name": f"t{i}"}} for i in range(2500)]
-    schema = {"properties": {"a": {"enum": [f"w{i}" for i in range(5000)]}}}
-    fields = FORCED | {"tools": tools + forced(schema)["tools"]}
-    calls = written(syntax, ("t2499", {}), ("f", {"a": "w4999"}))
-    assert follower.accepts(calls, fields, call_syntax=syntax)
 
 
 EXAMPLE = written(

@@ -21,7 +21,7 @@ from warpdecode.server.body import (
     MAX_JSON_VALUES,
 )
 from warpdecode.server.http import uploads
-from warpdecode.server.http.connection import Connection
+from warpdecode.server.http.uploads import Connection
 from warpdecode.server.tokenizer import Tokenizer
 
 COMPLETIONS = "/v1/completions"
@@ -128,7 +128,7 @@ def test_a_connection_that_never_gets_to_a_request_is_closed(byte_folder, monkey
         return make(*args, **settings | {"http": Connection, "timeout_keep_alive": 0.5})
 
     monkeypatch.setattr(uvicorn, "Config", config)
-    monkeypatch.setattr("warpdecode.server.http.connection.FIRST_HEADERS_TIMEOUT_S", 0.5)
+    monkeypatch.setattr(uploads, "FIRST_HEADERS_TIMEOUT_S", 0.5)
     engine, endless = ScriptedEngine(), b"GET /health HTTP/1.1\r\nHost: test\r\nName:"
     engine.script = [0.7, *[1] * 16]  # A request outlasts the deadline.
     with serve(make_app(byte_folder, engine)) as server, ExitStack() as stack:
@@ -183,13 +183,13 @@ def test_hopeless_text_is_refused_after_a_small_part_is_tokenized(http, engine, 
 
 
 def test_long_text_of_few_tokens_is_served(http, engine, ids):
-    engine.widen(len(ids(text := " " * 200_000)) + 1)
+    engine.set_context(len(ids(text := " " * 200_000)) + 1)
     assert http.post(COMPLETIONS, json={"prompt": text}).status_code == 200
 
 
 def test_client_that_stops_reading_loses_its_request(http, engine, monkeypatch):
     monkeypatch.setattr(generate, "MAX_BACKLOG_BYTES", 2**20)
-    engine.widen(100_000)
+    engine.set_context(100_000)
     engine.script = [1] * 90_000
     body = json.dumps({"prompt": "a", "max_tokens": 90_000, "logprobs": 20, "stream": True})
     with socket.socket() as connection:

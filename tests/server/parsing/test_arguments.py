@@ -4,7 +4,7 @@ import pytest
 
 from tests.server.apis import RESPONSES, Reply, ask, every_api, streamed_or_not, tools_for
 from tests.server.calls import written
-from warpdecode.server.parsing.syntax import CallSyntax
+from warpdecode.server.conversation import CallSyntax
 
 JSON, XML, _ = CallSyntax
 STRING = {"type": "string"}

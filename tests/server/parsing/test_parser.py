@@ -9,15 +9,15 @@ from typing import NamedTuple
 import pytest
 
 from tests.server.calls import ARGUMENTS, EDIT_SCHEMA, written
-from warpdecode.server.conversation import Reasoning, ReplyFormat, Text, Tool, ToolStart
+from warpdecode.server.conversation import CallSyntax, ReplyFormat, Thinking, Tool
+from warpdecode.server.events import Reasoning, Text, ToolStart
 from warpdecode.server.parsing.parser import Parser
-from warpdecode.server.parsing.syntax import CallSyntax, Thinking
 
 JSON, XML, GRANITE = CallSyntax
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<function="]
 TAGS += ["</function>", "<parameter=", "</parameter>"]
-FRAGMENTS = [*TAGS, *'<>{}[]",:\\ \n\n', "<function=edit>", "<parameter=text>", "<parameter=line>"]
-FRAGMENTS += ['{"name": "edit", "arguments": {', '"name"', "</param", "é🦩", "NaN", "1e999", "True"]
+SCRAPS = [*TAGS, *'<>{}[]",:\\ \n\n', "<function=edit>", "<parameter=text>", "<parameter=line>"]
+SCRAPS += ['{"name": "edit", "arguments": {', '"name"', "</param", "é🦩", "NaN", "1e999", "True"]
 
 
 class Parsed(NamedTuple):
@@ -55,13 +55,13 @@ def split(text, rng):
 
 
 def damaged(syntax, rng):
-    """A good reply with fragments of syntax thrown in, parts cut out, and numbered words."""
+    """A good reply with scraps of syntax thrown in, parts cut out, and numbered words."""
     text = "<think>\nHm.\n</think>\n\nOK.\n" * rng.randint(0, 1)
     text += written(syntax or XML, *[("edit", ARGUMENTS)] * rng.randint(1, 2))
     pieces = re.findall(r"<[^<>]*>|\\.|.", text, re.DOTALL)
     for _ in range(rng.randint(0, 6)):
         place = rng.randint(0, len(pieces))
-        pieces[place : place + rng.choice([0, 0, 1, 20, 500])] = rng.choices(FRAGMENTS, k=3)
+        pieces[place : place + rng.choice([0, 0, 1, 20, 500])] = rng.choices(SCRAPS, k=3)
     for number in range(rng.randint(0, 4)):
         pieces.insert(rng.randint(0, len(pieces)), f"word{number}")
     return "".join(pieces)
@@ -87,9 +87,9 @@ def test_any_output_parses_the_same_however_it_is_split_and_loses_no_word(syntax
 def test_any_string_argument_arrives_exactly(syntax):
     rng = random.Random(0)
     # In XML, a closing tag before another tag does end the value.
-    fragments = [f for f in FRAGMENTS if syntax is not XML or f != "</parameter>"]
+    scraps = [f for f in SCRAPS if syntax is not XML or f != "</parameter>"]
     for _ in range(300):
-        value = "".join(rng.choices([*fragments, "</parameter> x"], k=rng.randint(0, 8)))
+        value = "".join(rng.choices([*scraps, "</parameter> x"], k=rng.randint(0, 8)))
         calls = [("edit", ARGUMENTS | {"text": value}), ("unlisted", {})]
         output = f"<think>\nA\n\nB\n</think>\n\n  Sure.\n\n{written(syntax, *calls)}\n"
         parsed = parse(split(output, rng), syntax)
@@ -127,7 +127,7 @@ def carries(value, rng):
 def test_any_text_but_the_documented_few_is_carried_as_an_xml_value():
     rng, num_tried = random.Random(0), 0
     for _ in range(6000):
-        pieces = rng.choices(rng.choice([LINES, LINES + FRAGMENTS]), k=rng.randint(0, 9))
+        pieces = rng.choices(rng.choice([LINES, LINES + SCRAPS]), k=rng.randint(0, 9))
         value = "".join(piece + rng.choice(["\n", "\n", "\n", "", " "]) for piece in pieces)
         if not UNCARRIED.search(value):
             num_tried += 1

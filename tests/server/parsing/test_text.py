@@ -5,13 +5,8 @@ import random
 import pytest
 
 from support.harness import END_OF_TEXT, IM_END, IM_START, PADDING_ID, VOCAB_SIZE, events
-from warpdecode.server.parsing.stops import StopScanner
-from warpdecode.server.tokenizer import Detokenizer, Tokenizer
-
-
-@pytest.fixture(scope="module")
-def tokenizer(qwen_folder):
-    return Tokenizer((qwen_folder / "tokenizer.json").read_text(encoding="utf-8"))
+from warpdecode.server.parsing.sequence import StopScanner
+from warpdecode.server.tokenizer import Detokenizer
 
 
 @pytest.fixture(params=[1, 3])

@@ -7,7 +7,7 @@ import pytest
 
 from tests.server.apis import ASK, BODY, CHAT, MESSAGES, RESPONSES, TOOLS, ask, every_api, tools_for
 from tests.server.calls import written
-from warpdecode.server.parsing.syntax import CallSyntax
+from warpdecode.server.conversation import CallSyntax
 
 FIRST_ADDED_ID = 151643
 UNSEEN = "omitted: you cannot see it"
@@ -39,7 +39,7 @@ def send(http, engine, prompt):
     """Return the prompt of a history."""
 
     def run(route, history, server=http, **fields):
-        engine.widen(8192)
+        engine.set_context(8192)
         response = server.post(route, json=dict.fromkeys(BODY, history) | fields)
         assert response.status_code == 200, response.text
         return prompt()

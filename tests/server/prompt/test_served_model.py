@@ -14,9 +14,8 @@ from tests.server.calls import CHAT_TOOLS, written
 from warpdecode.options import ServerOptions
 from warpdecode.protocol import Sampling, StartupError
 from warpdecode.server.api import chat, completions
-from warpdecode.server.conversation import Chat
+from warpdecode.server.conversation import CallSyntax, Chat
 from warpdecode.server.errors import ApiError
-from warpdecode.server.parsing.syntax import CallSyntax
 from warpdecode.server.prompt.served_model import load_served_model
 from warpdecode.server.tokenizer import Detokenizer, Tokenizer
 
@@ -76,8 +75,8 @@ def test_only_completions_get_the_tokenizers_bos_and_nothing_is_cut_or_padded(by
     tokenizer.save(str(byte_folder / "tokenizer.json"))
     (byte_folder / "chat_template.jinja").write_text("{{ messages[0].content + eos_token }}")
 
-    def prompt(dialect, **fields):
-        job, _ = dialect.accept(HELLO | fields, load(byte_folder), ScriptedEngine().info)
+    def prompt(api, **fields):
+        job, _ = api.accept(HELLO | fields, load(byte_folder), ScriptedEngine().info)
         return job.requests[0].prompt
 
     assert prompt(completions) == [256, 64, 65]
@@ -135,9 +134,9 @@ def test_flags_override_the_template_and_what_it_implies(byte_folder):
     (path := byte_folder / "mine.jinja").write_text("mine")
     model = load_with(chat_template=path)
     assert (model.template.render(Chat([])), model.can_think) == ("mine", False)
-    for dialect, fields in [(chat, {"tools": CHAT_TOOLS}), (completions, {"suffix": "a"})]:
+    for api, fields in [(chat, {"tools": CHAT_TOOLS}), (completions, {"suffix": "a"})]:
         with pytest.raises(ApiError, match=f"^{min(fields)}: "):
-            dialect.accept(HELLO | fields, model, ScriptedEngine().info)
+            api.accept(HELLO | fields, model, ScriptedEngine().info)
     model = load_with(tool_call_parser="qwen3_coder", reasoning_parser="deepseek_r1")
     assert (model.call_syntax, model.can_think) == (CallSyntax.XML, True)
     for options, problem in [
@@ -152,7 +151,7 @@ def test_flags_override_the_template_and_what_it_implies(byte_folder):
 def test_granites_special_tokens_mark_calls_and_gaps(tmp_path):
     folder, engine = write_granite_checkpoint(tmp_path), ScriptedEngine()
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    engine.widen(4096)
+    engine.set_context(4096)
     engine.script = tokenizer.encode(
         f"{written(CallSyntax.GRANITE, ('now', {}))}<|end_of_text|>"
     ).ids

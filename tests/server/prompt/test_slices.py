@@ -11,11 +11,6 @@ from warpdecode.server.tokenizer import Tokenizer
 PIECES = [*" \n\t,'_.é\u0301鬱🦩aZ1", "  ", "\r\n", "'s", "the", "<|im_end|>", "<think>", "=" * 70]
 
 
-@pytest.fixture(scope="module")
-def tokenizer(qwen_folder):
-    return Tokenizer((qwen_folder / "tokenizer.json").read_text(encoding="utf-8"))
-
-
 @pytest.fixture
 def lengths(monkeypatch):
     """Of each text that is tokenized."""
@@ -50,7 +45,7 @@ def test_dense_text_is_tokenized_only_up_to_the_limit(tokenizer, lengths, unit):
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/tokenize"])
 def test_ten_million_spaces_are_refused_though_their_tokens_would_fit(http, engine, lengths, route):
-    engine.widen(262_144)
+    engine.set_context(262_144)
     response = http.post(route, json={"messages": [{"role": "user", "content": " " * 10**7}]})
     assert response.status_code == 400 and str(slices.MAX_RUN) in response.text
     assert sum(lengths) < 2 * slices.MAX_RUN

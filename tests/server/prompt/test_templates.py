@@ -16,9 +16,9 @@ from tests.server.calls import CHAT_TOOLS
 from warpdecode.options import ServerOptions
 from warpdecode.protocol import ThinkingBudget
 from warpdecode.server.api import chat
-from warpdecode.server.conversation import Chat
+from warpdecode.server.conversation import CallSyntax, Chat, Thinking
 from warpdecode.server.errors import ApiError
-from warpdecode.server.parsing.syntax import CallSyntax, Thinking, can_think, choose_call_syntax
+from warpdecode.server.parsing.syntax import can_think, choose_call_syntax
 from warpdecode.server.prompt.served_model import load_served_model
 from warpdecode.server.prompt.template import ChatTemplate
 
@@ -88,11 +88,6 @@ def rendered(reference, messages, tools, **options):
     return reference.apply_chat_template(
         messages, tools, add_generation_prompt=True, return_dict=False, **options
     )
-
-
-@pytest.fixture(scope="module")
-def model(qwen_folder):
-    return load_served_model(ServerOptions(qwen_folder, "test-model"))
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The Completions dialect."""
+"""OpenAI's Completions API, which continues raw text or token ids."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 from pydantic import Field, SkipValidation, field_validator
 
 from warpdecode.protocol import MAX_TOP_LOGPROBS, EngineInfo, Logprobs
-from warpdecode.server.api.choices import ChoicesWriter, Part
-from warpdecode.server.body import validate
-from warpdecode.server.conversation import Job, Json, RawPrompt, Writer
+from warpdecode.server.api.choices_writer import ChoicesWriter, Part
+from warpdecode.server.conversation import Job, Json, RawPrompt
 from warpdecode.server.errors import invalid
+from warpdecode.server.events import Writer
 from warpdecode.server.fields.common import MAX_TOKENS_NAMES, ChoicesFields
-from warpdecode.server.fields.unsupported import refuse_unsupported
-from warpdecode.server.prompt.build import prepare
+from warpdecode.server.fields.unsupported import validate_supported
+from warpdecode.server.prompt.prepare import prepare
 from warpdecode.server.prompt.served_model import ServedModel
 from warpdecode.server.tokenizer import Detokenizer, Tokenizer
 
@@ -36,8 +36,7 @@ class CompletionsBody(ChoicesFields):
 
 
 def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Writer]:
-    refuse_unsupported(payload, CompletionsBody)
-    body = validate(CompletionsBody, payload)
+    body = validate_supported(CompletionsBody, payload)
     prompts = _prompts(body.prompt)
     if len(prompts) * body.n > MAX_CHOICES:
         raise invalid("prompt", f"the number of prompts times n must not exceed {MAX_CHOICES}.")

@@ -1,4 +1,4 @@
-"""The dialect of Anthropic's Messages."""
+"""Anthropic's Messages API."""
 
 import re
 from collections.abc import Iterator
@@ -7,19 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from warpdecode.protocol import EngineInfo
-from warpdecode.server.api.blocks import Block, BlocksWriter
+from warpdecode.server.api.blocks_writer import Block, BlocksWriter
 from warpdecode.server.body import Fields, validate
-from warpdecode.server.conversation import (
-    Chat,
-    Job,
-    Json,
-    OutputSchema,
-    Reasoning,
-    ToolChoice,
-    ToolStart,
-    Writer,
-)
+from warpdecode.server.conversation import Chat, Constraint, Job, Json, ToolChoice
 from warpdecode.server.errors import ApiError
+from warpdecode.server.events import Reasoning, ToolStart, Writer
 from warpdecode.server.fields.common import ReplyFields
 from warpdecode.server.fields.content import AnyText, any_part_text
 from warpdecode.server.fields.history import (
@@ -31,8 +23,8 @@ from warpdecode.server.fields.history import (
     tool_call,
 )
 from warpdecode.server.fields.thinking import ThinkingFields
-from warpdecode.server.fields.unsupported import refuse_unsupported
-from warpdecode.server.prompt.build import count, prepare
+from warpdecode.server.fields.unsupported import validate_supported
+from warpdecode.server.prompt.prepare import MAX_COUNTED_TOKENS, encode, prepare
 from warpdecode.server.prompt.render import render
 from warpdecode.server.prompt.served_model import ServedModel
 
@@ -55,8 +47,7 @@ def _as_block(part: Any) -> Any:
 
 
 def _system_text(value: Any) -> Any:
-    value = [value] if isinstance(value, str) else value
-    if not isinstance(value, list):
+    if not isinstance(value := _as_blocks(value), list):
         return value
     return "\n".join(filter(None, (_BILLING_HEADER.sub("", any_part_text(p)) for p in value)))
 
@@ -188,14 +179,14 @@ class MessagesBody(CountBody, ReplyFields):
 
 def count_tokens(payload: Json, model: ServedModel, info: EngineInfo) -> Json:
     text = render(validate(CountBody, payload).chat(), model)
-    return {"input_tokens": len(count(text, model, info, add_special_tokens=False))}
+    ids = encode(text, model, info, add_special_tokens=False, up_to=MAX_COUNTED_TOKENS)
+    return {"input_tokens": len(ids)}
 
 
 def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Writer]:
-    refuse_unsupported(payload, MessagesBody)
-    body = validate(MessagesBody, payload)
+    body = validate_supported(MessagesBody, payload)
     output = body.output_config.format or body.output_format
-    schema = OutputSchema(output.definition, "output_config.format") if output else None
+    schema = Constraint("json", output.definition, "output_config.format") if output else None
     conversation = body.conversation(body.chat(), model.default_sampling, schema)
     job = prepare(conversation, model, info)
     return job, _MessageWriter(job, model.name, is_streamed=body.stream)
@@ -252,7 +243,7 @@ class _MessageWriter(BlocksWriter):
         return {"stop_reason": _STOP_REASONS[done.reason] if done else None, "stop_sequence": None}
 
     def _usage(self) -> Json:
-        """The cache's share is known only at the end, and clients take the later figures."""
+        """The count of cached tokens comes only at the end. Clients keep the last usage sent."""
         num_cached = self._done.num_cached_tokens if self._done else 0
         return {
             "input_tokens": self._job.num_prompt_tokens - num_cached,

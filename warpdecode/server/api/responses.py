@@ -1,26 +1,105 @@
-"""The dialect of OpenAI's Responses, without stored state: each request brings its history."""
+"""OpenAI's Responses API, without stored state. `responses_writer.py` writes the reply."""
 
+from collections import Counter
 from itertools import chain
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from warpdecode.protocol import EngineInfo
-from warpdecode.server.api.responses_reply import Origin, ResponseWriter
-from warpdecode.server.api.responses_tools import AnyTool, by_model_name
-from warpdecode.server.body import Fields, validate
-from warpdecode.server.conversation import Job, Json, Writer
+from warpdecode.server.api.responses_writer import Origin, ResponseWriter
+from warpdecode.server.body import Fields
+from warpdecode.server.conversation import Job, Json, Tool
 from warpdecode.server.errors import invalid
+from warpdecode.server.events import Writer
 from warpdecode.server.fields.common import OutputFormat, ReplyFields, ToolFields
 from warpdecode.server.fields.content import AnyText, as_json
-from warpdecode.server.fields.history import Arguments, History, tool_call
+from warpdecode.server.fields.history import Arguments, History, ToolName, function_tool, tool_call
 from warpdecode.server.fields.thinking import ThinkingFields
-from warpdecode.server.fields.unsupported import refuse_unsupported
-from warpdecode.server.prompt.build import prepare
+from warpdecode.server.fields.unsupported import validate_supported
+from warpdecode.server.prompt.prepare import prepare
 from warpdecode.server.prompt.served_model import ServedModel
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt")
 _OWN_ITEMS = ("message", "reasoning", "function_call", "function_call_output", "additional_tools")
+_CUSTOM_PARAMETERS = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The whole input, as plain text."}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
+
+
+class _FunctionTool(Fields):
+    type: Literal["function"]
+    name: ToolName
+    description: str = ""
+    parameters: Json = Field({})
+    strict: bool = False
+
+    def tool(self, name: str) -> Tool:
+        return function_tool(name, self.description, self.parameters, self.strict)
+
+
+class _CustomFormat(Fields):
+    type: str = "text"
+    syntax: str = ""
+    definition: str = ""
+
+
+class _CustomTool(Fields):
+    """Takes free text. Our models know only functions, so to them it has one parameter."""
+
+    type: Literal["custom"]
+    name: ToolName
+    description: str = ""
+    format: _CustomFormat = _CustomFormat()
+
+    def tool(self, name: str) -> Tool:
+        description = self.description
+        if grammar := self.format.definition:
+            syntax = self.format.syntax
+            description += f"\n\nThe input must follow this {syntax} grammar:\n{grammar}"
+        return function_tool(name, description, _CUSTOM_PARAMETERS, is_strict=False)
+
+
+_CalledTool = _FunctionTool | _CustomTool
+
+
+class _Namespace(Fields):
+    type: Literal["namespace"]
+    name: ToolName
+    description: str = ""
+    tools: list[Annotated[_CalledTool, Field(discriminator="type")]] = Field([], fail_fast=True)
+
+
+def _unless_built_in(tool: Any) -> Any:
+    """Only OpenAI and its models know a tool such as `web_search`, so ours are not told of it."""
+    match tool:
+        case {"type": str(kind)} if kind not in ("function", "custom", "namespace"):
+            if tool.keys() >= {"name", "parameters"}:  # No built-in one has both.
+                raise ValueError(f"the type {kind[:40]!r} is unknown; a function's is 'function'")
+            return None
+    return tool
+
+
+_AnyTool = Annotated[
+    Annotated[_CalledTool | _Namespace, Field(discriminator="type")] | None,
+    BeforeValidator(_unless_built_in),
+]
+
+
+def _by_model_name(tools: list[_AnyTool]) -> dict[str, tuple[str, _CalledTool]]:
+    """Each tool with its namespace. The model sees the namespace only if names would clash."""
+    found = {("", tool.name): tool for tool in tools if isinstance(tool, _CalledTool)}
+    for space in tools:
+        if isinstance(space, _Namespace):
+            found |= {(space.name, tool.name): tool for tool in space.tools}
+    uses = Counter(name for _, name in found)
+    return {
+        f"{space}__{name}" if space and uses[name] > 1 else name: (space, tool)
+        for (space, name), tool in found.items()
+    }
 
 
 class _MessageItem(Fields):
@@ -53,7 +132,7 @@ class _ToolsItem(Fields):
     """Codex sends its tools this way under some model names."""
 
     type: Literal["additional_tools"]
-    tools: list[AnyTool] = Field([], fail_fast=True)
+    tools: list[_AnyTool] = Field([], fail_fast=True)
 
 
 def _as_items(value: Any) -> Any:
@@ -97,11 +176,11 @@ class ResponsesBody(ReplyFields, ToolFields, ThinkingFields):
         BeforeValidator(_as_items, json_schema_input_type=str | list[_Item]),
     ]
     instructions: str = ""
-    tools: list[AnyTool] = Field([], fail_fast=True)
+    tools: list[_AnyTool] = Field([], fail_fast=True)
     text: _TextOptions = _TextOptions()
     include: list[str] = Field([], fail_fast=True)
 
-    def all_tools(self) -> list[AnyTool]:
+    def all_tools(self) -> list[_AnyTool]:
         added = (item.tools for item in self.input if isinstance(item, _ToolsItem))
         return list(chain(self.tools, *added))
 
@@ -135,11 +214,10 @@ def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Wr
     for name in _STATEFUL:
         if payload.get(name) is not None:
             raise invalid(name, "this server stores nothing; send the whole history in input.")
-    refuse_unsupported(payload, ResponsesBody)
-    body = validate(ResponsesBody, payload)
+    body = validate_supported(ResponsesBody, payload)
     if "message.output_text.logprobs" in body.include:
         raise invalid("include", "this route has no log-probabilities; use /v1/chat/completions.")
-    functions = by_model_name(body.all_tools())
+    functions = _by_model_name(body.all_tools())
     messages = body.history({(space, t.name): name for name, (space, t) in functions.items()})
     tools = [tool.tool(name) for name, (_, tool) in functions.items()]
     if not messages:

@@ -3,11 +3,11 @@
 from pydantic import Field
 
 from warpdecode.protocol import EngineInfo
+from warpdecode.server.api.chat import ChatFields
 from warpdecode.server.body import Fields, validate
 from warpdecode.server.conversation import Json, ToolChoice
 from warpdecode.server.errors import invalid
-from warpdecode.server.fields.chat import ChatFields
-from warpdecode.server.prompt.build import MAX_COUNTED_TOKENS, check_ids, count
+from warpdecode.server.prompt.prepare import MAX_COUNTED_TOKENS, check_ids, encode
 from warpdecode.server.prompt.render import render
 from warpdecode.server.prompt.served_model import ServedModel
 
@@ -38,7 +38,9 @@ def tokenize(payload: Json, model: ServedModel, info: EngineInfo) -> Json:
         body = validate(TokenizeChatBody, payload)
         chat = body.chat(payload, ToolChoice())
         text = render(chat, model, add_generation_prompt=body.add_generation_prompt is not False)
-    ids = count(text, model, info, add_special_tokens=body.add_special_tokens)
+    ids = encode(
+        text, model, info, add_special_tokens=body.add_special_tokens, up_to=MAX_COUNTED_TOKENS
+    )
     return {
         "count": len(ids),
         "max_model_len": info.max_model_len,

@@ -1,0 +1,1 @@
+"""The request fields that several APIs have in common. Start at `common.py`."""

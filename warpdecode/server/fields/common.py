@@ -18,9 +18,9 @@ from warpdecode.protocol import Sampling
 from warpdecode.server.body import Fields
 from warpdecode.server.conversation import (
     Chat,
+    Constraint,
     Conversation,
     Json,
-    OutputSchema,
     RawPrompt,
     ToolChoice,
 )
@@ -109,14 +109,14 @@ class OutputFormat(Fields):
                 return value | {"schema": schema}
         return value
 
-    def output_schema(self, param: str) -> OutputSchema | None:
+    def output_schema(self, param: str) -> Constraint | None:
         if self.type == "text":
             return None
         if self.definition is not None:
-            return OutputSchema(self.definition, param)
+            return Constraint("json", self.definition, param)
         if self.type == "json_schema":
             raise invalid(param, "the type json_schema needs a schema.")
-        return OutputSchema({"type": "object"}, param)
+        return Constraint("json", {"type": "object"}, param)
 
 
 class StreamOptions(Fields):
@@ -154,7 +154,7 @@ class ReplyFields(SamplingFields, ConstraintFields):
     prediction: Prediction | None = None
 
     def conversation(
-        self, source: Chat | list[RawPrompt], defaults: Sampling, schema: OutputSchema | None = None
+        self, source: Chat | list[RawPrompt], defaults: Sampling, schema: Constraint | None = None
     ) -> Conversation:
         """`schema` is from the API's own field, if that is not `response_format`."""
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

@@ -1,15 +1,13 @@
 """The request fields with which vLLM, SGLang and llama.cpp constrain an answer."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from warpdecode.server.body import Fields, parse_json
-from warpdecode.server.conversation import Json, OutputSchema
+from warpdecode.server.conversation import Constraint, ConstraintKind, Json
 from warpdecode.server.errors import invalid
-from warpdecode.server.output_grammar import GrammarKind, OutputGrammar
-
-Constraint = OutputSchema | OutputGrammar
 
 
 def _parsed(schema: Any) -> Any:
@@ -51,21 +49,21 @@ class ConstraintFields(Fields):
     grammar: str = ""  # llama.cpp's clients send "" for none.
     grammar_lazy: bool = False
 
-    def constraint(self, own: OutputSchema | None) -> Constraint | None:
+    def constraint(self, own: Constraint | None) -> Constraint | None:
         """The one constraint that the request has, if any. `own` is from the API's own field."""
         self._refuse_options()
-        given: list[Constraint] = [*filter(None, [own]), *self._given()]
+        given = [*filter(None, [own]), *self._given()]
         if len(given) > 1:
             raise _both(given[0].param, given[1].param)
         whitespace = self._whitespace()
-        if given and isinstance(output := given[0], OutputSchema) and whitespace is not None:
-            return OutputGrammar("json", output.schema, output.param, whitespace)
+        if given and given[0].kind == "json":
+            return replace(given[0], whitespace=whitespace)
         return given[0] if given else None
 
     def _given(self) -> list[Constraint]:
         nested = self.structured_outputs
         any_object = {"type": "object"} if nested.json_object else None
-        fields: list[tuple[GrammarKind, Any, str]] = [
+        rows: list[tuple[ConstraintKind, Any, str]] = [
             ("json", nested.json_schema, "structured_outputs.json"),
             ("json", any_object, "structured_outputs.json_object"),
             ("regex", nested.regex, "structured_outputs.regex"),
@@ -80,11 +78,7 @@ class ConstraintFields(Fields):
             ("grammar", self.ebnf, "ebnf"),
             ("grammar", self.grammar or None, "grammar"),
         ]
-        return [
-            OutputSchema(source, param) if kind == "json" else OutputGrammar(kind, source, param)
-            for kind, source, param in fields
-            if source is not None
-        ]
+        return [Constraint(kind, value, param) for kind, value, param in rows if value is not None]
 
     def _whitespace(self) -> str | None:
         nested = self.structured_outputs

@@ -52,7 +52,9 @@ class ThinkingFields(Fields):
             if len(messages) == 1:
                 raise invalid("messages", "must hold more than an empty start of the reply.")
             messages, is_prefilled = messages[:-1], False
-        variables, budget = self._template_variables(), self._max_reasoning_tokens()
+        variables = self._template_variables()
+        # A budget of 0 also stops a model whose template has no switch.
+        budget = 0 if self._switch() is False else self._budget()
         return Chat(messages, variables, tools, choice, is_prefilled, budget)
 
     def _template_variables(self) -> Json:
@@ -63,10 +65,6 @@ class ThinkingFields(Fields):
         if switch is None and self.thinks_by_default:
             return given
         return given | {"enable_thinking": bool(switch)}
-
-    def _max_reasoning_tokens(self) -> int | None:
-        """0 also stops a model whose template has no switch."""
-        return 0 if self._switch() is False else self._budget()
 
     def _budget(self) -> int | None:
         budgets = [self.thinking_token_budget, self.reasoning.max_tokens]

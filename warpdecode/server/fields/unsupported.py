@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from warpdecode.server.body import Fields
+from warpdecode.server.body import FieldsT, validate
 from warpdecode.server.conversation import Json
 from warpdecode.server.errors import invalid
 
-# Each with the values, besides null, that ask for nothing. A route that declares one honours it.
+# For each field, the values besides null that ask for nothing. A route that declares it honours it.
 _FIELDS: dict[str, list[Any]] = {
     # Ours, on the routes that lack them.
     "add_generation_prompt": [True],
@@ -88,7 +88,8 @@ _FIELDS: dict[str, list[Any]] = {
 }
 
 
-def refuse_unsupported(payload: Json, body: type[Fields]) -> None:
+def validate_supported(body: type[FieldsT], payload: Json) -> FieldsT:
     for name, harmless in _FIELDS.items():
         if name not in body.model_fields and payload.get(name) not in (None, *harmless):
             raise invalid(name, "this route does not support it; leave it out.")
+    return validate(body, payload)

@@ -21,7 +21,7 @@ class Lark:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._added = tokenizer.added
-        self._rules: dict[str, str] = {}  # The name of each definition.
+        self._rules: dict[str, str] = {}  # From each rule's definition to its name.
         self._embedded: list[Json] = []
         self._size = 0
 

@@ -73,7 +73,7 @@ def _check_subschemas(value: Any, pointer: str, stands_for: dict[str, set[str]])
 
 
 def check_lark(lark: str) -> None:
-    """For a user's grammar. A terminal is one regex, with those that it names written out."""
+    """Check a user's grammar. A terminal counts as one regex, with those it names written out."""
     words = _lark_words(lark)
     if sum(word in ":([?*+{" for word in words) > MAX_PARTS:
         raise ValueError(f"the grammar has over {MAX_PARTS} rules, groups and repeats")

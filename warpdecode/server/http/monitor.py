@@ -22,7 +22,7 @@ _PROBES = ("/health", "/metrics")
 
 @dataclass(slots=True)
 class _Progress:
-    """One sequence. It has no `reason` if the server ended it."""
+    """How far one sequence has come. It has no `reason` if the server ended it."""
 
     num_prompt_tokens: int
     num_cached_tokens: int = 0
@@ -95,7 +95,7 @@ class Monitor:
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
-        """Hold one place until a body is tokenized, or raise `ApiError` if none is free."""
+        """Hold a place in the queue until a body is tokenized, or raise `ApiError`."""
         self._require_room(len(self._open) + self._num_preparing)
         self._num_preparing += 1
         try:
@@ -187,7 +187,7 @@ def _summary(exchange: _Exchange) -> str:
     if starts := [seq.first_s for seq in sequences if seq.first_s is not None]:
         text += f" first_token_s={min(starts) - exchange.start_s:.3f}"
         num_later_tokens = sum(seq.num_tokens for seq in sequences) - len(starts)
-        span_s = max(seq.last_s for seq in sequences) - min(starts)
-        if num_later_tokens > 0 and span_s:
-            text += f" tokens_per_s={num_later_tokens / span_s:.1f}"
+        duration_s = max(seq.last_s for seq in sequences) - min(starts)
+        if num_later_tokens > 0 and duration_s:
+            text += f" tokens_per_s={num_later_tokens / duration_s:.1f}"
     return text

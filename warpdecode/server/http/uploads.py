@@ -1,4 +1,4 @@
-"""Receives request bodies, within limits on their size, their pace and their memory together."""
+"""Receives requests, within limits on their size, their pace and their memory together."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from warpdecode.server.body import MAX_BODY_BYTES
 from warpdecode.server.errors import ApiError
@@ -14,6 +15,32 @@ MAX_PAUSE_S = 30.0
 MIN_BYTES_PER_S = 8 * 2**10
 MAX_HELD_BYTES = 512 * 2**20
 SMALL_BODY_BYTES = 64 * 2**10  # No more than its connection buffers anyway, so it always has room.
+FIRST_HEADERS_TIMEOUT_S = 30.0
+
+
+class Connection(H11Protocol):
+    """Closes unless a request's headers come in time: after a response, the keep-alive time.
+
+    Uvicorn has no deadline for a first request, and any byte cancels its deadline for a later one.
+    """
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._timer = self.loop.call_later(FIRST_HEADERS_TIMEOUT_S, self._close_unless_busy)
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._timer.cancel()
+        if not self.transport.is_closing():
+            self._timer = self.loop.call_later(self.timeout_keep_alive, self._close_unless_busy)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def _close_unless_busy(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
 
 
 class Uploads:

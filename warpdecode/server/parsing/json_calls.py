@@ -1,10 +1,12 @@
-"""Reads a call that is written as `{"name": ..., "arguments": {...}}`."""
+"""Reads the tool calls of Qwen3 and Granite, which are `{"name": ..., "arguments": {...}}`."""
 
 import json
 import re
 
 from warpdecode.server.body import parse_json
+from warpdecode.server.parsing.collector import Collector
 from warpdecode.server.parsing.reader import Reader, Reading, Sink
+from warpdecode.server.parsing.syntax import CALL_CLOSE, CALL_OPEN, GRANITE_CALLS
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"arguments"\s*:\s*')
 _BETWEEN_STRINGS = re.compile(r'[^{}"<]*')
@@ -12,7 +14,30 @@ _IN_STRING = re.compile(r'[^"\\]*')
 _ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(32)}  # Models write these bare.
 
 
-def read_call(reader: Reader, start: Sink, add_arguments: Sink) -> Reading[bool]:
+def read_calls(found: Collector) -> Reading[None]:
+    """From the marker that opens them, read one call or a list of calls."""
+    reader = found.reader
+    reader.record()
+    yield from reader.accept(CALL_OPEN, GRANITE_CALLS)
+    yield from reader.space()
+    is_list = yield from reader.accept("[")
+    while (yield from _read_call(reader, found.start_call, found.add_arguments)):
+        found.num_whole_calls += 1
+        if found.has_enough_calls:
+            return
+        yield from found.skip("}")
+        reader.record()
+        yield from reader.space()
+        if not (is_list and (yield from reader.accept(","))):
+            found.text(reader.stop_recording())
+            if is_list:
+                yield from found.skip("]")
+            yield from found.skip(CALL_CLOSE)
+            return
+    found.text(reader.stop_recording())
+
+
+def _read_call(reader: Reader, start: Sink, add_arguments: Sink) -> Reading[bool]:
     """Say whether a whole call was read. If it streamed, its own closing brace is still unread."""
     yield from reader.space()
     if not (yield from reader.accept("{")):

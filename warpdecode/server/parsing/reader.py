@@ -71,17 +71,17 @@ class Reader:
                 return
             yield
 
-    def span(self, run: re.Pattern[str]) -> Reading[str]:
+    def read_run(self, run: re.Pattern[str]) -> Reading[str]:
         pieces: list[str] = []
         yield from self.stream(run, pieces.append)
         return "".join(pieces)
 
     def space(self) -> Reading[str]:
-        return self.span(_SPACE)
+        return self.read_run(_SPACE)
 
     def rest(self) -> Reading[str]:
         """Wait for the end of the text."""
-        return self.span(_ANYTHING)
+        return self.read_run(_ANYTHING)
 
     def until(self, tags: tuple[str, ...], sink: Sink) -> Reading[str]:
         """Pass text on up to a tag, which begins with <. Return it unread, or "" at the end."""

@@ -1,8 +1,9 @@
 """The markers with which models write reasoning and tool calls, and which ones a template uses."""
 
-from enum import Enum, auto
+from collections.abc import Collection
 
 from warpdecode.protocol import StartupError
+from warpdecode.server.conversation import CallSyntax
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
@@ -12,18 +13,6 @@ PARAMETER_OPEN, PARAMETER_CLOSE = "<parameter=", "</parameter>"
 REASONING_TOKENS = (THINK_OPEN, THINK_CLOSE)
 CALL_TOKENS = (CALL_OPEN, CALL_CLOSE, GRANITE_CALLS)
 RESULT_TOKENS = ("<tool_response>", "</tool_response>")
-
-
-class CallSyntax(Enum):
-    JSON = auto()  # Qwen3: an object between tags, for each call.
-    XML = auto()  # Qwen3-Coder: a tag for the function and for each parameter.
-    GRANITE = auto()  # One marker, then a list of objects.
-
-
-class Thinking(Enum):
-    NEVER = auto()
-    MAYBE = auto()  # The model may open its reply with reasoning.
-    OPEN = auto()  # The prompt has opened it already.
 
 
 # These are vLLM's names, which users paste from model cards.
@@ -37,9 +26,8 @@ _REASONING_PARSERS = ("deepseek_r1", "qwen3")
 
 
 def choose_call_syntax(template: str, parser: str | None) -> CallSyntax | None:
+    _require_known("--tool-call-parser", parser, _CALL_PARSERS)
     if parser is not None:
-        if parser not in _CALL_PARSERS:
-            raise _unknown("--tool-call-parser", parser, list(_CALL_PARSERS))
         return _CALL_PARSERS[parser]
     if FUNCTION_OPEN in template and PARAMETER_OPEN in template:
         return CallSyntax.XML
@@ -49,20 +37,11 @@ def choose_call_syntax(template: str, parser: str | None) -> CallSyntax | None:
 
 
 def can_think(template: str, parser: str | None) -> bool:
-    if parser not in (None, *_REASONING_PARSERS):
-        raise _unknown("--reasoning-parser", parser, list(_REASONING_PARSERS))
+    _require_known("--reasoning-parser", parser, _REASONING_PARSERS)
     return parser is not None or THINK_OPEN in template
 
 
-def thinking_after(prompt: str) -> Thinking:
-    """For a model that can think. Templates switch it off with a block that is already closed."""
-    end = prompt.rstrip()
-    if end.endswith(THINK_OPEN):
-        return Thinking.OPEN
-    return Thinking.NEVER if end.endswith(THINK_CLOSE) else Thinking.MAYBE
-
-
-def _unknown(flag: str, name: str | None, known: list[str]) -> StartupError:
-    return StartupError(
-        f"{flag} {name} is not one of {', '.join(known)}. Leave it out to go by the chat template."
-    )
+def _require_known(flag: str, name: str | None, known: Collection[str]) -> None:
+    if name not in (None, *known):
+        problem = f"{flag} {name} is not one of {', '.join(known)}"
+        raise StartupError(f"{problem}. Leave it out to go by the chat template.")

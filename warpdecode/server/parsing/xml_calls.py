@@ -1,10 +1,21 @@
-"""Reads the parameters of a Qwen3-Coder call, and passes them on as one JSON object."""
+"""Reads Qwen3-Coder's tool calls: `<function=NAME>`, then a `<parameter=NAME>` for each value.
 
+The values are untyped text. They get their types from the tool's schema, and go out as JSON.
+"""
+
+import ast
+import json
 import re
+import warnings
+from contextlib import suppress
+from typing import Any
 
+from warpdecode.server.body import parse_json
 from warpdecode.server.conversation import Json
+from warpdecode.server.parsing import json_calls
+from warpdecode.server.parsing.collector import Collector
 from warpdecode.server.parsing.reader import Reader, Reading, Sink, Trimmed
-from warpdecode.server.parsing.schemas import parameter_types, properties
+from warpdecode.server.parsing.schemas import parameter_types, properties, type_name
 from warpdecode.server.parsing.syntax import (
     CALL_CLOSE,
     CALL_OPEN,
@@ -13,8 +24,7 @@ from warpdecode.server.parsing.syntax import (
     PARAMETER_CLOSE,
     PARAMETER_OPEN,
 )
-from warpdecode.server.parsing.xml_types import to_json, typed
-from warpdecode.server.parsing.xml_values import (
+from warpdecode.server.parsing.xml_value_end import (
     OpenValue,
     clean_name,
     find_end,
@@ -24,23 +34,53 @@ from warpdecode.server.parsing.xml_values import (
 _NAME = re.compile(r"[^<>\n]*")
 _KEY = re.compile(r"[^<>=\n]*")
 _CALL_ENDS = (FUNCTION_CLOSE, "</function_invocation>")
-AFTER_VALUE = (PARAMETER_OPEN, FUNCTION_CLOSE, CALL_CLOSE)
+_AFTER_VALUE = (PARAMETER_OPEN, FUNCTION_CLOSE, CALL_CLOSE)
 _TAGS = (PARAMETER_OPEN, "</parameter", FUNCTION_OPEN, "</function", CALL_OPEN, CALL_CLOSE)
 _BEFORE_NEXT_CALL = f"{FUNCTION_CLOSE}\n{CALL_CLOSE}\n{CALL_OPEN}\n{FUNCTION_OPEN}"
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # The template writes these.
 
 
-def read_name(reader: Reader, opener: str) -> Reading[str]:
+def read_call(found: Collector) -> Reading[None]:
+    """From the marker that opens it, read one call."""
+    reader = found.reader
+    reader.record()
+    has_opener = yield from reader.accept(CALL_OPEN)
+    yield from reader.space()
+    if (yield from reader.sees("{")):  # The model slips into Qwen3's syntax at times.
+        reader.put_back(reader.stop_recording())
+        yield from json_calls.read_calls(found)
+        return
+    name = yield from _read_name(reader, FUNCTION_OPEN)
+    is_call = bool(name and has_opener)
+    if name in found.schemas and not has_opener:
+        # Qwen3-Coder often omits the opener, but prose about the syntax must stay prose.
+        yield from reader.space()
+        is_call = bool((yield from reader.sees(*_AFTER_VALUE)))
+    if not is_call:
+        found.text(reader.stop_recording())
+        return
+    found.start_call(name)
+    schema = found.schemas.get(name, {})
+    if (yield from _read_arguments(reader, schema, found.add_arguments)):
+        found.num_whole_calls += 1
+    found.text(reader.stop_recording())
+    if not found.has_enough_calls:
+        while (yield from found.skip(CALL_CLOSE, FUNCTION_CLOSE)):  # The model may double them.
+            pass
+
+
+def _read_name(reader: Reader, opener: str) -> Reading[str]:
     """The name in a tag such as `<function=NAME>`, or "" if there is no such tag."""
     if not (yield from reader.accept(opener)):
         return ""
-    name = clean_name((yield from reader.span(_KEY if opener == PARAMETER_OPEN else _NAME)))
+    name = clean_name((yield from reader.read_run(_KEY if opener == PARAMETER_OPEN else _NAME)))
     if (yield from reader.accept(">", "=")):
         return name
     # The model sometimes drops the `>`. With a space, the line may hold the value too.
     return name if " " not in name and (yield from reader.sees("\n")) else ""
 
 
-def read_arguments(reader: Reader, schema: Json, sink: Sink) -> Reading[bool]:
+def _read_arguments(reader: Reader, schema: Json, sink: Sink) -> Reading[bool]:
     """Say whether the call is whole. One that breaks off is left as unfinished JSON.
 
     What was read of the place where it broke is then in the reader's recording.
@@ -55,7 +95,7 @@ def read_arguments(reader: Reader, schema: Json, sink: Sink) -> Reading[bool]:
             reader.stop_recording()
             sink("}")
             return True
-        if not (name := (yield from read_name(reader, PARAMETER_OPEN))):
+        if not (name := (yield from _read_name(reader, PARAMETER_OPEN))):
             return False
         is_framed = bool((yield from reader.accept("\n")))
         if name in values:  # A value ends before a repeated name only if the value repeats too.
@@ -64,7 +104,7 @@ def read_arguments(reader: Reader, schema: Json, sink: Sink) -> Reading[bool]:
                 return False
             continue
         reader.stop_recording()
-        sink(f"{', ' if values else ''}{to_json(name)}: ")
+        sink(f"{', ' if values else ''}{_to_json(name)}: ")
         value = OpenValue(name, is_framed, values, listed)
         text = yield from _read_typed(reader, value, schema, sink)
         if text is None:
@@ -82,12 +122,12 @@ def _read_typed(reader: Reader, value: OpenValue, schema: Json, sink: Sink) -> R
     """A string is passed on as it comes, and any other value once it is whole."""
     if parameter_types(schema, value.name) == {"string"}:
         sink('"')
-        text, is_whole = yield from _read_value(reader, value, lambda t: sink(to_json(t)[1:-1]))
+        text, is_whole = yield from _read_value(reader, value, lambda t: sink(_to_json(t)[1:-1]))
         sink('"' if is_whole else "")
     else:
         text, is_whole = yield from _read_value(reader, value, lambda _: None)
         types = parameter_types(schema, value.name, text)
-        sink(typed(text, types) if is_whole else to_json(text)[:-1])
+        sink(_typed(text, types) if is_whole else _to_json(text)[:-1])
     return text if is_whole else None
 
 
@@ -99,9 +139,9 @@ def _read_value(reader: Reader, value: OpenValue, sink: Sink) -> Reading[tuple[s
         pieces.append(text)
         sink(text)
 
-    lines = Trimmed(add, "\n")
-    yield from reader.until((*_TAGS, f"</{value.name}>"), lines)
-    held = lines.take_held()
+    trimmed = Trimmed(add, "\n")
+    yield from reader.until((*_TAGS, f"</{value.name}>"), trimmed)
+    held = trimmed.take_held()
     is_in_place = held or not pieces or not value.is_framed
     if is_in_place and (yield from _read_plain_closer(reader, value)):
         add(held.removesuffix("\n"))
@@ -126,9 +166,57 @@ def _read_plain_closer(reader: Reader, value: OpenValue) -> Reading[bool]:
     reader.record()
     is_closer = False
     if (yield from reader.accept(f"{PARAMETER_CLOSE}\n")):
-        name = yield from read_name(reader, PARAMETER_OPEN)
+        name = yield from _read_name(reader, PARAMETER_OPEN)
         is_closer = (
             value.is_new(name) if name else bool((yield from reader.sees(_BEFORE_NEXT_CALL)))
         )
     reader.put_back(reader.stop_recording().removeprefix(PARAMETER_CLOSE if is_closer else ""))
     return is_closer
+
+
+def _typed(text: str, types: set[str]) -> str:
+    """A value's text as JSON of one of these types, or as a string for the client to reject."""
+    with suppress(ValueError):
+        if "string" not in types:
+            return _repaired(text.strip())
+        # It may be meant as text, as `1.10` is. Convert only what would be written back the same.
+        written = _PYTHON_WORDS.get(text, text)
+        parsed = parse_json(written)
+        kind = type_name(parsed)
+        fits = kind in types or (kind == "integer" and "number" in types)
+        if fits and kind != "string" and _to_json(parsed) == written:
+            return written
+    return _to_json(text)
+
+
+def _repaired(text: str) -> str:
+    """JSON stays as it was written. The model also writes Python, and bare line breaks."""
+    with suppress(ValueError):
+        parse_json(text, is_finite=True)
+        return text
+    if text.lower() in ("true", "false", "null", "none"):
+        return text.lower().replace("none", "null")
+    if not text.startswith(("[", "{", "(")):
+        raise ValueError("not a list or an object")
+    try:
+        return _to_json(parse_json(json.dumps(_loosely(text))))
+    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
+        raise ValueError("not a literal that JSON can hold") from error
+
+
+def _loosely(text: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(text, strict=False)
+    with warnings.catch_warnings(action="ignore"):  # Of escapes such as `\d`, which stay.
+        return ast.literal_eval(_JsonWords().visit(ast.parse(text, mode="eval")))
+
+
+class _JsonWords(ast.NodeTransformer):
+    """Reads `true`, `false` and `null` in Python. Any other name raises ValueError."""
+
+    def visit_Name(self, node: ast.Name) -> ast.Constant:
+        return ast.Constant(json.loads(node.id))
+
+
+def _to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)

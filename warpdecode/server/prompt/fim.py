@@ -8,14 +8,8 @@ _FORMS = (
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
 )
-_OTHER_ENDS = (
-    "<|fim_pad|>",
-    "<|repo_name|>",
-    "<|file_sep|>",
-    "<fim_pad>",
-    "<reponame>",
-    "<filename>",
-)
+_QWEN_ENDS = ("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>")
+_GRANITE_ENDS = ("<fim_pad>", "<reponame>", "<filename>")
 
 
 class Filling:
@@ -24,12 +18,11 @@ class Filling:
         self._markers = next((form for form in _FORMS if added.keys() >= set(form)), ())
         self._escape = tokenizer.escaper(tokenizer.markers)
         self._middle_id = added[self._markers[-1]] if self._markers else None
-        self._end_ids = frozenset(
-            added[end] for end in added.keys() & {*self._markers, *_OTHER_ENDS}
-        )
+        ends = added.keys() & {*self._markers, *_QWEN_ENDS, *_GRANITE_ENDS}
+        self._end_ids = frozenset(added[end] for end in ends)
 
     def prompt(self, prefix: str, suffix: str) -> str:
-        """Both are a file's text, so markers in them stay text."""
+        """The prefix and the suffix are a file's text, so markers in them stay text."""
         if not self._markers:
             raise invalid("suffix", "this model has no fill-in-the-middle tokens.")
         before_prefix, before_suffix, before_reply = self._markers
@@ -37,5 +30,5 @@ class Filling:
         return f"{before_prefix}{prefix}{before_suffix}{suffix}{before_reply}"
 
     def stop_ids(self, prompt: list[int]) -> frozenset[int]:
-        """Goes by the tokens, so that a prompt which the client built ends in the same way."""
+        """The reply's further end tokens. A prompt that the client built itself gets them too."""
         return self._end_ids if self._middle_id in prompt else frozenset()

@@ -1,4 +1,4 @@
-"""Keeps the markers in a chat's text from becoming control tokens."""
+"""Keeps a marker such as `<|im_end|>` in a chat's text from becoming a control token."""
 
 import re
 from dataclasses import replace

@@ -4,17 +4,10 @@ import json
 import uuid
 from dataclasses import replace
 
-from warpdecode.server.conversation import Chat, Json, ReplyFormat
+from warpdecode.server.conversation import CallSyntax, Chat, Json, ReplyFormat, Thinking
 from warpdecode.server.errors import invalid
 from warpdecode.server.fields.history import with_results_in_order
-from warpdecode.server.parsing.syntax import (
-    GRANITE_CALLS,
-    THINK_CLOSE,
-    THINK_OPEN,
-    CallSyntax,
-    Thinking,
-    thinking_after,
-)
+from warpdecode.server.parsing.syntax import GRANITE_CALLS, THINK_CLOSE, THINK_OPEN
 from warpdecode.server.prompt.served_model import ServedModel
 from warpdecode.server.prompt.template import ChatTemplate
 
@@ -26,7 +19,7 @@ _GRANITE_INSTRUCTION = (
 
 
 def render(chat: Chat, model: ServedModel, *, add_generation_prompt: bool = True) -> str:
-    """The text is for the model's own tokenizer, which reads its escaped markers."""
+    """The prompt's text. Only `model.tokenizer` can read it, since its markers are escaped."""
     if model.template is None:
         raise invalid("messages", "this checkpoint has no chat template; use /v1/completions.")
     messages = with_results_in_order(chat.messages)
@@ -61,9 +54,13 @@ def reply_format(chat: Chat, prompt: str, model: ServedModel) -> ReplyFormat:
 
 
 def _thinking(chat: Chat, prompt: str) -> Thinking:
-    if not chat.continues_last_message:
-        return thinking_after(prompt)
-    return Thinking.NEVER if _open_reasoning(chat) is None else Thinking.OPEN
+    """For a model that can think. Templates switch it off with a block that is already closed."""
+    if chat.continues_last_message:
+        return Thinking.NEVER if _open_reasoning(chat) is None else Thinking.OPEN
+    end = prompt.rstrip()
+    if end.endswith(THINK_OPEN):
+        return Thinking.OPEN
+    return Thinking.NEVER if end.endswith(THINK_CLOSE) else Thinking.MAYBE
 
 
 def _open_reasoning(chat: Chat) -> str | None:

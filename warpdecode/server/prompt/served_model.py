@@ -9,10 +9,10 @@ from warpdecode.files import IF_CUT_OFF, read_file, read_json
 from warpdecode.options import ServerOptions
 from warpdecode.protocol import Sampling, StartupError
 from warpdecode.server.body import validate
-from warpdecode.server.conversation import Json
+from warpdecode.server.conversation import CallSyntax, Json
 from warpdecode.server.errors import ApiError
 from warpdecode.server.fields.common import SamplingFields
-from warpdecode.server.parsing.syntax import CallSyntax, can_think, choose_call_syntax
+from warpdecode.server.parsing.syntax import can_think, choose_call_syntax
 from warpdecode.server.prompt.fim import Filling
 from warpdecode.server.prompt.markers import Markers
 from warpdecode.server.prompt.template import ChatTemplate
@@ -68,7 +68,7 @@ def _read_optional(path: Path) -> Json:
 
 
 def _is_listed(path: Path) -> bool:
-    """A dangling link in the Hub's cache is a damaged file rather than an absent one."""
+    """A dangling symlink in the Hub's cache is a damaged file rather than an absent one."""
     return path.exists() or path.is_symlink()
 
 

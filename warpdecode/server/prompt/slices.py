@@ -21,7 +21,7 @@ class TooManyTokens(Exception):
 def encode_within(
     tokenizer: Tokenizer, text: str, limit: int, *, add_special_tokens: bool
 ) -> list[int]:
-    """The same ids as one call gives. They may still be more than `limit`, but not by far."""
+    """The ids that `tokenizer.encode` gives. Well past `limit`, raise `TooManyTokens` instead."""
     if len(text) <= _SLICE_LENGTH:
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
     ids: list[int] = []

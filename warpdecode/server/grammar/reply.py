@@ -4,20 +4,24 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from warpdecode.server.conversation import OutputSchema, ReplyFormat, Tool, ToolChoice
+from warpdecode.server.conversation import (
+    CallSyntax,
+    Constraint,
+    ReplyFormat,
+    Thinking,
+    Tool,
+    ToolChoice,
+)
 from warpdecode.server.errors import invalid
-from warpdecode.server.fields.constraints import Constraint
 from warpdecode.server.grammar import gbnf
+from warpdecode.server.grammar.forced_xml import xml_call
 from warpdecode.server.grammar.lark import Lark, literal
-from warpdecode.server.grammar.xml_calls import xml_call
 from warpdecode.server.parsing.syntax import (
     CALL_CLOSE,
     CALL_OPEN,
     GRANITE_CALLS,
     THINK_CLOSE,
     THINK_OPEN,
-    CallSyntax,
-    Thinking,
 )
 from warpdecode.server.tokenizer import Tokenizer
 
@@ -63,14 +67,11 @@ def _check_size(source: object) -> None:
 
 
 def _answer(lark: Lark, output: Constraint) -> str:
-    if isinstance(output, OutputSchema):
-        _check_size(output.schema)
-        return lark.json(output.schema, is_strict=True)
-    source = output.source
-    _check_size([source, output.whitespace])
+    source, whitespace = output.source, output.whitespace
+    _check_size(source if output.kind == "json" and whitespace is None else [source, whitespace])
     match output.kind:
         case "json":
-            return lark.json(source, is_strict=True, whitespace=output.whitespace)
+            return lark.json(source, is_strict=True, whitespace=whitespace)
         case "regex":
             return lark.embed(f"start: /{_regex(source)}/")
         case "choice":  # A terminal is one lexeme, however many choices it has.

@@ -1,20 +1,12 @@
-"""The reply that Responses and Messages share: a run of blocks, each opened, filled and closed."""
+"""Writes a reply as blocks, each opened, filled and closed, for Responses and Messages."""
 
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from warpdecode.server.conversation import (
-    Done,
-    Event,
-    Job,
-    Json,
-    Reasoning,
-    Text,
-    ToolArguments,
-    ToolStart,
-)
+from warpdecode.server.conversation import Job, Json
+from warpdecode.server.events import Done, Event, Reasoning, Text, ToolArguments, ToolStart
 from warpdecode.server.respond import to_json
 
 
@@ -31,7 +23,7 @@ class Block:
 
 
 class BlocksWriter(ABC):
-    """A `Writer` for one choice. A dialect says which events each change to a block becomes."""
+    """A `Writer` for one choice. Each API says which events each change to a block becomes."""
 
     def __init__(self, job: Job, model_name: str, *, is_streamed: bool) -> None:
         self.is_streamed = is_streamed

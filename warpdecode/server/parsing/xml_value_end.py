@@ -1,8 +1,8 @@
 """Finds where a Qwen3-Coder value ends, when it quotes the call syntax or the model slips.
 
 The syntax has no escapes, so any tag may be part of a file. Each place where the value could end
-gets a doubt: some for each quoted tag that is still open there, and some if it is not written as
-the template writes it. The value ends at the first place with the least doubt.
+gets a penalty: some for each quoted tag that is still open there, and some if it is not written as
+the template writes it. The value ends at the first place with the lowest one.
 """
 
 import math
@@ -11,8 +11,8 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-# Doubts, beside 1 for an open parameter. So a forgotten closer is likelier than a quoted parameter
-# that never closes, and less likely than a quoted function that never does.
+# An open parameter's penalty is 1. So a forgotten closer is likelier than a quoted parameter that
+# never closes, and less likely than a quoted function that never does.
 _SLIP, _OPEN_FUNCTION = 0.5, 0.1
 _TAG = re.compile(
     r"(?P<closer></parameter>\s*)?(?:<parameter=(?P<name>[^<>=\n]+)(?:[>=]|(?=\n))"
@@ -63,10 +63,10 @@ def find_end(output: str, value: OpenValue, *, is_cut: bool) -> int | None:
     else:
         limit = math.inf if output.rstrip().endswith(("</function>", "</tool_call>")) else _SLIP
     best, least = None, math.inf
-    for place, doubt in _Search(output, value, is_cut).possible_ends():
-        if doubt <= limit and doubt < least:
-            best, least = place, doubt
-            if not doubt:
+    for place, penalty in _Search(output, value, is_cut).possible_ends():
+        if penalty <= limit and penalty < least:
+            best, least = place, penalty
+            if not penalty:
                 break
     return best
 
@@ -78,12 +78,12 @@ class _Search:
 
     def possible_ends(self) -> Iterator[tuple[int, float]]:
         num_parameters = 0  # Quoted, and still open.
-        doubts, function_doubt = [0.0], _OPEN_FUNCTION  # A running sum over the open functions.
+        penalties, function_penalty = [0.0], _OPEN_FUNCTION  # Summed over open functions.
         for tag in _TAG.finditer(self._output):
             if (slip := self._slip(tag)) is not None:
-                yield tag.start(), num_parameters + doubts[-1] + slip
+                yield tag.start(), num_parameters + penalties[-1] + slip
                 if tag["closer"] and tag["call_end"]:
-                    function_doubt = 1  # If the call ended here, the next function is another call.
+                    function_penalty = 1  # If the call ended here, the next is another call.
             if tag["closer"] and tag["name"] and self._starts_line(tag):
                 continue  # One parameter takes another's place.
             if tag["closer"] or tag["lone_closer"]:
@@ -91,11 +91,11 @@ class _Search:
             if tag["name"] and self._output.startswith(("\n", "\r\n"), tag.end()):
                 num_parameters += 1  # Within a line, it would only be a mention.
             if tag["call"]:  # In a transcript, an end token may follow its closers and cut us off.
-                doubts.append(math.inf)
+                penalties.append(math.inf)
             elif tag["function"]:
-                doubts.append(doubts[-1] + function_doubt)
-            elif tag["call_end"] and len(doubts) > 1:
-                doubts.pop()
+                penalties.append(penalties[-1] + function_penalty)
+            elif tag["call_end"] and len(penalties) > 1:
+                penalties.pop()
 
     def _slip(self, tag: re.Match[str]) -> float | None:
         """0 if the value would end properly at this tag, `_SLIP` if sloppily, None if it cannot."""

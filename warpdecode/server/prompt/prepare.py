@@ -1,4 +1,4 @@
-"""Turns a Conversation into the engine's Requests. Whatever can be refused is refused here."""
+"""Turns a `Conversation` into the engine's requests, or refuses it before any reply has begun."""
 
 import hashlib
 import uuid
@@ -13,27 +13,22 @@ from warpdecode.server.conversation import (
     Job,
     RawPrompt,
     ReplyFormat,
+    Thinking,
     ToolChoice,
 )
 from warpdecode.server.errors import ApiError, invalid
-from warpdecode.server.grammar.build import reply_grammar
-from warpdecode.server.parsing.syntax import (
-    CALL_OPEN,
-    GRANITE_CALLS,
-    THINK_CLOSE,
-    THINK_OPEN,
-    Thinking,
-)
+from warpdecode.server.grammar.reply import reply_grammar
+from warpdecode.server.parsing.syntax import CALL_OPEN, GRANITE_CALLS, THINK_CLOSE, THINK_OPEN
 from warpdecode.server.prompt.render import render, reply_format
 from warpdecode.server.prompt.served_model import ServedModel
 from warpdecode.server.prompt.slices import TooManyTokens, encode_within
 
-MAX_COUNTED_TOKENS = 2**19
+MAX_COUNTED_TOKENS = 2**19  # Text that is only counted may well exceed the context.
 _BANNED = -100.0  # As a `logit_bias`.
 
 
 def prepare(conversation: Conversation, model: ServedModel, info: EngineInfo) -> Job:
-    """Takes as long as the prompt is large, so keep it off the event loop."""
+    """Its time grows with the prompt, so call it off the event loop."""
     sampling = _engine_sampling(_without_calls(conversation, model), info.vocab_size)
     stop_ids = _stop_ids(conversation, model, info.vocab_size)
     raw_prompts, reply = _raw_prompts(conversation, model)
@@ -65,11 +60,11 @@ def prepare(conversation: Conversation, model: ServedModel, info: EngineInfo) ->
     return Job(conversation, requests, num_prompt_tokens, reply)
 
 
-def count(
-    text: str, model: ServedModel, info: EngineInfo, *, add_special_tokens: bool
+def encode(
+    text: str, model: ServedModel, info: EngineInfo, *, add_special_tokens: bool, up_to: int = 0
 ) -> list[int]:
-    """Tokenize text that is only to be measured, and so may well exceed the context."""
-    limit = max(MAX_COUNTED_TOKENS, info.max_model_len)
+    """Tokenize a prompt. Refuse it once it is longer than both the context and `up_to`."""
+    limit = max(up_to, info.max_model_len)
     try:
         return encode_within(model.tokenizer, text, limit, add_special_tokens=add_special_tokens)
     except TooManyTokens as error:
@@ -97,9 +92,8 @@ def _grammar(conversation: Conversation, reply: ReplyFormat, model: ServedModel)
     grammar = reply_grammar(reply, choice, constraint, model.tokenizer)
     if grammar and (conversation.ignore_eos or conversation.min_tokens):
         param = "ignore_eos" if conversation.ignore_eos else "min_tokens"
-        raise invalid(
-            param, "a schema or a forced call decides where the reply ends; leave it out."
-        )
+        problem = "a schema or a forced call decides where the reply ends; leave it out."
+        raise invalid(param, problem)
     if grammar and not {*conversation.stop_token_ids} <= {*model.tokenizer.added.values()}:
         raise invalid("stop_token_ids", "beside a schema or a forced call, use stop for text.")
     return grammar
@@ -110,11 +104,7 @@ def _tokenize(
 ) -> list[int]:
     param = "messages" if isinstance(conversation.source, Chat) else "prompt"
     if isinstance(raw, str):
-        limit, add_special_tokens = info.max_model_len, conversation.add_special_tokens
-        try:
-            raw = encode_within(model.tokenizer, raw, limit, add_special_tokens=add_special_tokens)
-        except TooManyTokens as error:
-            raise _overflow(error.estimate, limit, limit) from None
+        raw = encode(raw, model, info, add_special_tokens=conversation.add_special_tokens)
     if not raw:
         raise invalid(param, "must hold at least one token.")
     check_ids(param, raw, info.vocab_size)

@@ -1,30 +1,30 @@
-"""Takes one sequence from tokens to text, reasoning and calls."""
+"""Turns one sequence's tokens into events: decodes them, parses them and finds stop strings."""
 
 from collections.abc import Iterator
 
 from warpdecode.protocol import TokenDelta
-from warpdecode.server.conversation import Content, Done, Event, Job, Text, Tokens, ToolStart
+from warpdecode.server.conversation import Job, Thinking
+from warpdecode.server.events import Content, Done, Event, Text, Tokens, ToolStart
 from warpdecode.server.parsing.parser import Parser
-from warpdecode.server.parsing.stops import StopScanner
-from warpdecode.server.parsing.syntax import CALL_TOKENS, REASONING_TOKENS, THINK_CLOSE, Thinking
+from warpdecode.server.parsing.syntax import CALL_TOKENS, REASONING_TOKENS, THINK_CLOSE
 from warpdecode.server.tokenizer import Detokenizer, Tokenizer
 
 
-class Choice:
-    def __init__(self, number: int, job: Job, tokenizer: Tokenizer) -> None:
+class SequenceParser:
+    def __init__(self, choice: int, job: Job, tokenizer: Tokenizer) -> None:
         conversation, reply = job.conversation, job.reply_format
-        self._number = number
+        self._choice = choice
         self._min_tokens = conversation.min_tokens
         markers = [*CALL_TOKENS] if reply.syntax else []
         markers += REASONING_TOKENS if reply.thinking is not Thinking.NEVER else ()
         self._stop_strings, self._tokenizer = conversation.stop_strings, tokenizer
-        if stops := " ".join(self._stop_strings):  # Left out of the text, one could never match.
+        if stops := " ".join(self._stop_strings):  # A stop string may spell a special token.
             markers += [marker for marker in tokenizer.special if marker in stops]
         self._detokenizer = Detokenizer(
             tokenizer, skip_special_tokens=conversation.skip_special_tokens, keep=markers
         )
         self._stops = StopScanner(conversation.stop_strings)
-        self._parser = Parser(reply, number)
+        self._parser = Parser(reply, choice)
         # Where the tag is a token, that alone ends the reasoning, as it does for a grammar.
         self._think_close_id = tokenizer.added.get(THINK_CLOSE)
         self._parser.may_end_reasoning = self._think_close_id is None
@@ -32,7 +32,7 @@ class Choice:
         self._num_predicted_tokens = self._num_calls = 0
 
     def read(self, delta: TokenDelta) -> list[Event]:
-        """Goes token by token, so that the result does not depend on how tokens were grouped."""
+        """Read token by token, so that the result does not depend on how tokens were grouped."""
         self._num_cached_tokens += delta.num_cached_tokens
         content: list[Content] = []
         num_read = 0
@@ -48,11 +48,11 @@ class Choice:
                 content += self._until_stop(self._parser.feed(text))
             if self._has_stopped:
                 break
-        # A delta of many tokens is a run of right guesses, and a stop string may cut it short.
+        # A delta of many tokens is an accepted draft, and a stop string may cut it short.
         num_unread = len(delta.token_ids) - num_read
         self._num_predicted_tokens += max(delta.num_predicted_tokens - num_unread, 0)
         ids, logprobs = delta.token_ids[:num_read], (delta.logprobs or [])[:num_read]
-        tokens = Tokens(self._number, ids, logprobs, delta.prompt_logprobs or [])
+        tokens = Tokens(self._choice, ids, logprobs, delta.prompt_logprobs or [])
         if self._has_stopped or delta.finish_reason:
             return [tokens, *content, *self._finish(delta)]
         return [tokens, *content]
@@ -69,12 +69,12 @@ class Choice:
             rest = parser.feed(self._detokenizer.flush(), is_last=True, is_cut=is_cut)
             content += self._until_stop(rest)
         content += self._text(self._stops.flush())
-        # However it broke off: some clients would run what they can make of a partial call.
+        # A partial call always counts as cut, or some clients would run what they can make of it.
         is_cut = (
             is_cut and not self._stops.has_matched
-        ) or parser.num_whole_calls < self._num_calls
+        ) or parser.found.num_whole_calls < self._num_calls
         done = Done(
-            self._number,
+            self._choice,
             "length" if is_cut else "tool_calls" if self._num_calls else "stop",
             self._num_tokens,
             self._num_reasoning_tokens,
@@ -105,4 +105,48 @@ class Choice:
                 yield event
 
     def _text(self, text: str) -> list[Content]:
-        return [Text(self._number, text)] if text else []
+        return [Text(self._choice, text)] if text else []
+
+
+class StopScanner:
+    """Passes text on at once, but for a tail that could still become a stop string."""
+
+    def __init__(self, stop_strings: list[str]) -> None:
+        self._stops = stop_strings
+        self._initials = {stop[0] for stop in stop_strings}
+        self._held = ""
+        self.match: str | None = None
+
+    @property
+    def has_matched(self) -> bool:
+        return self.match is not None
+
+    def add(self, text: str, *, may_stop: bool) -> str:
+        """Return what can be delivered. Only a match that ends within `text` counts."""
+        if not self._stops or not text:
+            return text
+        window = self._held + text
+        if may_stop and (found := self._earliest_match(window)):
+            start, self.match = found
+            self._held = ""
+            return window[:start]
+        start = self._earliest_partial_match(window)
+        self._held = window[start:]
+        return window[:start]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _earliest_match(self, window: str) -> tuple[int, str] | None:
+        first_end = len(self._held) + 1
+        found = ((window.find(stop, max(0, first_end - len(stop))), stop) for stop in self._stops)
+        return min((match for match in found if match[0] >= 0), default=None)
+
+    def _earliest_partial_match(self, window: str) -> int:
+        for start, character in enumerate(window):
+            if character in self._initials:
+                tail = window[start:]
+                if any(stop.startswith(tail) for stop in self._stops):
+                    return start
+        return len(window)

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import NamedTuple
 
-from warpdecode.server.api.blocks import Block, BlocksWriter
-from warpdecode.server.conversation import Job, Json, Reasoning, Text, ToolStart
+from warpdecode.server.api.blocks_writer import Block, BlocksWriter
+from warpdecode.server.conversation import Job, Json
 from warpdecode.server.errors import ApiError
+from warpdecode.server.events import Reasoning, Text, ToolStart
 from warpdecode.server.fields.history import parse_arguments
 
 _STREAM_NAMES = {

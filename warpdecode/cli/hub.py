@@ -1,25 +1,97 @@
-"""Downloads files into the Hugging Face cache: only if they fit, and leaving no partial ones."""
+"""Finds a checkpoint: a folder, or a Hugging Face name to download into the Hub's cache.
+
+A download starts only if it fits the disk, and leaves no partial files.
+"""
 
 import glob
 import os
 import shutil
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PurePosixPath
 
 from huggingface_hub import constants, errors, snapshot_download
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 from tqdm import tqdm
 
+from warpdecode.files import read_json
 from warpdecode.protocol import StartupError
 
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_TEXT_FILES = [
+    "config.json",
+    "hf_quant_config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    _INDEX,
+]
 _PARTIAL = ".incomplete"  # The library writes `blobs/ETAG.RANDOM.incomplete`, and never resumes it.
 
 
-def download(name: str, revision: str | None, files: Sequence[str]) -> Path:
+def find_model(model: str, revision: str | None) -> tuple[Path, Callable[[], object] | None]:
+    """Return the folder, and for a Hub model a function that downloads the weights into it.
+
+    The weights come later so that a model that cannot be served is refused before its download.
+    """
+    path = Path(os.path.expanduser(model))
+    if (path / "snapshots").is_dir() and not (path / "config.json").exists():
+        return _snapshot(path, revision), None
+    if path.is_dir():
+        if revision:
+            raise StartupError(f"--revision needs a Hugging Face name, but {model} is a folder.")
+        return path, None
+    if path.exists():
+        raise StartupError(f"{model} is a file. Give the folder that holds config.json.")
+    folder = _download(model, revision, _TEXT_FILES)
+    return folder, partial(_download_weights, model, folder)
+
+
+def _snapshot(cached: Path, revision: str | None) -> Path:
+    """Choose a revision in one of the Hub cache's `models--org--name` folders."""
+    snapshots = {path.name: path for path in (cached / "snapshots").iterdir() if path.is_dir()}
+    ref = cached / "refs" / (revision or "main")
+    commit = ref.read_text().strip() if ref.is_file() else revision
+    if commit is None and len(snapshots) == 1:  # A download by commit leaves no ref.
+        [commit] = snapshots
+    if commit is None or commit not in snapshots:
+        raise StartupError(
+            f"{cached} has no snapshot of {revision or 'main'}. "
+            f"With --revision, choose from: {', '.join(sorted(snapshots)) or 'none'}."
+        )
+    return snapshots[commit]
+
+
+def _download_weights(name: str, folder: Path) -> None:
+    """With the weights in the cache, this needs no network."""
+    if (folder / _SINGLE).exists():
+        return
+    files = _shards(folder / _INDEX) if (folder / _INDEX).exists() else [_SINGLE]
+    if missing := [file for file in files if not (folder / file).exists()]:
+        commit = folder.name
+        _require_room(name, commit, missing)
+        _download(name, commit, missing)
+        remove_partial_files(name)  # Of a replica that was stopped while we took over its files.
+
+
+def _shards(index: Path) -> list[str]:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(v, str) for v in shards.values()):
+        raise StartupError(f"{index} needs a weight_map from tensor names to files.")
+    paths = sorted(map(PurePosixPath, set(shards.values())))
+    for path in paths:
+        if path.is_absolute() or ".." in path.parts or "\\" in str(path) or not path.parts:
+            raise StartupError(f"{index} names {str(path)!r}, which is no file in its folder.")
+    return [str(path) for path in paths]
+
+
+def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
     """Fetch those of `files` that the repository has, and return their snapshot's folder."""
     patterns = [glob.escape(file) for file in files]
     with _explaining_errors(name, revision), _exiting_cleanly_on_signals(name):
@@ -27,7 +99,7 @@ def download(name: str, revision: str | None, files: Sequence[str]) -> Path:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
 
 
-def require_room(name: str, commit: str, files: Sequence[str]) -> None:
+def _require_room(name: str, commit: str, files: Sequence[str]) -> None:
     """Raise `StartupError` unless the repository has all of `files`, and the disk can hold them."""
     patterns, folder = [glob.escape(file) for file in files], _cache_folder(name)
     with _explaining_errors(name, commit):
@@ -84,8 +156,8 @@ def _exiting_cleanly_on_signals(name: str) -> Iterator[None]:
     """
 
     def stop(number: int, _: object) -> None:
-        call = f"download.remove_partial_files({name!a})"
-        code = f"import sys, {__name__} as download; {call}; sys.exit({128 + number})"
+        call = f"hub.remove_partial_files({name!a})"
+        code = f"import sys, {__name__} as hub; {call}; sys.exit({128 + number})"
         os.execv(sys.executable, [sys.executable, "-c", code])
 
     before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}

@@ -1,4 +1,4 @@
-"""The reply that OpenAI's Chat Completions and Completions share: choices in an envelope."""
+"""Writes a reply as a list of choices, for Chat Completions and Completions."""
 
 import time
 import uuid
@@ -7,19 +7,9 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from warpdecode.protocol import Logprobs
-from warpdecode.server.conversation import (
-    Chat,
-    Done,
-    Event,
-    Job,
-    Json,
-    Reasoning,
-    Text,
-    Tokens,
-    ToolArguments,
-    ToolStart,
-)
+from warpdecode.server.conversation import Chat, Job, Json
 from warpdecode.server.errors import ApiError
+from warpdecode.server.events import Done, Event, Reasoning, Text, Tokens, ToolArguments, ToolStart
 from warpdecode.server.fields.common import ChoicesFields
 from warpdecode.server.prompt.served_model import ServedModel
 from warpdecode.server.respond import to_json
@@ -50,7 +40,7 @@ class Part:
 
 
 class ChoicesWriter(ABC):
-    """A `Writer` that leaves a dialect only the inside of a choice to fill in."""
+    """A `Writer` that leaves an API only the inside of a choice to fill in."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -74,7 +64,7 @@ class ChoicesWriter(ABC):
 
     @abstractmethod
     def _content(self, part: Part) -> Json:
-        """The fields of a choice that are the dialect's own."""
+        """The fields of a choice that are the API's own."""
 
     def whole(self, events: list[Event]) -> Json:
         choices = [self._choice(part) for part in self._fold(events)]
