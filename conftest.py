@@ -83,10 +83,12 @@ def quick_interpreter():
 @pytest.fixture(scope="session")
 def triton_kernels(request, triton_device):
     """The Triton kernels: compiled on a GPU, and otherwise in Triton's interpreter."""
+    from warpdecode.kernels.runtime.card import make_card
     from warpdecode.kernels.runtime.launch import Launcher
     from warpdecode.kernels.triton_ops import TritonKernels
 
     if triton_device.type == "cuda":
         return TritonKernels.for_gpu(triton_device)
     request.getfixturevalue("quick_interpreter")
-    return TritonKernels(Launcher(num_sms=2, shared_bytes=2**17, generation=9, pdl=False))
+    card = make_card("interpreter", (9, 0), num_sms=2, shared_bytes=2**17)
+    return TritonKernels(Launcher(dataclasses.replace(card, has_pdl=False)))

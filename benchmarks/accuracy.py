@@ -17,7 +17,7 @@ from warpdecode.weights.formats import FORMATS, PLAIN, Format, Weight
 from warpdecode.weights.quantize import quantize_into
 
 H, I, E, K = 2048, 768, 128, 8  # Qwen3-30B-A3B's.
-FORMS = {"per token": (4, 4), "shared rows": (64, 64), "prefill": (256, 0)}  # Rows, and decoding.
+FORMS = {"per token": (4, 4), "per expert": (64, 64), "prefill": (256, 0)}  # Rows, and decoding.
 
 
 def packed(values: Tensor, format: Format, matrix_rows: int | None = None) -> Weight:

@@ -15,21 +15,18 @@ from unittest.mock import patch
 
 import torch
 
-from warpdecode.cli.timing import Trial, graph_microseconds
+from warpdecode.cli.timing import RandomLayers, graph_microseconds
 from warpdecode.engine.startup.device import describe, gpu_kernels
-from warpdecode.kernels.attention import cudnn as long_attention
-from warpdecode.kernels.attention import paged as attention
-from warpdecode.kernels.moe import grouped_tma as moe_bulk
-from warpdecode.kernels.runtime import tiles
-from warpdecode.kernels.runtime.precompile import compiling
-from warpdecode.kernels.runtime.tiles import Tile
-from warpdecode.kernels.warp_decode import tiles as expert_tiles
+from warpdecode.kernels.attention import cudnn, paged
+from warpdecode.kernels.gemm.tiles import projection, tiled_projection
+from warpdecode.kernels.moe import grouped_tma
+from warpdecode.kernels.runtime.card import Card
+from warpdecode.kernels.runtime.tiles import Form, Tile
 from warpdecode.model.config import load_config
-from warpdecode.weights.formats import FORMATS
+from warpdecode.weights.formats import FORMATS, Format
 
 Swap = Callable[[], AbstractContextManager[Any]]
 _PREFILL_FROM = 256
-_projection = tiles.projection
 
 
 class Case(NamedTuple):
@@ -40,54 +37,55 @@ class Case(NamedTuple):
     context: int = 1024
 
 
-def experts_as(form: tiles.Form) -> Swap:
-    return partial(patch.object, expert_tiles, "warp_form", lambda *_: Tile(form=form))
+def experts_as(form: Form) -> Swap:
+    rule = "warpdecode.kernels.warp_decode.tiles.warp_form"
+    return partial(patch, rule, lambda *_: Tile(form=form))
 
 
-def projections_as(old: tiles.Form, num_tokens: int | None) -> Swap:
-    """Those in the `old` form get the rule's tile for `num_tokens`, or else plain tiles."""
+def projections_as(old: Form, num_tokens: int | None) -> Swap:
+    """Those in the `old` form get the rule's tile for `num_tokens`, or else the tiled form."""
 
-    def projection(count: int, rows: int, width: int, format: Any, *card: int) -> Tile:
-        if (tile := _projection(count, rows, width, format, *card)).form != old:
+    def swapped(count: int, rows: int, width: int, format: Format, card: Card) -> Tile:
+        if (tile := projection(count, rows, width, format, card)).form != old:
             return tile
         if num_tokens:
-            return _projection(num_tokens, rows, width, format, *card)
-        return tiles._matmul(max(count, 16), rows, width, format, card[1])
+            return projection(num_tokens, rows, width, format, card)
+        return tiled_projection(max(count, 16), rows, width, format, card)
 
-    return partial(patch.object, tiles, "projection", projection)
+    return partial(patch, "warpdecode.kernels.gemm.tiles.projection", swapped)
 
 
 def never(module: Any) -> Swap:
     return partial(patch.object, module, "suits", lambda *_: False)
 
 
-ROWS_ATTENTION = partial(patch.object, attention, "_attend_tokens", attention._attend_rows)
+ROWS_ATTENTION = partial(patch.object, paged, "_attend_tokens", paged._attend_rows)
 CASES = [
-    Case("experts per token", "fragments", experts_as("fragments"), {"bf16": (1,), "fp8": (1,)}),
-    Case("experts in fragments", "tiles", experts_as("tiles"), {"bf16": (16,), "fp8": (16, 32)}),
-    Case("experts in fragments", "per token", experts_as("rows"), {"bf16": (16,), "fp8": (16, 32)}),
-    Case("experts in tiles", "fragments", experts_as("fragments"), {"nvfp4": (32, 128)}),
-    Case("experts with TMA", "plain loads", never(moe_bulk), {"bf16": (8192,), "fp8": (8192,)}),
-    Case("projections by rows", "fragments", projections_as("rows", 16), {"fp8": (1,)}),
-    Case("projections in fragments", "rows", projections_as("fragments", 1), {"nvfp4": (8,)}),
-    Case("projections in fragments", "tiles", projections_as("fragments", None), {"nvfp4": (8,)}),
-    Case("projections in tiles", "fragments", projections_as("tiles", 16), {"fp8": (64,)}),
-    Case("projections with TMA", "plain loads", projections_as("bulk", None), {"fp8": (8192,)}),
-    Case("projections by cuBLAS", "tiles", projections_as("cublas", None), {"bf16": (8192,)}),
+    Case("experts per token", "mma", experts_as("mma"), {"bf16": (1,), "fp8": (1,)}),
+    Case("experts by mma", "tiled", experts_as("tiled"), {"bf16": (16,), "fp8": (16, 32, 64)}),
+    Case("experts by mma", "per token", experts_as("per_token"), {"bf16": (16,), "fp8": (16, 32)}),
+    Case("experts tiled", "mma", experts_as("mma"), {"nvfp4": (32, 128)}),
+    Case("experts with TMA", "plain loads", never(grouped_tma), {"bf16": (8192,), "fp8": (8192,)}),
+    Case("projections per token", "mma", projections_as("per_token", 16), {"fp8": (1,)}),
+    Case("projections by mma", "per token", projections_as("mma", 1), {"nvfp4": (8,)}),
+    Case("projections by mma", "tiled", projections_as("mma", None), {"nvfp4": (8,)}),
+    Case("projections tiled", "mma", projections_as("tiled", 16), {"fp8": (64,)}),
+    Case("projections with TMA", "plain loads", projections_as("tma", None), {"fp8": (8192,)}),
+    Case("projections by cuBLAS", "tiled", projections_as("cublas", None), {"bf16": (8192,)}),
     Case("attention per token", "by rows", ROWS_ATTENTION, {"fp8": (1,)}),
-    Case("attention by cuDNN", "by rows", never(long_attention), {"bf16": (8192,)}, 8192),
+    Case("attention by cuDNN", "by rows", never(cudnn), {"bf16": (8192,)}, 8192),
 ]
 
 
 def time_format(model: Path, format: str, device: torch.device) -> None:
     kernels = gpu_kernels(device).with_tiles({})
-    trial = Trial(load_config(model), FORMATS[format], kernels, device)
+    layers = RandomLayers(load_config(model), FORMATS[format], kernels, device)
     runs = [
-        (case, rows, trial.step(rows, case.context, rows >= _PREFILL_FROM))
+        (case, rows, layers.step(rows, case.context, rows >= _PREFILL_FROM))
         for case in CASES
         for rows in case.steps.get(format, ())
     ]
-    with compiling(kernels) as compilers:
+    with kernels.compiling() as compilers:
         for case, _, step in runs:
             for swap in (nullcontext, case.swap):
                 with swap():
@@ -97,7 +95,7 @@ def time_format(model: Path, format: str, device: torch.device) -> None:
         for swap in (nullcontext, case.swap):
             with swap():  # A copy of the kernels has chosen no tiles yet.
                 run = partial(step, kernels.with_tiles({}))
-                times.append(graph_microseconds(run, max(8 // rows, 1), 15) / trial.num_layers)
+                times.append(graph_microseconds(run, max(8 // rows, 1), 15) / layers.num_layers)
         own, other = times
         cells = case.form, case.neighbour, format, rows, f"{own:.1f}", f"{other:.1f}"
         print("|", " | ".join(map(str, cells)), f"| {other / own - 1:+.1%} |", flush=True)

@@ -60,10 +60,10 @@ def routings(shape: Shape, num_rows: int, expert_bytes: float, skew: float) -> l
     hidden = torch.randn(num_rows, shape.hidden_size, device="cuda").bfloat16()
     gates = torch.full((num_rows, K), 1 / K, device="cuda")
     ids = choices(shape, num_rows, skew).cuda()
-    if len(woken := ids.unique()) * expert_bytes >= _COLD_BYTES:
+    if len(active := ids.unique()) * expert_bytes >= _COLD_BYTES:
         return [Routing(hidden, ids.int(), gates)] * 2
-    dense = torch.searchsorted(woken, ids.contiguous())
-    turns = range(0, max(E - len(woken), 0) + 1, len(woken))
+    dense = torch.searchsorted(active, ids.contiguous())
+    turns = range(0, max(E - len(active), 0) + 1, len(active))
     return [Routing(hidden, (dense + first).int(), gates) for first in turns]
 
 

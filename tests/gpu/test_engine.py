@@ -10,6 +10,7 @@ import torch
 
 from support.checkpoints import CONFIGS
 from support.driving import GREEDY, drain, forced_logits, random_tokens, run, tokens_of
+from tests.kernels.cards import with_card
 from warpdecode.engine.startup.build import start_engine
 from warpdecode.engine.startup.warmup import precompile
 from warpdecode.options import EngineOptions
@@ -38,7 +39,7 @@ def rows(count, length):
 def launch_in_turn(engine):
     """Turn off dependent launch, and the graphs that were captured with it."""
     runner, kernels = engine.runner, engine.runner.model.kernels
-    plain = replace(kernels, launch=replace(kernels.launch, pdl=False))
+    plain = with_card(kernels, has_pdl=False)
     runner.model, runner.graphs = replace(runner.model, kernels=plain), None
     precompile(runner, 8192)
 
@@ -137,9 +138,9 @@ def test_nothing_compiles_or_waits_for_the_gpu_once_ready(options, monkeypatch):
 @pytest.mark.parametrize(
     ("moe_kernel", "count", "form"),
     [
-        ("warp", 1, "_warp"),
-        ("warp", 64, "_warp_shared"),
-        ("warp", 100, "_warp_tiled"),
+        ("warp", 1, "_per_token"),
+        ("warp", 64, "_per_expert_mma"),
+        ("warp", 100, "_per_expert_tiled"),
         ("grouped", 1, "_grouped"),
     ],
 )

@@ -47,9 +47,9 @@ def test_the_check_runs_the_variants_that_serving_does_and_no_other(options, mon
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("_warp_down_kernel", r"experts in bf16 at 1 decode \+ 0 prefill"),
-        ("_warp_tiled_gate_up_kernel", r"experts in bf16 at 127 decode \+ 0 prefill"),
-        ("_bulk_down_kernel", r"experts in bf16 at 0 decode \+ 2047 prefill"),
+        ("_per_token_down_kernel", r"experts in bf16 at 1 decode \+ 0 prefill"),
+        ("_per_expert_tiled_gate_up_kernel", r"experts in bf16 at 127 decode \+ 0 prefill"),
+        ("_grouped_tma_down_kernel", r"experts in bf16 at 0 decode \+ 2047 prefill"),
         ("_fold_kernel", r"rope \+ attention at 0 decode \+ 8192 prefill"),
     ],
 )

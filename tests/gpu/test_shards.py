@@ -9,7 +9,6 @@ from warpdecode.kernels.check.compare import SHAPES, TOLERANCE, Rig, row_error
 from warpdecode.kernels.check.inputs import Step
 from warpdecode.kernels.ops import Cache, Experts, Rope
 from warpdecode.kernels.reference import ReferenceKernels
-from warpdecode.kernels.runtime.precompile import compiling
 from warpdecode.model.parallel import Rank
 from warpdecode.weights.formats import FORMATS, Weight
 from warpdecode.weights.window import Window
@@ -77,7 +76,7 @@ def test_the_shards_sum_to_the_whole_layer(shape, format, triton_kernels, triton
     torch.manual_seed(0)
     rig = Rig(replace(shape, vocab_size=128), triton_device, FORMATS[format])
     layers = [layer(rig, step) for step in STEPS]
-    with compiling(triton_kernels) as compilers:
+    with triton_kernels.compiling() as compilers:
         for added in layers:
             added(compilers, RANKS[0], *shards_of(rig, RANKS[0]))
             added(compilers, Rank(), rig.qkv, rig.output, rig.experts)

@@ -6,8 +6,9 @@ import torch
 from support.checkpoints import CONFIGS
 from warpdecode.cli import tune
 from warpdecode.kernels import triton_ops
-from warpdecode.kernels.runtime import tiles
-from warpdecode.kernels.warp_decode import tiles as expert_tiles
+from warpdecode.kernels.runtime.card import read_card
+from warpdecode.kernels.runtime.tiles import tile_name
+from warpdecode.kernels.warp_decode import tiles
 from warpdecode.options import EngineOptions
 from warpdecode.weights.formats import PLAIN
 
@@ -16,9 +17,9 @@ pytestmark = pytest.mark.gpu
 
 def test_the_winning_tile_is_checked_saved_and_then_used(tmp_path, monkeypatch):
     """Every candidate really runs, but the winner is rigged, so no timing decides this test."""
-    rule = (expert_tiles.shared_down, 32, 768, PLAIN, torch.cuda.get_device_capability()[0])
-    assert expert_tiles.shared_down(*rule[1:]).warps != 4
-    name, measure = tiles.tile_name(*rule), tune._Timer.measure
+    rule = (tiles.mma_down, 32, 768, PLAIN, read_card(torch.device("cuda")))
+    assert tiles.mma_down(*rule[1:]).warps != 4
+    name, measure = tile_name(*rule), tune._Timer.measure
 
     def rigged(timer, tuned):
         wanted = name in tuned and tuned[name].warps == 4

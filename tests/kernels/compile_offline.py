@@ -19,6 +19,7 @@ from warpdecode.kernels.check.compare import SHAPES, STEPS, Rig
 from warpdecode.kernels.check.inputs import Step
 from warpdecode.kernels.gemm import dequant
 from warpdecode.kernels.ops import Batch, Cache, Rope
+from warpdecode.kernels.runtime.card import make_card
 from warpdecode.kernels.runtime.launch import Launcher
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
 from warpdecode.kernels.triton_ops import TritonKernels
@@ -31,7 +32,7 @@ FEW_STEPS = [
     Step((0,)),
     Step((0,) * 32, ((9000, 8000), (0, 600))),
     Step((0,) * 100),
-    Step((0,), ((0, 600),)),  # Too short for the bulk expert kernels.
+    Step((0,), ((0, 600),)),  # Too short for the TMA expert kernels.
 ]
 
 
@@ -93,8 +94,8 @@ def main(arch, cases):
         binary = kernel.warmup(*args, grid=grid, **options)
         compiled[binary.hash] = (binary, options)
 
-    features = {"pdl": arch >= 90, "native_fp4": arch >= 100}
-    kernels = TritonKernels(Launcher(*CARDS[arch], arch // 10, **features, run=compile_only))
+    card = make_card(f"sm_{arch}", divmod(arch, 10), *CARDS[arch])
+    kernels = TritonKernels(Launcher(card, run=compile_only))
     # cuBLAS has no meta twin.
     with torch.device("meta"), mock.patch.object(torch, "addmm", lambda *args, **named: None):
         for name, format, *few in (case.split(":") for case in cases):
@@ -104,7 +105,7 @@ def main(arch, cases):
                 launch_everything(kernels, rig, step)
     decode = dequant._decode_kernel
     with mock.patch.object(dequant, "_decode_kernel", {(1,): partial(compile_only, decode, (1,))}):
-        dequant.decode_every_byte(torch.device("cpu"), kernels.launch.native_fp4)
+        dequant.decode_every_byte(torch.device("cpu"), card.has_native_fp4)
     print(json.dumps([describe(*variant) for variant in compiled.values()]))
 
 

@@ -57,6 +57,6 @@ def test_no_dot_on_decoded_weights_outlives_its_iteration_on_hopper(variants):
 
 def test_whole_rows_and_their_scales_never_pass_through_shared_memory(variants):
     """Only the sums of the warps do. In another order of threads, FP8 decode is a tenth slower."""
-    names = ("_matvec_kernel", "_warp_gate_up_kernel", "_warp_down_kernel")
+    names = ("_matvec_kernel", "_per_token_gate_up_kernel", "_per_token_down_kernel")
     for arch in ARCHITECTURES:
         assert max(v["shared_bytes"] for v in variants[arch] if v["name"] in names) <= 512

@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from warpdecode.kernels.attention import paged as attention
+from tests.kernels.cards import with_card
+from warpdecode.kernels.attention import paged
 from warpdecode.kernels.check.compare import TOLERANCE, Rig, row_error
 from warpdecode.kernels.check.inputs import Shape, Step
 from warpdecode.kernels.ops import Routing
@@ -26,7 +27,7 @@ CASES = {
     "three tokens": (AWKWARD, Step((63, 64, 1))),
     "padding rows": (EVEN, Step((9, 30, 0, 0), num_padding=2)),
     "drafts beside plain rows": (AWKWARD, Step((130, 0, 70), num_drafts=4)),
-    "shared rows": (PLAIN, Step(tuple(range(17)))),
+    "per expert": (PLAIN, Step(tuple(range(17)))),
     "one prefill token": (PLAIN, Step((), ((0, 1),))),
     "prefills that share tiles": (AWKWARD, Step((), ((0, 3), (130, 45), (64, 1), (0, 50)))),
     "decode and prefill": (PLAIN, Step((5, 70, 0), ((0, 21),))),
@@ -59,14 +60,14 @@ def test_each_op_matches_its_twin_on_packed_weights(format, step, triton_kernels
     assert not failures(rig_for(PACKED, triton_device, format), triton_kernels, step)
 
 
-def test_the_merge_reads_only_the_splits_that_had_a_share(
+def test_the_merge_reads_only_the_splits_that_were_not_empty(
     triton_kernels, triton_device, monkeypatch
 ):
-    new_parts = attention._new_parts
+    new_parts = paged._new_parts
     monkeypatch.setattr(
-        attention, "_new_parts", lambda *args: [t.fill_(math.nan) for t in new_parts(*args)]
+        paged, "_new_parts", lambda *args: [t.fill_(math.nan) for t in new_parts(*args)]
     )
-    step = Step((0, 1, 32, 33, 224, 225))  # After 224, seven shares of one tile are too few.
+    step = Step((0, 1, 32, 33, 224, 225))  # After 224, seven splits of one tile are too few.
     attend = rig_for(PLAIN, triton_device).ops(step)["rope + attention"]
     assert error_of(attend, triton_kernels) <= TOLERANCE
 
@@ -100,9 +101,11 @@ def test_small_packed_groups_take_whole_tiles_and_tails(format, triton_kernels, 
         ("nvfp4", PACKED, 8),
         ("nvfp4", replace(PACKED, num_experts=8), 16),
     ],
-    ids=["two rounds of the roster", "narrow tiles", "wide tiles", "FP4 fragments", "FP4 tiles"],
+    ids=["two rounds of the padded lists", "narrow tiles", "wide tiles", "FP4 mma", "FP4 tiles"],
 )
-def test_shared_rows_match_their_twin(format, shape, num_rows, triton_kernels, triton_device):
+def test_the_per_expert_forms_match_their_twin(
+    format, shape, num_rows, triton_kernels, triton_device
+):
     ops = rig_for(shape, triton_device, format).ops(Step((0,) * num_rows, num_padding=3))
     assert error_of(ops["experts"], triton_kernels) <= TOLERANCE
 
@@ -115,9 +118,9 @@ def test_shared_rows_match_their_twin(format, shape, num_rows, triton_kernels, t
         ("fp8", replace(PACKED, num_experts=16), 70),
         ("nvfp4", replace(PACKED, num_experts=16), 70),
     ],
-    ids=["fragments", "narrow tiles", "wide FP8 tiles", "wide FP4 tiles"],
+    ids=["mma", "narrow tiles", "wide FP8 tiles", "wide FP4 tiles"],
 )
-def test_shared_rows_serve_a_popular_expert_and_leave_padding_alone(
+def test_the_per_expert_forms_serve_a_popular_expert_and_leave_padding_alone(
     format, shape, num_rows, triton_kernels, triton_device, monkeypatch
 ):
     """Every token chooses the same two of many experts, and unwritten memory holds NaN."""
@@ -142,7 +145,7 @@ def test_shared_rows_serve_a_popular_expert_and_leave_padding_alone(
 @pytest.mark.parametrize("format", ["bf16", "fp8", "nvfp4"])
 def test_one_split_tile_takes_a_full_batch(format, op, triton_kernels, triton_device):
     shape = replace(PACKED, hidden_size=256, num_heads=8, num_kv_heads=2)
-    kernels = replace(triton_kernels, launch=replace(triton_kernels.launch, num_sms=16))
+    kernels = with_card(triton_kernels, num_sms=16)
     project = rig_for(shape, triton_device, format).ops(Step((0,) * 100))[op]
     assert error_of(project, kernels) <= TOLERANCE
     assert (128, 128, 2) in {(t.rows, t.tokens, t.splits) for t in kernels.launch.chosen.values()}
@@ -154,7 +157,7 @@ def test_a_short_prefill_splits_packed_sums_to_fill_the_card(
     format, tokens, op, triton_kernels, triton_device
 ):
     shape = replace(PACKED, hidden_size=256, num_heads=8)
-    kernels = replace(triton_kernels, launch=replace(triton_kernels.launch, num_sms=10))
+    kernels = with_card(triton_kernels, num_sms=10)
     project = rig_for(shape, triton_device, format).ops(Step((), ((0, 150),)))[op]
     assert error_of(project, kernels) <= TOLERANCE
     assert [t.tokens for t in kernels.launch.chosen.values() if t.splits > 1] == [tokens]
@@ -165,7 +168,7 @@ def test_a_wide_tile_takes_any_block_scale(scale, triton_kernels, triton_device)
     """Its one accumulator is divided by each block's scale."""
     rig = rig_for(replace(PACKED, hidden_size=384, num_heads=12), triton_device, "fp8")
     rig.output.scales.diagonal().fill_(scale)
-    kernels = replace(triton_kernels, launch=replace(triton_kernels.launch, num_sms=2))
+    kernels = with_card(triton_kernels, num_sms=2)
     assert error_of(rig.ops(Step((), ((0, 200),)))["output + residual"], kernels) <= TOLERANCE
     assert [tile.tokens for tile in kernels.launch.chosen.values()] == [256]
 
@@ -173,7 +176,7 @@ def test_a_wide_tile_takes_any_block_scale(scale, triton_kernels, triton_device)
 @pytest.mark.parametrize(
     ("moe_kernel", "step"),
     [("grouped", Step((0, 0, 0))), ("warp", Step((0,) * 131)), ("warp", Step((), ((0, 530),)))],
-    ids=["grouped decode", "many shared rows", "two rounds of grouping"],
+    ids=["grouped decode", "many rows per expert", "two rounds of grouping"],
 )
 def test_experts_match_their_twin(moe_kernel, step, triton_kernels, triton_device):
     experts = rig_for(EVEN, triton_device).ops(step)["experts"]

@@ -5,13 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from warpdecode.engine.startup.device import (
-    choose_device,
-    describe,
-    explaining_triton_errors,
-    gpu_kernels,
-    reads_fp8,
-)
+from warpdecode.engine.startup.device import choose_device, explaining_triton_errors, gpu_kernels
 from warpdecode.engine.startup.memory import gib
 from warpdecode.kernels.check.compare import SHAPES, STEPS, TOLERANCE, Result, Rig, row_error
 from warpdecode.kernels.check.inputs import Shape, Step
@@ -30,14 +24,14 @@ def run_check(shape_name: str | None = None, format_name: str | None = None) -> 
     formats = [format for format in FORMATS.values() if format_name in (None, format.name)]
     if not shapes or not formats:
         known = FORMATS if shapes else [shape.name for shape in SHAPES]
-        raise StartupError(
-            f"{'--format' if shapes else '--shape'} takes one of {', '.join(known)}."
-        )
+        flag = "--format" if shapes else "--shape"
+        raise StartupError(f"{flag} takes one of {', '.join(known)}.")
     device = choose_device("auto")
     if device.type != "cuda":
         raise StartupError("No CUDA GPU was found, so there are no kernels to check.")
     kernels = gpu_kernels(device)
-    print(f"{describe(device)}, torch {torch.__version__}. Worst row errors, limit {TOLERANCE}:")
+    name = kernels.launch.card.name
+    print(f"{name}, torch {torch.__version__}. Worst row errors, limit {TOLERANCE}:")
     with explaining_triton_errors(device):
         verdicts = [
             _report(kernels, shape, format, device) for format in formats for shape in shapes
@@ -56,7 +50,7 @@ def _report(
     if needed > torch.cuda.mem_get_info(device)[0]:
         print(f"NOT CHECKED: it needs {gib(needed)} of free GPU memory")
         return None
-    if format is not PLAIN and not reads_fp8(device):
+    if format is not PLAIN and not kernels.launch.card.has_fp8:
         print("NOT CHECKED: it needs compute capability 8.9")
         return None
     worst = check_shape(kernels, shape, format, device).values()
@@ -72,11 +66,9 @@ def check_shape(
     kernels: "TritonKernels", shape: Shape, format: Format, device: torch.device
 ) -> dict[str, tuple[Step, Result]]:
     """Run every step, and return each op's worst."""
-    from warpdecode.kernels.runtime.precompile import compiling
-
     torch.manual_seed(0)
     rig = Rig(shape, device, format)
-    with compiling(kernels) as compilers:
+    with kernels.compiling() as compilers:
         for step in STEPS:
             rig.layers(step)(compilers)
     results = [(step, result) for step in STEPS for result in rig.compare(kernels, step)]
@@ -87,10 +79,9 @@ def check_shape(
 
 def _overlapped(kernels: "TritonKernels", rig: Rig, step: Step) -> Result:
     """Kernels that overlap in a CUDA graph must give the bits of ones that run in turn."""
-    from warpdecode.kernels.runtime.launch import run_kernel
 
     def run_alone(*args: Any, **options: Any) -> None:
-        run_kernel(*args, **options)
+        kernels.launch.run(*args, **options)
         torch.cuda.synchronize()
 
     layers = rig.layers(step)

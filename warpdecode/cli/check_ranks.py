@@ -16,7 +16,7 @@ from warpdecode.options import Device, EngineOptions
 from warpdecode.protocol import Request, Sampling, StartupError, TokenDelta
 
 # On the median difference of a request's log-probabilities, since in BF16 a near-tie may flip an
-# expert. Logits of this model spread by 1 and BF16 moves them by 0.005. A lost share moves them
+# expert. Logits of this model spread by 1 and BF16 moves them by 0.005. A lost shard moves them
 # by tenths.
 _LIMITS = {"float32": 1e-4, "bfloat16": 0.05}
 _VOCAB_SIZE = 1031  # A prime, so that no size divides it.

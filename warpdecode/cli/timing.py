@@ -24,7 +24,7 @@ class _LoneRank(Rank):
         pass
 
 
-class Trial:
+class RandomLayers:
     num_layers = 4  # Enough that a layer's weights have left L2 before its next turn.
 
     def __init__(
@@ -48,10 +48,9 @@ class Trial:
         model, device = self.model, self.model.rotary.device
         rows = torch.arange(num_rows, dtype=torch.int32, device=device)
         positions, slots = (context + rows, 0 * rows) if prefill else (context + 0 * rows, rows)
-        shape = (
-            (1, pages_for(context + num_rows)) if prefill else (num_rows, pages_for(context + 1))
-        )
-        pages = torch.arange(shape[0] * shape[1], dtype=torch.int32, device=device).view(shape)
+        num_seqs, length = (1, num_rows) if prefill else (num_rows, 1)
+        width = pages_for(context + length)
+        pages = torch.arange(num_seqs * width, dtype=torch.int32, device=device).view(-1, width)
         batch = Batch(positions, slots, pages, PAGE_SIZE, rows[-1:] + 1, 0 if prefill else num_rows)
         batch = replace(batch, prefills=(range(context, context + num_rows),) * prefill)
         cache = model.new_cache(pages.numel() * PAGE_SIZE)

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from triton.errors import TritonError
 
-from warpdecode.cli.timing import Trial, graph_microseconds
+from warpdecode.cli.timing import RandomLayers, graph_microseconds
 from warpdecode.engine.startup.device import (
     choose_device,
     choose_kernels,
     describe,
     explaining_triton_errors,
 )
+from warpdecode.engine.startup.kernel_check import rank_shape
 from warpdecode.kernels.check.compare import Rig
-from warpdecode.kernels.check.inputs import Shape, Step
+from warpdecode.kernels.check.inputs import Step
 from warpdecode.kernels.ops import Kernels
-from warpdecode.kernels.runtime.precompile import compiling
 from warpdecode.kernels.runtime.tiles import Form, Tile, tile_name
 from warpdecode.kernels.runtime.tuned import save_tuned, tuned_path
 from warpdecode.kernels.triton_ops import TritonKernels
@@ -32,35 +32,27 @@ Tiles = Mapping[str, Tile]
 _CONTEXT = 2048
 _PREFILL_FROM = 256  # Steps of this many rows are tuned as prefill.
 _GAIN = 0.995  # A smaller one is noise.
-# The sizes that each rule's kernel can take other values of. A projection's go by its form.
+# The sizes that a kernel can take other values of: by its rule, or for a projection by its form.
+_GROUPED_SIZES = ("rows", "tokens", "warps", "stages")
 _SIZES = {
-    "rows": ("rows", "warps", "ahead"),
-    "fragments": ("depth", "warps", "ahead"),
-    **dict.fromkeys(["tiles", "bulk"], ("rows", "tokens", "depth", "splits", "warps", "stages")),
+    "per_token": ("rows", "warps", "ahead"),
+    "mma": ("depth", "warps", "ahead"),
+    **dict.fromkeys(["tiled", "tma"], ("rows", "tokens", "depth", "splits", "warps", "stages")),
     "token_attention": ("depth", "splits", "warps"),
     "rows_attention": ("depth", "warps", "stages"),
-    "warp_gate_up": ("rows", "depth", "warps"),
-    "warp_down": ("rows", "warps"),
-    "shared_gate_up": ("depth", "warps"),
-    "shared_down": ("depth", "warps"),
-    "tiled_gate_up": ("rows", "depth", "warps", "stages"),
-    "tiled_down": ("rows", "depth", "warps", "stages"),
-    "grouped_gate_up": ("rows", "tokens", "warps", "stages"),
-    "grouped_down": ("rows", "tokens", "warps", "stages"),
-    "bulk_gate_up": ("rows", "tokens", "warps", "stages"),
-    "bulk_down": ("rows", "tokens", "warps", "stages"),
+    "per_token_gate_up": ("rows", "depth", "warps"),
+    "per_token_down": ("rows", "warps"),
+    **dict.fromkeys(["mma_gate_up", "mma_down"], ("depth", "warps")),
+    **dict.fromkeys(["tiled_gate_up", "tiled_down"], ("rows", "depth", "warps", "stages")),
+    **dict.fromkeys(["grouped_gate_up", "grouped_down", "tma_gate_up", "tma_down"], _GROUPED_SIZES),
 }
 
 
 def neighbours(name: str, tile: Tile) -> Iterator[Tile]:
     """The tiles that differ in one size. Those that a kernel cannot take do not compile."""
     rule, *args = name.split()
-    if rule == "warp_form" and int(args[0]) <= 64 and int(args[1]) % 8 == 0:
-        forms: dict[Form, bool] = {
-            "rows": int(args[0]) < 32,
-            "fragments": True,
-            "tiles": int(args[0]) >= 8,
-        }
+    if rule == "warp_form" and (count := int(args[0])) <= 64 and int(args[1]) % 8 == 0:
+        forms: dict[Form, bool] = {"per_token": count < 32, "mma": True, "tiled": count >= 8}
         yield from (replace(tile, form=f) for f, fits in forms.items() if fits and f != tile.form)
     for size in _SIZES.get(tile.form if rule == "projection" else rule, ()):
         now = getattr(tile, size)
@@ -100,7 +92,7 @@ def improve(
 
 
 class _Timer:
-    """Runs one step of the trial with any tiles."""
+    """Runs one step of the layers with any tiles."""
 
     def __init__(
         self, kernels: TritonKernels, step: Callable[[Kernels], Tensor], repeats: int
@@ -112,7 +104,7 @@ class _Timer:
         return {tile_name(*key): tile for key, tile in kernels.launch.chosen.items()}
 
     def prepare(self, candidates: list[Tiles]) -> None:
-        with compiling(self._kernels) as compilers:
+        with self._kernels.compiling() as compilers:
             for tuned in candidates:
                 self._step(compilers.with_tiles(tuned))
 
@@ -132,32 +124,31 @@ def run_tune(options: EngineOptions, row_counts: list[int]) -> None:
     assert isinstance(kernels, TritonKernels)
     format, fp8_cache = target_format(config, options.quantization), options.kv_cache_dtype == "fp8"
     try:
-        trial = Trial(config, format, kernels, device, options.tensor_parallel_size, fp8_cache)
+        layers = RandomLayers(
+            config, format, kernels, device, options.tensor_parallel_size, fp8_cache
+        )
     except torch.OutOfMemoryError:
-        raise StartupError(f"The {describe(device)} has no room for the trial's layers.") from None
+        raise StartupError(f"The {describe(device)} has no room for the layers to time.") from None
     tuned, settled = kernels.launch.tuned, set[str]()
     print(f"{describe(device)}, µs a layer:")
     for count in row_counts:
         prefill = count >= _PREFILL_FROM
         step = Step((), ((_CONTEXT, count),)) if prefill else Step((_CONTEXT,) * count)
-        timer = _Timer(kernels, trial.step(count, _CONTEXT, prefill), max(4 // count, 1))
+        timer = _Timer(kernels, layers.step(count, _CONTEXT, prefill), max(4 // count, 1))
         with explaining_triton_errors(device):
             timer.prepare([tuned])
             better = improve(tuned, timer.used, timer.prepare, timer.measure, settled)
-            before, after = (timer.measure(tiles) / trial.num_layers for tiles in ({}, better))
-            _verify(trial, kernels.with_tiles(better), step)
+            before, after = (timer.measure(tiles) / layers.num_layers for tiles in ({}, better))
+            _verify(layers, kernels.with_tiles(better), step)
         print(f"{step!s:>26}: {before:8.1f} by rule, {after:8.1f} tuned", flush=True)
         save_tuned(path := tuned_path(describe(device)), dict(tuned := better))
     print(f"Saved {len(tuned)} tiles in {path}, where `serve` will find them.")
 
 
-def _verify(trial: Trial, kernels: TritonKernels, step: Step) -> None:
+def _verify(layers: RandomLayers, kernels: TritonKernels, step: Step) -> None:
     """No tile is kept until its kernel has matched the twin, on this rank's shapes."""
-    model = trial.model
-    config, layer = model.config, model.weights.layers[0]
-    (E, H, I), D = layer.ffn.experts.sizes, config.head_dim
-    heads = layer.mixer.output.shape[1] // D, len(model.rank.shard(config.num_kv_heads))
-    shape = Shape("", H, *heads, D, E, config.top_k, I, 1024, layer.mixer.qk_norms is not None)
+    model, layer = layers.model, layers.model.weights.layers[0]
+    shape = replace(rank_shape(model), vocab_size=1024)
     rig = Rig(shape, model.rotary.device, fp8_cache=model.fp8_cache)
     rig.output, rig.experts = layer.mixer.output, layer.ffn.experts  # Each in its own format.
     if len(layer.mixer.qkv) == 1:

@@ -1,1 +1,1 @@
-"""The ops that the model calls: Triton kernels and their plain PyTorch twins."""
+"""The ops that the model calls (`ops.py`), in Triton (`triton_ops.py`) and in `reference.py`."""

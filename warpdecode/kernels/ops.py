@@ -26,13 +26,13 @@ class Batch:
     slots: Tensor  # [T] int32
     page_table: Tensor  # [slots, pages] int32
     page_size: int
-    num_live: Tensor  # [1] int32. Later rows pad a CUDA graph, and wake no expert of their own.
+    num_live: Tensor  # [1] int32. Later rows pad a CUDA graph, and make no further expert active.
     num_decode: int  # The leading rows that decode. The rest are prefill.
     has_drafts: bool = False  # Whether a sequence may have several of the decoding rows.
     prefills: tuple[range, ...] = ()  # Each prefilling sequence's positions, in the rows' order.
 
-    def rows(self, span: slice) -> "Batch":
-        return replace(self, positions=self.positions[span], slots=self.slots[span])
+    def rows(self, part: slice) -> "Batch":
+        return replace(self, positions=self.positions[part], slots=self.slots[part])
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,8 +100,8 @@ class Routing:
     ids: Tensor  # [T, K] int32. Valid and distinct in each row, even for NaN input.
     gates: Tensor  # [T, K] fp32
 
-    def rows(self, span: slice) -> "Routing":
-        return Routing(self.hidden[span], self.ids[span], self.gates[span])
+    def rows(self, part: slice) -> "Routing":
+        return Routing(self.hidden[part], self.ids[part], self.gates[part])
 
 
 class Kernels(Protocol):

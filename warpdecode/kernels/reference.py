@@ -48,7 +48,7 @@ def rotated_heads(qkv: Tensor, rope: Rope, batch: Batch, num_kv: int) -> tuple[T
 
 @dataclass(frozen=True, slots=True)
 class ReferenceKernels:
-    """Multiplies in `dtype`. As an oracle that is FP32, and other weights widen on each use."""
+    """Multiplies in `dtype`. As an oracle that is FP32, and weights are dequantised on each use."""
 
     dtype: torch.dtype = torch.float32
     name: str = "PyTorch reference"
@@ -126,17 +126,15 @@ class ReferenceKernels:
         self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float
     ) -> None:
         ids, pairs = routing.ids.flatten().sort(stable=True)
-        woken, counts = (t.tolist() for t in ids.unique_consecutive(return_counts=True))
+        active, counts = (t.tolist() for t in ids.unique_consecutive(return_counts=True))
         _, H, I = experts.sizes
         top_k = routing.ids.shape[1]
         # Experts in a round share its small ops, which are a large part of a CPU's decode step.
-        rounds = [slice(first, first + top_k) for first in range(0, len(woken), top_k)]
-        for span, own in zip(rounds, pairs.split([sum(counts[r]) for r in rounds]), strict=True):
-            chosen, sizes, rows = woken[span], counts[span], own // top_k
-            sums = self._by_expert(
-                routing.hidden[rows].split(sizes), experts.gate_up, chosen, 2 * I
-            )
-            gate, up = sums.chunk(2, dim=1)
+        rounds = [slice(first, first + top_k) for first in range(0, len(active), top_k)]
+        for part, own in zip(rounds, pairs.split([sum(counts[r]) for r in rounds]), strict=True):
+            chosen, sizes, rows = active[part], counts[part], own // top_k
+            inputs = routing.hidden[rows].split(sizes)
+            gate, up = self._by_expert(inputs, experts.gate_up, chosen, 2 * I).chunk(2, dim=1)
             outputs = self._by_expert((F.silu(gate) * up).split(sizes), experts.down, chosen, H)
             x.index_add_(0, rows, outputs * (routing.gates.flatten()[own, None] * scale))
 

@@ -1,30 +1,30 @@
 """The Triton implementation of the ops. Activations are BF16, and all tensors contiguous."""
 
 import logging
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 from triton.errors import TritonError
 
-from warpdecode.kernels.attention import paged as attention
+from warpdecode.kernels.attention import paged
 from warpdecode.kernels.gemm import linear
 from warpdecode.kernels.gemm.dequant import decode_every_byte
-from warpdecode.kernels.moe import grouped as moe_prefill
-from warpdecode.kernels.moe import grouped_tma as moe_bulk
-from warpdecode.kernels.moe import top_k as routing
+from warpdecode.kernels.moe import grouped, grouped_tma, top_k
 from warpdecode.kernels.ops import Batch, Cache, Experts, Norm, Rope, Router, Routing
-from warpdecode.kernels.runtime import tiles
+from warpdecode.kernels.runtime.card import read_card
 from warpdecode.kernels.runtime.launch import Launcher
+from warpdecode.kernels.runtime.tiles import Tile
 from warpdecode.kernels.runtime.tuned import load_tuned, tuned_path
 from warpdecode.kernels.sampling.kernels import sample
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
-from warpdecode.kernels.warp_decode import per_expert_mma as moe_shared
-from warpdecode.kernels.warp_decode import per_expert_tiled as moe_tiled
-from warpdecode.kernels.warp_decode import per_token as moe_decode
-from warpdecode.kernels.warp_decode import tiles as expert_tiles
+from warpdecode.kernels.warp_decode.dispatch import warp_decode
 from warpdecode.options import MoeKernel
 from warpdecode.weights.formats import Weight
 
@@ -38,20 +38,34 @@ class TritonKernels:
 
     @classmethod
     def for_gpu(cls, device: torch.device, moe_kernel: MoeKernel = "warp") -> "TritonKernels":
-        card = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)
-        capability = torch.cuda.get_device_capability(device)
-        launch = Launcher(
-            num_sms=card["multiprocessor_count"],
-            shared_bytes=card["max_shared_mem"],
-            generation=capability[0],
-            pdl=capability >= (9, 0),
-            native_fp4=capability >= (10, 0) and native_fp4_works(device),
-            tuned=load_tuned(tuned_path(torch.cuda.get_device_name(device))),
-        )
-        return cls(launch, moe_kernel)
+        card = read_card(device)
+        card = replace(card, has_native_fp4=card.has_native_fp4 and native_fp4_works(device))
+        return cls(Launcher(card, load_tuned(tuned_path(card.name))), moe_kernel)
 
-    def with_tiles(self, tuned: Mapping[str, tiles.Tile]) -> "TritonKernels":
+    def with_tiles(self, tuned: Mapping[str, Tile]) -> "TritonKernels":
         return replace(self, launch=replace(self.launch, tuned=tuned))
+
+    @contextmanager
+    def compiling(self) -> Iterator["TritonKernels"]:
+        """Yield kernels that compile on every core instead of running, so their results are junk.
+
+        A variant that fails is left to raise its error when it is launched.
+        """
+        variants = set()
+
+        def submit(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+            variants.add(kernel.warmup(*args, grid=grid, **options))
+
+        def build_launcher(variant: Any) -> None:
+            """Only into the cache: launchers share a module, so loading threads mix them up."""
+            with suppress(Exception):
+                binary = variant.result() if isinstance(variant, triton.FutureKernel) else variant
+                triton.runtime.driver.active.launcher_cls(binary.src, binary.metadata)
+
+        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "compile") as pool:
+            with triton.AsyncCompileMode(pool, ignore_errors=True):
+                yield replace(self, launch=replace(self.launch, run=submit))
+            list(pool.map(build_launcher, variants))
 
     @property
     def name(self) -> str:
@@ -81,12 +95,12 @@ class TritonKernels:
         linear.project(self.launch, hidden, weight, x, scale, add=True, upcoming=upcoming)
 
     def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
-        return attention.attend(self.launch, qkv, rope, cache, batch, scale)
+        return paged.attend(self.launch, qkv, rope, cache, batch, scale)
 
     def route(
         self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None
     ) -> Routing:
-        return routing.route(self.launch, x, norm, router, batch, upcoming)
+        return top_k.route(self.launch, x, norm, router, batch, upcoming)
 
     def experts_add(
         self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float
@@ -95,29 +109,18 @@ class TritonKernels:
         if num_warp < len(x):
             rest = slice(num_warp, None)
             rows = (x[rest], routing.rows(rest)) if num_warp else (x, routing)
-            is_bulk = moe_bulk.suits(self.launch, rows[1], experts)
-            (moe_bulk.bulk if is_bulk else moe_prefill.grouped)(self.launch, *rows, experts, scale)
+            form = grouped_tma if grouped_tma.suits(self.launch.card, rows[1], experts) else grouped
+            form.experts_add(self.launch, *rows, experts, scale)
         if num_warp:
-            args = (self.launch, x[:num_warp], routing.rows(slice(num_warp)), experts, scale)
-            tile = self.launch.tile(
-                expert_tiles.warp_form,
-                tiles.bucket(num_warp),
-                experts.sizes[2],
-                experts.down.format,
-            )
-            if tile.form == "rows":
-                moe_decode.per_token(*args)
-            elif tile.form == "fragments":
-                moe_shared.shared_rows(*args, batch.num_live)
-            else:
-                moe_tiled.tiled_rows(*args, batch.num_live)
+            rows = x[:num_warp], routing.rows(slice(num_warp))
+            warp_decode(self.launch, *rows, experts, scale, batch.num_live)
 
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState) -> Tensor:
         return sample(self.launch, logits, samples, state)
 
 
 def native_fp4_works(device: torch.device) -> bool:
-    """The native conversion has run on no card of ours, so each start-up puts it to the test."""
+    """Whether the card's FP4 instruction gives the portable conversion's value for every byte."""
     try:
         if torch.equal(decode_every_byte(device, True), decode_every_byte(device, False)):
             return True

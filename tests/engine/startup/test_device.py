@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 
 from warpdecode.engine.process import group
 from warpdecode.engine.startup import device
+from warpdecode.kernels.runtime.card import make_card
 from warpdecode.model.parallel import Rank
 from warpdecode.protocol import StartupError
 
@@ -52,8 +53,7 @@ def test_an_unusable_gpu_gets_the_fix_for_its_error(monkeypatch, report, fix):
     ],
 )
 def test_a_faulty_cublas_is_refused_where_it_matters(monkeypatch, capability, version, is_refused):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "B200")
+    monkeypatch.setattr(device, "read_card", lambda _: make_card("B200", capability, 148, 2**17))
     monkeypatch.setattr(device, "cublas_version", lambda: version)
     monkeypatch.setattr("triton.runtime.driver", mock.Mock())
     with mock.patch("warpdecode.kernels.triton_ops.TritonKernels.for_gpu") as for_gpu:

@@ -13,7 +13,7 @@ from warpdecode.engine.startup import kernel_check
 from warpdecode.engine.startup.kernel_check import check_kernels, comparisons
 from warpdecode.engine.startup.warmup import warm_up
 from warpdecode.kernels.reference import ReferenceKernels
-from warpdecode.kernels.warp_decode import per_token as moe_decode
+from warpdecode.kernels.warp_decode import per_token
 from warpdecode.model import load
 from warpdecode.model.parallel import Rank
 from warpdecode.protocol import StartupError
@@ -134,8 +134,8 @@ def test_the_triton_kernels_pass_and_a_sabotaged_one_does_not(
     with caplog.at_level(logging.INFO):
         check_kernels(runner, 1)
     assert "The kernels match their twins in 11 comparisons" in caplog.text
-    per_token = moe_decode.per_token
-    monkeypatch.setattr(moe_decode, "per_token", lambda *args: per_token(*args[:-1], 1.0))
+    add = per_token.experts_add
+    monkeypatch.setattr(per_token, "experts_add", lambda *args: add(*args[:-1], 1.0))
     with pytest.raises(StartupError, match=r"experts in bf16 at 1 decode \+ 0 prefill differs"):
         check_kernels(runner, 1)
 

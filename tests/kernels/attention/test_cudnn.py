@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from warpdecode.kernels.attention import cudnn as long_attention
+from warpdecode.kernels.attention import cudnn
 from warpdecode.kernels.check.compare import TOLERANCE, Rig, row_error
 from warpdecode.kernels.check.inputs import Shape, Step
 from warpdecode.kernels.reference import ReferenceKernels
@@ -28,8 +28,8 @@ def shapes(monkeypatch):
         part = (scores.softmax(-1) @ values).transpose(0, 1).contiguous()
         return part.bfloat16(), scores.logsumexp(-1)
 
-    monkeypatch.setattr(long_attention, "_UNIT", UNIT)
-    monkeypatch.setattr(long_attention, "_attend_block", attend_block)
+    monkeypatch.setattr(cudnn, "_UNIT", UNIT)
+    monkeypatch.setattr(cudnn, "_attend_block", attend_block)
     return seen
 
 
@@ -61,7 +61,5 @@ def test_blocks_fold_into_the_twins_result(
     used = set(shapes)
     shapes.clear()
     longest = max(length for _, length in prefills)
-    long_attention.plan(
-        triton_kernels.launch, longest, 2, torch.empty(2, 1, 64, device=triton_device)
-    )
+    cudnn.plan(triton_kernels.launch.card, longest, 2, torch.empty(2, 1, 64, device=triton_device))
     assert used and used <= shapes

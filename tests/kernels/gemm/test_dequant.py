@@ -5,8 +5,7 @@ import triton
 import triton.language as tl
 
 from warpdecode.kernels import triton_ops
-from warpdecode.kernels.gemm import dequant
-from warpdecode.kernels.gemm import upcast as widen
+from warpdecode.kernels.gemm import dequant, upcast
 
 MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 VALUES = MAGNITUDES + [-value for value in MAGNITUDES]
@@ -20,7 +19,7 @@ def test_the_portable_fp4_conversion_is_exact(triton_device):
 @triton.jit
 def _arrange(pairs, out):
     at = pairs + 4 * tl.arange(0, 2)
-    bits = widen._in_order(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3))
+    bits = upcast._in_order(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3))
     tl.store(out + tl.arange(0, 16), bits.reshape(16))
 
 

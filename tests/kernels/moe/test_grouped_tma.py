@@ -6,12 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.kernels.cards import with_card
 from warpdecode.kernels.check.compare import TOLERANCE, Rig, row_error
 from warpdecode.kernels.check.inputs import Shape, Step
+from warpdecode.kernels.gemm import tiles
+from warpdecode.kernels.moe.grouped_tma import tma_down
 from warpdecode.kernels.ops import Routing
 from warpdecode.kernels.reference import ReferenceKernels
-from warpdecode.kernels.runtime import tiles
-from warpdecode.kernels.warp_decode import tiles as expert_tiles
+from warpdecode.kernels.runtime.card import make_card
 from warpdecode.weights.formats import FORMATS
 
 SHAPE = Shape("aligned", 256, 2, 1, 16, num_experts=6, top_k=2, expert_width=256, vocab_size=16)
@@ -67,23 +69,24 @@ def test_every_pair_is_computed_and_a_nan_token_spoils_no_other(
     actual = added(kernels, rig, routing)
     assert actual[0].isnan().all()
     assert row_error(actual[1:], expected[1:]) <= TOLERANCE
-    assert expert_tiles.bulk_down in {rule for rule, *_ in kernels.launch.chosen}
+    assert tma_down in {rule for rule, *_ in kernels.launch.chosen}
 
 
 @pytest.mark.parametrize(
-    ("generation", "hidden_size", "is_bulk"),
+    ("major", "hidden_size", "is_tma"),
     [(9, 256, True), (8, 256, False), (12, 256, False), (9, 132, False)],
 )
-def test_other_cards_and_unaligned_rows_do_without_the_copy_engine(
-    generation, hidden_size, is_bulk, triton_kernels, triton_device
+def test_other_cards_and_unaligned_rows_do_without_tma(
+    major, hidden_size, is_tma, triton_kernels, triton_device
 ):
     torch.manual_seed(0)
     shape = replace(SHAPE, hidden_size=hidden_size, num_experts=3, expert_width=64)
     rig = Rig(shape, triton_device, FORMATS["fp8"])
-    kernels = replace(triton_kernels, launch=replace(triton_kernels.launch, generation=generation))
+    other = make_card("other", (major, 0), num_sms=1, shared_bytes=1)
+    kernels = with_card(triton_kernels, has_tma=other.has_tma)
     ops = rig.ops(Step((7,), ((0, 130),)))
     for op in (ops["norm + qkv"], ops["experts"]):
         assert row_error(op(kernels)[0], op(ReferenceKernels())[0]) <= TOLERANCE
     chosen = {rule: tile for (rule, *_), tile in kernels.launch.chosen.items()}
-    assert (chosen[tiles.projection].form == "bulk") == is_bulk
-    assert (expert_tiles.bulk_down in chosen) == is_bulk
+    assert (chosen[tiles.projection].form == "tma") == is_tma
+    assert (tma_down in chosen) == is_tma

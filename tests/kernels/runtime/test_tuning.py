@@ -6,6 +6,7 @@ import torch
 from typer.testing import CliRunner
 
 from support.checkpoints import CONFIGS
+from tests.kernels.cards import with_card
 from warpdecode.cli.main import app
 from warpdecode.cli.tune import improve, neighbours
 from warpdecode.kernels.check.compare import SHAPES, Rig
@@ -14,11 +15,11 @@ from warpdecode.kernels.ops import Batch, Routing
 from warpdecode.kernels.runtime import tuned
 from warpdecode.kernels.runtime.tiles import Tile, tile_name
 from warpdecode.kernels.runtime.tuned import load_tuned, save_tuned, tuned_path
-from warpdecode.kernels.warp_decode import tiles as expert_tiles
+from warpdecode.kernels.warp_decode import tiles
 from warpdecode.weights.formats import FORMATS, Weight
 
-DOWN = (expert_tiles.warp_down, 768, 8, FORMATS["fp8"])
-WINNERS = {tile_name(*DOWN): Tile(rows=16, depth=64, warps=2, form="rows")}
+DOWN = (tiles.per_token_down, 768, 8, FORMATS["fp8"])
+WINNERS = {tile_name(*DOWN): Tile(rows=16, depth=64, warps=2, form="per_token")}
 
 
 def test_saved_tiles_replace_the_rules_for_their_own_shape_alone(tmp_path, triton_kernels):
@@ -57,7 +58,7 @@ def test_a_stale_file_is_ignored_aloud_and_a_missing_one_quietly(tmp_path, caplo
 
 
 def test_the_search_walks_to_the_fastest_tile_and_passes_over_those_that_fail():
-    name, start = tile_name(*DOWN), Tile(rows=2, warps=4, form="rows")
+    name, start = tile_name(*DOWN), Tile(rows=2, warps=4, form="per_token")
 
     def used(tiles):
         return {name: tiles.get(name, start)}
@@ -74,13 +75,13 @@ def test_the_search_walks_to_the_fastest_tile_and_passes_over_those_that_fail():
 @pytest.mark.parametrize(
     ("num_rows", "forms"),
     [
-        (4, {"rows", "fragments"}),
-        (16, {"rows", "fragments", "tiles"}),
-        (64, {"fragments", "tiles"}),
+        (4, {"per_token", "mma"}),
+        (16, {"per_token", "mma", "tiled"}),
+        (64, {"mma", "tiled"}),
     ],
 )
 def test_each_form_of_the_experts_leads_to_the_others(num_rows, forms):
-    name = tile_name(expert_tiles.warp_form, num_rows, 768, FORMATS["nvfp4"])
+    name = tile_name(tiles.warp_form, num_rows, 768, FORMATS["nvfp4"])
     for form in forms:
         assert {tile.form for tile in neighbours(name, Tile(form=form))} == forms - {form}
 
@@ -106,18 +107,18 @@ def test_two_models_share_no_tuned_tile_of_their_experts(num_decode, triton_kern
 def test_a_programs_prefetch_stays_under_the_instructions_limit(
     num_experts, expected, triton_kernels
 ):
-    shares = []
+    sizes = []
 
     def record(kernel, grid, *args, **options):
-        shares.append(args[kernel.arg_names.index("share")])
+        sizes.append(args[kernel.arg_names.index("ahead_bytes")])
 
-    launch = replace(triton_kernels.launch, num_sms=132, run=record)
+    launch = replace(with_card(triton_kernels, num_sms=132).launch, run=record)
     with torch.device("meta"):
         x, router, experts = (torch.empty(n, 2048).bfloat16() for n in (32, num_experts, 2**16))
         linear.project(
             launch, x, Weight(router), torch.empty(32, num_experts), upcoming=Weight(experts)
         )
-    assert shares == [expected]
+    assert sizes == [expected]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")

@@ -11,6 +11,7 @@ import torch
 
 from warpdecode.kernels.ops import Kernels
 from warpdecode.kernels.reference import ReferenceKernels
+from warpdecode.kernels.runtime.card import read_card
 from warpdecode.model.config import ModelConfig
 from warpdecode.options import Device, DType, EngineOptions, MoeKernel
 from warpdecode.protocol import StartupError
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 # From the first version up to the second, cuBLAS can give wrong results beside another kernel that
 # uses tensor memory, as ours do (NVIDIA's bug 5807900). The gaps are its patch releases.
 _FAULTY_CUBLAS = (((12, 8, 0), (12, 9, 2)), ((13, 0, 0), (13, 1, 1)), ((13, 2, 0), (13, 3, 0)))
-_TENSOR_MEMORY_GENERATIONS = (10, 11)
 
 
 def choose_device(wanted: Device) -> torch.device:
@@ -50,7 +50,7 @@ def choose_device(wanted: Device) -> torch.device:
 
 
 def describe(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return read_card(device).name if device.type == "cuda" else "CPU"
 
 
 def choose_dtype(wanted: DType, device: torch.device) -> torch.dtype:
@@ -59,10 +59,6 @@ def choose_dtype(wanted: DType, device: torch.device) -> torch.dtype:
     if wanted == "float32":
         raise StartupError("--dtype float32 needs --device cpu: the GPU kernels read BF16.")
     return torch.bfloat16
-
-
-def reads_fp8(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def cublas_version() -> tuple[int, int, int]:
@@ -74,8 +70,6 @@ def cublas_version() -> tuple[int, int, int]:
 
 
 def _require_sound_cublas(device: torch.device) -> None:
-    if torch.cuda.get_device_capability(device)[0] not in _TENSOR_MEMORY_GENERATIONS:
-        return
     version = cublas_version()
     if any(first <= version < fixed for first, fixed in _FAULTY_CUBLAS):
         raise StartupError(
@@ -86,9 +80,11 @@ def _require_sound_cublas(device: torch.device) -> None:
 
 
 def gpu_kernels(device: torch.device, moe_kernel: MoeKernel = "warp") -> "TritonKernels":
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        raise StartupError(f"{describe(device)} has no BF16 tensor cores. Pass --device cpu.")
-    _require_sound_cublas(device)
+    card = read_card(device)
+    if not card.has_bf16:
+        raise StartupError(f"{card.name} has no BF16 tensor cores. Pass --device cpu.")
+    if card.has_tensor_memory:
+        _require_sound_cublas(device)
     try:
         import triton
 
@@ -136,7 +132,7 @@ def choose_kernels(
     if config.num_heads > 128 * config.num_kv_heads:
         raise StartupError("The GPU kernels need at most 128 query heads for each KV head.")
     packed = options.quantization or config.quantization.format != "bf16"
-    if (packed or options.kv_cache_dtype == "fp8") and not reads_fp8(device):
+    if (packed or options.kv_cache_dtype == "fp8") and not read_card(device).has_fp8:
         raise StartupError(
             f"Quantised weights and caches need compute capability 8.9, which the "
             f"{describe(device)} lacks."

@@ -8,7 +8,7 @@ Attention, routing and sampling use random values throughout.
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -20,8 +20,7 @@ from warpdecode.engine.runner.runner import Runner
 from warpdecode.engine.startup.device import describe
 from warpdecode.engine.startup.warmup import most_decode_rows, most_head_rows
 from warpdecode.kernels.check.compare import TOLERANCE, Result, cached_rows, routed, row_error
-from warpdecode.kernels.check.inputs import RandomInputs, Shape, Step
-from warpdecode.kernels.check.sampling import SamplingCase
+from warpdecode.kernels.check.inputs import RandomInputs, SamplingCase, Shape, Step
 from warpdecode.kernels.ops import Batch, Experts, Kernels, Norm, Router, Routing
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.transformer import Transformer
@@ -36,12 +35,13 @@ LIMIT = 2 * TOLERANCE
 _TWIN = ReferenceKernels()
 _NUM_TOKENS = 251  # A prime, so that no tile's size is a multiple of it.
 _TWIN_ROWS = 16  # Of a step's attention. The twin takes its sequences in turn, on the host.
-_WIDENED_ROWS = 8192  # Of a weight at a time, which bounds the twin's memory.
+_DEQUANTIZED_ROWS = 8192  # Of a weight at a time, which bounds the twin's memory.
 _MOST_DECODE_ROWS, _MOST_PREFILL_ROWS = 512, 1024  # Past these, attention's tiles stay the same.
-_CONTEXT = 4500  # Every split of the context gets a share.
+_CONTEXT = 4500  # No split of the context is empty.
 _LONG_PREFIX, _LONG_ROWS = 12350, 8192  # For cuDNN: a causal block, and three of the prefix.
 
 Outputs = tuple[Tensor, ...]
+Op = Callable[[Tensor, Batch], Outputs]  # Of the tokens with these indices.
 
 
 def check_kernels(runner: Runner, max_step_tokens: int) -> None:
@@ -91,6 +91,13 @@ def comparisons(runner: Runner, max_step_tokens: int) -> Iterator[Result]:
     yield _twice("sampling", partial(sample, model.kernels), sample(_TWIN))
 
 
+def rank_shape(model: Transformer) -> Shape:
+    config, (E, H, I) = model.config, model.weights.layers[0].ffn.experts.sizes
+    heads, kv_heads = (len(model.rank.shard(n)) for n in (config.num_heads, config.num_kv_heads))
+    D, K, V = config.head_dim, config.top_k, config.vocab_size
+    return Shape("", H, heads, kv_heads, D, E, K, I, V, config.qk_norm)
+
+
 def _form(*weights: Weight) -> tuple[object, ...]:
     return tuple((weight.shape, weight.format) for weight in weights)
 
@@ -120,13 +127,8 @@ def _twice(op: str, run: Callable[[], Outputs], expected: Outputs, floor: float 
 
 class _Check:
     def __init__(self, model: Transformer) -> None:
-        config, layer, self._device = model.config, model.weights.layers[0], model.rotary.device
-        self._config, self._kernels = config, model.kernels
-        heads = [len(model.rank.shard(n)) for n in (config.num_heads, config.num_kv_heads)]
-        self._shape = Shape(
-            "", config.hidden_size, heads[0], heads[1], config.head_dim, config.num_experts,
-            config.top_k, layer.ffn.experts.sizes[2], config.vocab_size, config.qk_norm,
-        )  # fmt: skip
+        config, self._device = model.config, model.rotary.device
+        self._config, self._kernels, self._shape = config, model.kernels, rank_shape(model)
         self._inputs = RandomInputs(self._shape, self._device, model.fp8_cache)
         self._x = self._inputs.random(_NUM_TOKENS, config.hidden_size, dtype=torch.float32)
 
@@ -137,12 +139,13 @@ class _Check:
         dtype, scale = torch.bfloat16, 1.0
         if upcoming is None:
             dtype, scale = torch.float32, self._config.logit_scale
-        count = math.lcm(_WIDENED_ROWS, weight.format.block_rows)
+        count = math.lcm(_DEQUANTIZED_ROWS, weight.format.block_rows)
         pieces = (weight.rows(start, count) for start in range(0, weight.shape[0], count))
         parts = [_TWIN.norm_project(self._x, norm, w, torch.float32, scale) for w in pieces]
 
-        def run(tokens: Tensor, batch: Batch) -> Tensor:
-            return self._kernels.norm_project(self._x[tokens], norm, weight, dtype, scale, upcoming)
+        def run(tokens: Tensor, batch: Batch) -> Outputs:
+            x = self._x[tokens]
+            return (self._kernels.norm_project(x, norm, weight, dtype, scale, upcoming),)
 
         op = f"norm + {name} in {weight.format.name}"
         return self._by_token(op, run, torch.cat(parts, dim=1), _prefills(sizes))
@@ -152,10 +155,10 @@ class _Check:
         expected, scale = torch.zeros_like(self._x), self._config.residual_scale
         _TWIN.project_add(expected, hidden, weight, scale)
 
-        def run(tokens: Tensor, batch: Batch) -> Tensor:
+        def run(tokens: Tensor, batch: Batch) -> Outputs:
             x = self._x[tokens]
             self._kernels.project_add(x, hidden[tokens], weight, scale, upcoming)
-            return x.sub_(self._x[tokens])
+            return (x.sub_(self._x[tokens]),)
 
         op = f"output + residual in {weight.format.name}"
         return self._by_token(op, run, expected, _prefills(sizes))
@@ -165,35 +168,25 @@ class _Check:
         expected, scale = torch.zeros_like(self._x), self._config.residual_scale
         _TWIN.experts_add(expected, routing, experts, self._batch(_NUM_TOKENS), scale)
 
-        def run(tokens: Tensor, batch: Batch) -> Tensor:
+        def run(tokens: Tensor, batch: Batch) -> Outputs:
             x = self._x[tokens]
             chosen = Routing(routing.hidden[tokens], routing.ids[tokens], routing.gates[tokens])
             self._kernels.experts_add(x, chosen, experts, batch, scale)
-            return x.sub_(self._x[tokens])
+            return (x.sub_(self._x[tokens]),)
 
         return self._by_token(f"experts in {experts.down.format.name}", run, expected, steps)
 
-    def _by_token(
-        self,
-        op: str,
-        run: Callable[[Tensor, Batch], Tensor],
-        expected: Tensor,
-        steps: Iterable[Step],
-    ) -> Iterator[Result]:
+    def _by_token(self, op: str, run: Op, expected: Tensor, steps: list[Step]) -> Iterator[Result]:
         """A row's error counts against the typical row at least, since its own terms may cancel.
 
         It also counts against a thousandth of the residual, which FP32 would round a tiny sum into.
         """
         floor = max(float(expected.norm(dim=1).median()), 1e-3 * expected.shape[1] ** 0.5)
-
-        def outputs(tokens: Tensor, batch: Batch) -> Outputs:
-            return (run(tokens, batch),)
-
         for step in steps:
             size = sum(length for _, length in step.runs)
             # Each step starts at another token, so what the last left in memory is no answer.
             tokens = torch.arange(size, 2 * size, device=self._device) % _NUM_TOKENS
-            again = partial(outputs, tokens, self._batch(size, step.num_decode))
+            again = partial(run, tokens, self._batch(size, step.num_decode))
             yield _twice(f"{op} at {step}", again, (expected[tokens],), floor)
 
     def _batch(self, size: int, num_decode: int = 0) -> Batch:

@@ -28,14 +28,13 @@ def most_head_rows(runner: Runner, max_step_tokens: int) -> int:
 
 def precompile(runner: Runner, max_step_tokens: int) -> None:
     """Compile the warm-up's kernels on every core, while this thread has cuDNN plan its shapes."""
-    from warpdecode.kernels.attention import cudnn as long_attention
-    from warpdecode.kernels.runtime.precompile import compiling
+    from warpdecode.kernels.attention import cudnn
     from warpdecode.kernels.triton_ops import TritonKernels
 
     model, cache = runner.model, runner.cache[:2]
     assert isinstance(model.kernels, TritonKernels)
     zeros = torch.zeros(max_step_tokens, dtype=torch.int32, device=runner.device)
-    with compiling(model.kernels) as compilers:
+    with model.kernels.compiling() as compilers:
         weights = replace(model.weights, layers=model.weights.layers[:2])
         short = replace(model, weights=weights, kernels=compilers)
         for size in _sizes(max_step_tokens):
@@ -54,7 +53,7 @@ def precompile(runner: Runner, max_step_tokens: int) -> None:
                 short.logits(x), SampleRows(rows, rows, rows, rows), runner.sampler.state
             )
         num_heads = len(model.rank.shard(model.config.num_heads))
-        long_attention.plan(model.kernels.launch, max_step_tokens, num_heads, cache[0])
+        cudnn.plan(model.kernels.launch.card, max_step_tokens, num_heads, cache[0])
 
 
 def warm_up(runner: Runner, max_step_tokens: int) -> None:

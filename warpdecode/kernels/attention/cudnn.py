@@ -13,15 +13,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels.attention import rope
+from warpdecode.kernels.attention.rope import rope_and_cache
 from warpdecode.kernels.gemm.loops import narrow
 from warpdecode.kernels.ops import Batch, Cache, Rope
-from warpdecode.kernels.runtime import tiles
+from warpdecode.kernels.runtime.card import Card
 from warpdecode.kernels.runtime.launch import Launcher, wait
-from warpdecode.kernels.runtime.tiles import cdiv
+from warpdecode.kernels.runtime.tiles import Tile, cdiv
 
 _UNIT = 1024
 _QUERY_UNITS, _PREFIX_UNITS = (8, 4, 1), (24, 16, 8, 2)
+_COPY_TILE, _FOLD_TILE = Tile(rows=32), Tile(rows=16)
 
 
 @triton.jit(do_not_specialize=["slots", "start", "end", "capacity", "table_width"])
@@ -61,8 +62,8 @@ def _fold_kernel(
         earlier = tl.load(own + at, live).to(tl.float32)
     else:
         earlier = tl.load(total + at, live)
-    share = tl.sigmoid(log - earlier_log)
-    result = share * result + (1 - share) * earlier
+    fraction = tl.sigmoid(log - earlier_log)
+    result = fraction * result + (1 - fraction) * earlier
     if is_last == 1:
         tl.store(own + at, narrow(result * value_scale, own), live)
     else:
@@ -72,16 +73,16 @@ def _fold_kernel(
         tl.store(log_total + row, log, live)
 
 
-def suits(launch: Launcher, positions: range, head_dim: int) -> bool:
+def suits(card: Card, positions: range, head_dim: int) -> bool:
     """With less work than this, the copies and the padding would cost what cuDNN saves."""
     enough = len(positions) >= _UNIT and len(positions) * positions.stop >= 8 * _UNIT**2
-    return enough and head_dim >= 64 and launch.generation >= 9
+    return enough and head_dim >= 64 and card.has_cudnn_attention
 
 
-def plan(launch: Launcher, max_rows: int, num_heads: int, cache: Tensor) -> None:
+def plan(card: Card, max_rows: int, num_heads: int, cache: Tensor) -> None:
     """Run each shape that a step of up to `max_rows` can need. cuDNN's plans are per thread."""
     num_cached_heads, _, D = cache.shape
-    if not suits(launch, range(8 * _UNIT, 8 * _UNIT + max_rows), D):
+    if not suits(card, range(8 * _UNIT, 8 * _UNIT + max_rows), D):
         return
     shapes = [(q, kv, False) for q in _QUERY_UNITS for kv in _PREFIX_UNITS]
     shapes = [shape for shape in shapes if shape[0] <= cdiv(max_rows, _UNIT)]
@@ -95,7 +96,7 @@ def attend(
     positions: range,
     launch: Launcher,
     qkv: Tensor,
-    turn: Rope,
+    rope: Rope,
     cache: Cache,
     batch: Batch,
     scale: float,
@@ -106,10 +107,10 @@ def attend(
     prefix, padded = positions.start - lead, cdiv(T, _UNIT) * _UNIT
     causal = cdiv(lead + T, _UNIT) * _UNIT
     q = qkv.new_empty(max(causal, lead + padded), num_heads, D)  # A row's junk stays in that row.
-    rope.rope_and_cache(launch, qkv, turn, cache, batch, q[lead : lead + T])
+    rope_and_cache(launch, qkv, rope, cache, batch, q[lead : lead + T])
 
     def copy_out(start: int, size: int) -> Tensor:
-        block, tile = q.new_empty(len(cache.entries), size, D), tiles.COPY_OUT
+        block, tile = q.new_empty(len(cache.entries), size, D), _COPY_TILE
         launch(
             _copy_out_kernel, (size // tile.rows, len(block)), tile,
             cache.entries, batch.slots, batch.page_table, block, start, positions.stop,
@@ -122,7 +123,7 @@ def attend(
     own = own[lead : lead + T]
     if not prefix:
         return own if cache.scales.value == 1 else own.mul_(cache.scales.value)
-    total, tile = torch.empty_like(own, dtype=torch.float32), tiles.FOLD
+    total, tile = torch.empty_like(own, dtype=torch.float32), _FOLD_TILE
     log_total = logs[:, lead : lead + T].T.contiguous()
     for start, size in _blocks(prefix, _PREFIX_UNITS):
         block = copy_out(start, size)

@@ -6,6 +6,7 @@ parts [T, HEADS, splits, D] fp32, log_totals [T, HEADS, splits] fp32.
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,9 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels.attention import cudnn as long_attention
-from warpdecode.kernels.attention import rope
-from warpdecode.kernels.attention.rope import cache_token, load_turn, turn_heads
+from warpdecode.kernels.attention import cudnn
+from warpdecode.kernels.attention.rope import apply_rope, cache_token, load_rope, rope_and_cache
 from warpdecode.kernels.attention.softmax import (
     absorb,
     absorb_token,
@@ -27,16 +27,16 @@ from warpdecode.kernels.attention.softmax import (
 )
 from warpdecode.kernels.gemm.loops import narrow
 from warpdecode.kernels.ops import Batch, Cache, Rope
-from warpdecode.kernels.runtime import tiles
+from warpdecode.kernels.runtime.card import Card
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
-from warpdecode.kernels.runtime.tiles import cdiv
+from warpdecode.kernels.runtime.tiles import Tile, at_most, bucket, cdiv
 
 
 @triton.jit
-def _span(position, split, num_splits, TILE_KV: tl.constexpr):
+def _split_range(position, split, num_splits, TILE_KV: tl.constexpr):
     """The start and end of the cached positions that a split after the first takes, if any."""
-    share = tl.cdiv(position, (num_splits - 1) * TILE_KV) * TILE_KV
-    return (split - 1) * share, tl.minimum(split * share, position)
+    length = tl.cdiv(position, (num_splits - 1) * TILE_KV) * TILE_KV
+    return (split - 1) * length, tl.minimum(split * length, position)
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "capacity", "table_width"])
@@ -46,12 +46,12 @@ def _attend_token_kernel(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
     TILE_M: tl.constexpr, TILE_KV: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program (kv head, t, split) attends token t's heads of that group over a share of context.
+    """Program (kv head, t, split) attends token t's heads of that group over a split of context.
 
     Each sequence has one row, so all before it was cached by earlier steps, and loads early. The
-    first split is the token itself, which it also caches. The others' shares follow the position,
-    so one launch serves any length. A split with no share ends at once and writes nothing, which
-    frees its registers for the next kernels' weights.
+    first split is the token itself, which it also caches. The others' lengths follow the position,
+    so one launch serves any context. An empty split ends at once and writes nothing, which frees
+    its registers for the next kernels' weights.
     """
     release(PDL)
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -62,21 +62,21 @@ def _attend_token_kernel(
     heads = qkv + t * (HEADS + 2 * KV_HEADS) * D
     head = kv_head * GROUP + tl.minimum(m, GROUP - 1)
     at = (t * HEADS + head) * num_splits + split
-    start, end = _span(position, split, num_splits, TILE_KV)
+    start, end = _split_range(position, split, num_splits, TILE_KV)
     if split == 0:
-        q_turn = load_turn(rotary, position, q_gain, D)
-        k_turn = load_turn(rotary, position, k_gain, D)
+        q_rope = load_rope(rotary, position, q_gain, D)
+        k_rope = load_rope(rotary, position, k_gain, D)
         entry, key = entry_of(context, position, D, PAGE), heads + (HEADS + kv_head) * D
         wait(PDL)
-        q = narrow(turn_heads(heads + head[:, None] * D, q_turn, eps), qkv)
-        k, v = cache_token(context, entry, key, k_turn, eps, key_scale, value_scale, KV_HEADS)
+        q = narrow(apply_rope(heads + head[:, None] * D, q_rope, eps), qkv)
+        k, v = cache_token(context, entry, key, k_rope, eps, key_scale, value_scale, KV_HEADS)
         tl.store(parts + at[:, None] * D + d, v.to(tl.float32), m[:, None] < GROUP)
         tl.store(log_totals + at, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, m < GROUP)
     elif start < end:
-        q_turn = load_turn(rotary, position, q_gain, D)
+        q_rope = load_rope(rotary, position, q_gain, D)
         entries = load_entries(context, start, end, D, PAGE, TILE_KV, True, "evict_first")
         wait(PDL)
-        queries = narrow(turn_heads(heads + head[:, None] * D, q_turn, eps), qkv)
+        queries = narrow(apply_rope(heads + head[:, None] * D, q_rope, eps), qkv)
         state = absorb_token(queries, context, entries, start, end, scale, PAGE)
         store_part(parts, log_totals, at, m < GROUP, state)
 
@@ -111,8 +111,8 @@ def _attend_rows_kernel(
         context = context_of(
             q, cache, page_table, slot, kv_head, capacity, table_width, KV_HEADS, D
         )
-        share = tl.cdiv(position + count, num_splits * TILE_KV) * TILE_KV
-        start, end = split * share, tl.minimum((split + 1) * share, position + count)
+        length = tl.cdiv(position + count, num_splits * TILE_KV) * TILE_KV
+        start, end = split * length, tl.minimum((split + 1) * length, position + count)
         seen_by_all = tl.maximum(tl.minimum(position, end) // TILE_KV * TILE_KV, start)
         state = absorb(
             empty_state(TILE_M, D), queries, row_positions, context, start, seen_by_all, scale,
@@ -143,7 +143,7 @@ def _merge_kernel(
     split = tl.arange(0, SPLITS)[:, None]
     at, written = row * SPLITS + split, split < SPLITS
     if positions is not None:
-        start, end = _span(tl.load(positions + row // HEADS), split, SPLITS, TILE_KV)
+        start, end = _split_range(tl.load(positions + row // HEADS), split, SPLITS, TILE_KV)
         written = (split == 0) | (start < end)
     wait(PDL)
     logs = tl.load(log_totals + at, written, -float("inf"))
@@ -154,8 +154,39 @@ def _merge_kernel(
     tl.store(out + row * D + d, narrow(merged, out))
 
 
+def rows_attention(
+    num_tokens: int, num_kv_heads: int, group: int, itemsize: int, card: Card
+) -> Tile:
+    splits = at_most(card.num_sms // (num_kv_heads * cdiv(num_tokens * group, 128)), 32)
+    # The wide slice only just fits in Hopper's registers. It spills elsewhere, and for FP8.
+    depth = 128 if card.is_hopper and itemsize == 2 and splits == 1 else 64
+    return Tile(rows=128, depth=depth, splits=splits, warps=8, stages=5 if depth == 128 else 3)
+
+
+def token_attention(
+    num_tokens: int, num_kv_heads: int, group: int, itemsize: int, card: Card
+) -> Tile:
+    # At least 8 splits, or one long context among short ones would hold up the whole batch.
+    splits = bucket(3 * card.num_sms // (num_tokens * num_kv_heads), 8, 64)
+    tile = Tile(rows=bucket(group, 8), depth=32, splits=splits, early=True)
+    programs = num_tokens * num_kv_heads * splits
+    if programs > 2 * card.num_sms:
+        # Many rounds of programs gain more from L1 than the first one does from an early start.
+        return replace(tile, alone=programs > 12 * card.num_sms)
+    # Few programs need wide slices to keep memory busy. With many heads, FP8 would then spill.
+    if itemsize == 1 and group > 8:
+        return replace(tile, splits=2 * splits)
+    return replace(tile, depth=64)
+
+
+def merge_tile(num_rows: int, num_splits: int, head_dim: int, card: Card) -> Tile:
+    """A row is one token's head. After many, the projection gains nothing by starting early."""
+    depth = min(head_dim, bucket(1024 // num_splits, 16))
+    return Tile(depth=depth, warps=1, early=num_rows <= 4 * card.num_sms)
+
+
 def attend(
-    launch: Launcher, qkv: Tensor, turn: Rope, cache: Cache, batch: Batch, scale: float
+    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float
 ) -> Tensor:
     num_cached_heads, _, D = cache.entries.shape
     T = len(qkv)
@@ -163,11 +194,11 @@ def attend(
     scale *= math.log2(math.e) * cache.scales.key
     for form, start, stop in _forms(launch, batch, T, D):
         if stop - start == T:
-            return form(launch, qkv, turn, cache, batch, scale, out).flatten(1)
+            return form(launch, qkv, rope, cache, batch, scale, out).flatten(1)
         if start < stop:
             rows = slice(start, stop)
             # Copying a tensor to itself does nothing.
-            out[rows] = form(launch, qkv[rows], turn, cache, batch.rows(rows), scale, out[rows])
+            out[rows] = form(launch, qkv[rows], rope, cache, batch.rows(rows), scale, out[rows])
     return out.flatten(1)
 
 
@@ -178,27 +209,25 @@ def _forms(
     yield _attend_rows if batch.has_drafts else _attend_tokens, 0, batch.num_decode
     start = stop = batch.num_decode
     for positions in batch.prefills:
-        if long_attention.suits(launch, positions, head_dim):
+        if cudnn.suits(launch.card, positions, head_dim):
             yield _attend_rows, start, stop
             start = stop + len(positions)
-            yield partial(long_attention.attend, positions), stop, start
+            yield partial(cudnn.attend, positions), stop, start
         stop += len(positions)
     yield _attend_rows, start, num_rows
 
 
 def _attend_tokens(
-    launch: Launcher, qkv: Tensor, turn: Rope, cache: Cache, batch: Batch, scale: float, out: Tensor
+    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, out: Tensor
 ) -> Tensor:
     (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
-    tile = launch.tile(
-        tiles.token_attention, tiles.bucket(T), num_kv, num_heads // num_kv,
-        cache.entries.itemsize, launch.num_sms,
-    )  # fmt: skip
+    group, itemsize = num_heads // num_kv, cache.entries.itemsize
+    tile = launch.tile(token_attention, bucket(T), num_kv, group, itemsize, launch.card)
     parts, log_totals = _new_parts(out, tile.splits)
     launch(
         _attend_token_kernel, (num_kv, T, tile.splits), tile,
-        qkv, *turn.gains, turn.table, cache.entries, batch.positions, batch.slots, batch.page_table,
-        parts, log_totals, scale, turn.eps, cache.scales.key, cache.scales.value,
+        qkv, *rope.gains, rope.table, cache.entries, batch.positions, batch.slots, batch.page_table,
+        parts, log_totals, scale, rope.eps, cache.scales.key, cache.scales.value,
         cache.entries.shape[1], batch.page_table.shape[1], HEADS=num_heads, KV_HEADS=num_kv, D=D,
         PAGE=batch.page_size, TILE_M=tile.rows, TILE_KV=tile.depth,
     )  # fmt: skip
@@ -207,15 +236,12 @@ def _attend_tokens(
 
 
 def _attend_rows(
-    launch: Launcher, qkv: Tensor, turn: Rope, cache: Cache, batch: Batch, scale: float, out: Tensor
+    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, out: Tensor
 ) -> Tensor:
     (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
-    q, group = torch.empty_like(out), num_heads // num_kv
-    rope.rope_and_cache(launch, qkv, turn, cache, batch, q)
-    tile = launch.tile(
-        tiles.rows_attention, tiles.bucket(T, 1, 1024), num_kv, group, cache.entries.itemsize,
-        launch.generation, launch.num_sms,
-    )  # fmt: skip
+    q, group, itemsize = torch.empty_like(out), num_heads // num_kv, cache.entries.itemsize
+    rope_and_cache(launch, qkv, rope, cache, batch, q)
+    tile = launch.tile(rows_attention, bucket(T, 1, 1024), num_kv, group, itemsize, launch.card)
     parts, log_totals = _new_parts(out, tile.splits) if tile.splits > 1 else (out, None)
     launch(
         _attend_rows_kernel, (num_kv, cdiv(T, tile.rows // group), tile.splits), tile,
@@ -245,7 +271,7 @@ def _merge(
     tile_kv: int = 0,
 ) -> None:
     T, num_heads, num_splits, D = parts.shape
-    tile = launch.tile(tiles.merge, tiles.bucket(T) * num_heads, num_splits, D, launch.num_sms)
+    tile = launch.tile(merge_tile, bucket(T) * num_heads, num_splits, D, launch.card)
     launch(
         _merge_kernel, (T * num_heads, D // tile.depth), tile,
         parts, log_totals, out, cache.scales.value, positions,

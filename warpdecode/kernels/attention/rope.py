@@ -7,8 +7,8 @@ from torch import Tensor
 from warpdecode.kernels.attention.softmax import context_of, entry_of
 from warpdecode.kernels.gemm.loops import narrow
 from warpdecode.kernels.ops import Batch, Cache, Rope
-from warpdecode.kernels.runtime import tiles
 from warpdecode.kernels.runtime.launch import Launcher, wait
+from warpdecode.kernels.runtime.tiles import Tile, bucket
 
 
 @triton.jit
@@ -18,7 +18,7 @@ def _other_half(D: tl.constexpr):
 
 
 @triton.jit
-def load_turn(rotary, position, gain, D: tl.constexpr):
+def load_rope(rotary, position, gain, D: tl.constexpr):
     """Return the factors, [1, D], of each element of a head and of its partner, gains included."""
     d = tl.arange(0, D)[None, :]
     angles = rotary + position.to(tl.int64) * D + d % (D // 2)
@@ -30,9 +30,9 @@ def load_turn(rotary, position, gain, D: tl.constexpr):
 
 
 @triton.jit
-def turn_heads(heads, turn, eps):
+def apply_rope(heads, factors, eps):
     """Load and rotate heads, from pointers [n, 1]. With an `eps`, they are normed first."""
-    own, other = turn
+    own, other = factors
     D: tl.constexpr = own.shape[1]
     values = tl.load(heads + tl.arange(0, D)[None, :]).to(tl.float32)
     turned = values * own + tl.load(heads + _other_half(D)).to(tl.float32) * other
@@ -49,13 +49,13 @@ def _as_cached(values, scale, cache):
 
 
 @triton.jit
-def cache_token(context, entry, key, turn, eps, key_scale, value_scale, KV_HEADS: tl.constexpr):
+def cache_token(context, entry, key, factors, eps, key_scale, value_scale, KV_HEADS: tl.constexpr):
     """Cache the k that `key` points to in qkv, and its v. Return both as they are stored."""
     _, keys, values, _ = context
     D: tl.constexpr = entry.shape[1]
     key += tl.zeros((1, 1), tl.int32)
     v = tl.load(key + KV_HEADS * D + tl.arange(0, D)[None, :]).to(tl.float32)
-    k = _as_cached(turn_heads(key, turn, eps), key_scale, keys)
+    k = _as_cached(apply_rope(key, factors, eps), key_scale, keys)
     v = _as_cached(v, value_scale, values)
     tl.store(keys + entry, k)
     tl.store(values + entry, v)
@@ -79,23 +79,27 @@ def _rope_kernel(
     position, slot = tl.load(positions + t), tl.load(slots + t)
     context = context_of(qkv, cache, page_table, slot, kv_head, capacity, table_width, KV_HEADS, D)
     entry = entry_of(context, position, D, PAGE)
-    q_turn, k_turn = load_turn(rotary, position, q_gain, D), load_turn(rotary, position, k_gain, D)
+    q_rope, k_rope = load_rope(rotary, position, q_gain, D), load_rope(rotary, position, k_gain, D)
     heads, head = qkv + t * (HEADS + 2 * KV_HEADS) * D, kv_head * GROUP + tl.minimum(m, GROUP - 1)
     wait(PDL)
-    queries, key = turn_heads(heads + head * D, q_turn, eps), heads + (HEADS + kv_head) * D
-    cache_token(context, entry, key, k_turn, eps, key_scale, value_scale, KV_HEADS)
+    queries, key = apply_rope(heads + head * D, q_rope, eps), heads + (HEADS + kv_head) * D
+    cache_token(context, entry, key, k_rope, eps, key_scale, value_scale, KV_HEADS)
     tl.store(q + (t * HEADS + head) * D + d, narrow(queries, q), m < GROUP)
 
 
+def rope_tile(group: int) -> Tile:
+    return Tile(warps=bucket(group // 8, 1, 8))
+
+
 def rope_and_cache(
-    launch: Launcher, qkv: Tensor, turn: Rope, cache: Cache, batch: Batch, q: Tensor
+    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, q: Tensor
 ) -> None:
     """Cache k and v, and write q."""
     num_cached_heads, capacity, D = cache.entries.shape
     T, num_heads, num_kv = len(q), q.shape[1], num_cached_heads // 2
     launch(
-        _rope_kernel, (T, num_kv), launch.tile(tiles.rope, num_heads // num_kv),
-        qkv, *turn.gains, turn.table, batch.positions, batch.slots, batch.page_table, q,
-        cache.entries, turn.eps, cache.scales.key, cache.scales.value, capacity,
+        _rope_kernel, (T, num_kv), launch.tile(rope_tile, num_heads // num_kv),
+        qkv, *rope.gains, rope.table, batch.positions, batch.slots, batch.page_table, q,
+        cache.entries, rope.eps, cache.scales.key, cache.scales.value, capacity,
         batch.page_table.shape[1], HEADS=num_heads, KV_HEADS=num_kv, D=D, PAGE=batch.page_size,
     )  # fmt: skip

@@ -47,7 +47,7 @@ def load_entries(
 
 
 @triton.jit
-def _widen(entries):
+def _upcast(entries):
     return entries.to(tl.float16).to(tl.bfloat16) if entries.dtype == tl.float8e4nv else entries
 
 
@@ -69,7 +69,7 @@ def absorb(
     acc, peak, total = state
     for first in range(start, end, TILE_KV):
         n, k, v = load_entries(context, first, end, queries.shape[1], PAGE, TILE_KV, MASKED, "")
-        k, v = _widen(k), _widen(v)
+        k, v = _upcast(k), _upcast(v)
         scores = dot(queries, tl.trans(k), None)
         if MASKED:
             scores = tl.where(n[None, :] <= last_seen[:, None], scores, -float("inf"))
@@ -92,9 +92,9 @@ def absorb_token(queries, context, entries, start, end, scale, PAGE: tl.constexp
     for first in range(start + TILE_KV, end + TILE_KV, TILE_KV):
         n, k, v = entries
         entries = load_entries(context, first, end, D, PAGE, TILE_KV, True, "evict_first")
-        scores = tl.where(n[:, None] < end, dot(_widen(k), queries, None), -float("inf"))
+        scores = tl.where(n[:, None] < end, dot(_upcast(k), queries, None), -float("inf"))
         weights, decay, peak, total = _weigh(scores, peak, total, scale, 0)
-        acc = dot(tl.trans(_widen(v)), narrow(weights, context[0]), acc * decay)
+        acc = dot(tl.trans(_upcast(v)), narrow(weights, context[0]), acc * decay)
     return tl.trans(acc), peak, total
 
 

@@ -1,0 +1,1 @@
+"""Compares the Triton kernels with their PyTorch twins. Start at `compare.py`."""

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from warpdecode.kernels.check.inputs import RandomInputs, Shape, Step
-from warpdecode.kernels.check.sampling import SamplingCase
+from warpdecode.kernels.check.inputs import RandomInputs, SamplingCase, Shape, Step
 from warpdecode.kernels.ops import Batch, Cache, Experts, Kernels, Norm, Router
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.weights.formats import E4M3, PLAIN, Format, Weight

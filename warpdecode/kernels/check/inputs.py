@@ -1,18 +1,26 @@
 """Random inputs for the kernels. Gains, scales and pages all differ, so that a mix-up shows."""
 
 import math
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from warpdecode.kernels.ops import Batch, Cache, KvScales, Norm, Rope, Routing
+from warpdecode.kernels.ops import Batch, Cache, Kernels, KvScales, Norm, Rope, Routing
 from warpdecode.kernels.reference import rotated_heads
+from warpdecode.kernels.sampling.reference import SampleRows, SamplerState, Settings
 from warpdecode.weights.formats import E4M3, Format, Weight
 from warpdecode.weights.quantize import fill_random
 
 _PAGE_SIZE = 16
+# One for each way through the sampling kernels.
+_SETTINGS = (
+    Settings(),
+    Settings(0.9, 20, 0.8, math.log(0.05), 1.3, 0.2, 0.4),
+    Settings(1.2, math.inf, frequency_penalty=0.5),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +38,7 @@ class Shape:
     renormalize: bool = True
 
     def num_bytes(self, format: Format) -> int:
-        """About what checking this shape takes: the experts, and the head as the twin widens it."""
+        """About what checking this shape takes: the experts, and the twin's FP32 head."""
         experts = 3 * self.num_experts * self.expert_width * (format.bits + 1) // 8
         return self.hidden_size * (experts + 14 * self.vocab_size)
 
@@ -123,16 +131,8 @@ class RandomInputs:
         positions, slots = torch.tensor(rows, dtype=torch.int32).T.contiguous().to(self.device)
         num_live = positions.new_tensor([len(rows) - step.num_padding])
         table = table.to(self.device)
-        batch = Batch(
-            positions,
-            slots,
-            table,
-            _PAGE_SIZE,
-            num_live,
-            step.num_decode,
-            bool(step.num_drafts),
-            step.prefills,
-        )
+        batch = Batch(positions, slots, table, _PAGE_SIZE, num_live, step.num_decode)
+        batch = replace(batch, has_drafts=step.num_drafts > 0, prefills=step.prefills)
         if not self.fp8_cache:
             return batch, Cache(cache)
         return batch, Cache((16 * cache).to(E4M3), KvScales(key=0.07, value=0.05))
@@ -149,3 +149,24 @@ class RandomInputs:
         ids = self.random(num_tokens, shape.num_experts).topk(shape.top_k).indices.int()
         gates = self.random(num_tokens, shape.top_k, dtype=torch.float32).softmax(-1)
         return Routing(self.random(num_tokens, shape.hidden_size), ids, gates)
+
+
+class SamplingCase:
+    """Rows to sample from: three sequences on shuffled slots, one with a draft."""
+
+    def __init__(self, vocab_size: int, device: torch.device) -> None:
+        self.state = SamplerState.empty(len(_SETTINGS), vocab_size, device)
+        self.state.settings.copy_(torch.tensor(_SETTINGS, device=device))
+        self.state.seeds.random_()
+        self.state.history.random_(6)
+        self.logits = torch.randn(4, vocab_size, device=device)
+        columns = ([2, 1, 1, 0], [0, 7, 8, 3], [0, 0, 1, 0], [0, 0, 5, 0])
+        slots, indices, depths, drafts = torch.tensor(columns, dtype=torch.int32, device=device)
+        self.samples = SampleRows(slots, indices, depths, drafts, max_depth=1)
+
+    def __call__(self, kernels: Kernels) -> tuple[Tensor]:
+        """Return the tokens and what was recorded as one-hot rows, so that any other id shows."""
+        state, vocab_size = deepcopy(self.state), self.logits.shape[1]
+        tokens = torch.cat([kernels.sample(self.logits, self.samples, state), state.last_tokens])
+        one_hot = tokens[:, None] == torch.arange(vocab_size, device=tokens.device)
+        return (torch.cat([one_hot, state.history - self.state.history]),)

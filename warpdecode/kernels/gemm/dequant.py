@@ -1,6 +1,6 @@
-"""Reads and decodes weights inside a kernel. No other kernel code knows the formats.
+"""Loads and dequantises weights inside a kernel. No other kernel code knows the formats.
 
-Values widen exactly, and scales apply in FP32, so a packed weight loses nothing further.
+Values are upcast exactly, and scales apply in FP32, so a packed weight loses nothing further.
 """
 
 from typing import Any, NamedTuple
@@ -9,15 +9,9 @@ import torch
 import triton
 import triton.language as tl
 
-from warpdecode.kernels.gemm.upcast import (
-    INTERPRETED,
-    e2m1_bf16,
-    e2m1_native,
-    e2m1_portable,
-    e4m3_bf16,
-    from_words,
-    times,
-)
+from warpdecode.kernels.gemm import upcast
+from warpdecode.kernels.gemm.upcast import INTERPRETED
+from warpdecode.kernels.runtime.launch import Launcher
 from warpdecode.weights.formats import Weight
 
 # Among axes that are equally contiguous, Triton 3.8 gives threads to the last first, and 3.6 to the
@@ -37,10 +31,11 @@ class Packed(NamedTuple):
     HOPPER: tl.constexpr
 
 
-def packed(weight: Weight, native_fp4: bool, hopper: bool) -> Packed:
-    format, is_fp4 = weight.format, weight.format.bits == 4
+def packed(launch: Launcher, weight: Weight) -> Packed:
+    card, format, is_fp4 = launch.card, weight.format, weight.format.bits == 4
     data = weight.data.view(torch.int32) if is_fp4 else weight.data
-    constants = (format.block_rows, format.block_columns, native_fp4 and is_fp4, hopper)
+    native_fp4 = card.has_native_fp4 and is_fp4
+    constants = (format.block_rows, format.block_columns, native_fp4, card.is_hopper)
     return Packed(data, weight.scales, weight.row_scales, *map(tl.constexpr, constants))
 
 
@@ -106,9 +101,8 @@ def load_codes(
     PER: tl.constexpr = (
         8 if tl.int32 == ELEMENT else 32 // ELEMENT.primitive_bitwidth if WORDS else 1
     )
-    at = (weight.data.to(tl.pointer_type(tl.int32)) if WORDS else weight.data) + rows * (
-        WIDTH // PER
-    )
+    data = weight.data.to(tl.pointer_type(tl.int32)) if WORDS else weight.data
+    at = data + rows * (WIDTH // PER)
     return load_columns(at, start // PER, WIDTH // PER, TILE_K // PER, RUN // PER, EVICT)
 
 
@@ -133,7 +127,7 @@ def load_scales(weight, rows, start, WIDTH: tl.constexpr, TILE_K: tl.constexpr, 
 def decode_codes(weight, codes):
     """Return the codes' values in FP32, to be multiplied by `decode_scales`."""
     if codes.dtype == tl.int32:
-        values = e2m1_native(codes) if weight.NATIVE_FP4 else e2m1_portable(codes)
+        values = upcast.e2m1_native(codes) if weight.NATIVE_FP4 else upcast.e2m1_portable(codes)
         return values.reshape(_with_last(codes.shape, 8 * codes.shape[-1]))
     elif codes.dtype == tl.float8e4nv:
         return codes.to(tl.float16).to(tl.float32)
@@ -175,7 +169,7 @@ def decode_bf16(weight, codes, scales):
     """
     WORDS: tl.constexpr = codes.dtype != weight.data.dtype.element_ty
     if WORDS:
-        codes = from_words(codes, weight.data.dtype.element_ty)
+        codes = upcast.from_words(codes, weight.data.dtype.element_ty)
     if codes.dtype == tl.bfloat16:
         return codes
     elif INTERPRETED or weight.NATIVE_FP4:
@@ -184,14 +178,16 @@ def decode_bf16(weight, codes, scales):
             values *= _spread(decode_scales(weight, scales), values.shape[1])
         return values.to(tl.bfloat16)
     else:
-        values = e2m1_bf16(codes) if codes.dtype == tl.int32 else e4m3_bf16(codes, WORDS)
+        values = (
+            upcast.e2m1_bf16(codes) if codes.dtype == tl.int32 else upcast.e4m3_bf16(codes, WORDS)
+        )
         if scales is not None:
             factors = _scale_values(scales)
             if _defers_bias(weight.scales, False):
                 factors *= 2.0**112
             elif codes.dtype == tl.int32:  # An E8M0 scale has no room for the bias.
-                values = times(values, tl.full(values.shape, 2.0**126, tl.bfloat16))
-            values = times(values, _spread(factors.to(tl.bfloat16), values.shape[1]))
+                values = upcast.times(values, tl.full(values.shape, 2.0**126, tl.bfloat16))
+            values = upcast.times(values, _spread(factors.to(tl.bfloat16), values.shape[1]))
         return values
 
 
@@ -223,10 +219,8 @@ def _decode_kernel(weight, out, WIDTH: tl.constexpr):
     """Decode one row, whose scales are all one."""
     row = tl.zeros((1, 1), tl.int64)
     values = decode_codes(weight, load_codes(weight, row, 0, WIDTH, WIDTH, 8, ""))
-    tl.store(
-        out + columns(row, 0, WIDTH, 8),
-        values * decode_scales(weight, tl.full((1, 1), 1, tl.float32)),
-    )
+    at = out + columns(row, 0, WIDTH, 8)
+    tl.store(at, values * decode_scales(weight, tl.full((1, 1), 1, tl.float32)))
 
 
 def decode_every_byte(device: torch.device, native_fp4: bool) -> torch.Tensor:
@@ -234,7 +228,6 @@ def decode_every_byte(device: torch.device, native_fp4: bool) -> torch.Tensor:
     words = torch.arange(256, device=device).to(torch.uint8).view(torch.int32)
     out = torch.empty(512, device=device)
     one = tl.constexpr(1)
-    _decode_kernel[(1,)](
-        Packed(words, None, None, one, one, tl.constexpr(native_fp4), tl.constexpr(False)), out, 512
-    )
+    weight = Packed(words, None, None, one, one, tl.constexpr(native_fp4), tl.constexpr(False))
+    _decode_kernel[(1,)](weight, out, 512)
     return out

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from warpdecode.kernels.gemm import mma as fragments
-from warpdecode.kernels.gemm.dequant import columns, scale_rows
+from warpdecode.kernels.gemm import mma, tiles
+from warpdecode.kernels.gemm.dequant import columns, packed, scale_rows
 from warpdecode.kernels.gemm.loops import (
     dot_rows,
     dot_tile,
@@ -17,11 +17,10 @@ from warpdecode.kernels.gemm.loops import (
     row_tile,
 )
 from warpdecode.kernels.gemm.mma import finish_rows, start_rows
-from warpdecode.kernels.moe.combine import sum_partials
+from warpdecode.kernels.gemm.partials import sum_partials
 from warpdecode.kernels.ops import Norm
-from warpdecode.kernels.runtime import tiles
 from warpdecode.kernels.runtime.launch import Launcher, prefetch, release, wait
-from warpdecode.kernels.runtime.tiles import cdiv
+from warpdecode.kernels.runtime.tiles import bucket, cdiv
 from warpdecode.weights.formats import Weight
 
 
@@ -54,9 +53,9 @@ def _norm_kernel(x, gain, out, eps, H: tl.constexpr, TILE_K: tl.constexpr, PDL: 
     _store_normed(out + row, scaled, factor, H, TILE_K)
 
 
-@triton.jit(do_not_specialize=["num_tokens", "share"])
+@triton.jit(do_not_specialize=["num_tokens", "ahead_bytes"])
 def _matvec_kernel(
-    x, weight, out, gain, normed, eps, scale, num_tokens, ahead, share,
+    x, weight, out, gain, normed, eps, scale, num_tokens, ahead, ahead_bytes,
     N: tl.constexpr, H: tl.constexpr, ADD: tl.constexpr,
     TILE_N: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -64,7 +63,7 @@ def _matvec_kernel(
 
     x [T, H], weight [N, H], out [T, N]. With `gain`, x is normed first, and then also written to
     `normed` [T, H] if that is given. Memory idles in the kernels that follow, so each program
-    prefetches its `share` of the weights `ahead`.
+    prefetches `ahead_bytes` of the weights `ahead`.
     """
     release(PDL)
     t, tile = tl.program_id(0) % num_tokens, tl.program_id(0) // num_tokens
@@ -78,7 +77,7 @@ def _matvec_kernel(
     inputs = load_inputs(x + row, H, TILE_K)
     if ADD:
         residual = tl.load(out + t * N + n, n < N)
-    prefetch(ahead, share, PDL)
+    prefetch(ahead, ahead_bytes, PDL)
     if gain is not None:
         inputs, inverse_rms = _apply_norm(inputs, gains, eps, H)
         factor *= inverse_rms
@@ -106,9 +105,9 @@ def _store_tile(out, acc, n, t, num_tokens, N: tl.constexpr, ADD: tl.constexpr):
         tl.store(at, narrow(acc, out), mask)
 
 
-@triton.jit(do_not_specialize=["num_tokens", "share"])
-def _fragments_kernel(
-    x, weight, out, scale, num_tokens, ahead, share,
+@triton.jit(do_not_specialize=["num_tokens", "ahead_bytes"])
+def _mma_kernel(
+    x, weight, out, scale, num_tokens, ahead, ahead_bytes,
     N: tl.constexpr, H: tl.constexpr, ADD: tl.constexpr,
     DEPTH: tl.constexpr, W: tl.constexpr, EVICT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -123,7 +122,7 @@ def _fragments_kernel(
     loaded = start_rows(weight, safe_n, H, DEPTH, W, EVICT)
     factor = scale_rows(weight, safe_n[:, None], scale)
     wait(PDL)
-    prefetch(ahead, share, PDL)
+    prefetch(ahead, ahead_bytes, PDL)
     acc = finish_rows(weight, safe_n, loaded, x, tl.minimum(t, num_tokens - 1), H, DEPTH, W, EVICT)
     _store_tile(out, acc * factor, n, t, num_tokens, N, ADD)
 
@@ -165,17 +164,17 @@ def project(
     (T, H), N = x.shape, weight.shape[0]
     assert weight.shape[1] == H and out.shape == (T, N)
     gain, eps = (norm.gain, norm.eps) if norm else (None, 0.0)
-    card = launch.generation, launch.num_sms
-    tile = launch.tile(tiles.projection, tiles.bucket(T), N, H, weight.format, *card)
+    tile = launch.tile(tiles.projection, bucket(T), N, H, weight.format, launch.card)
     num_programs = cdiv(T, tile.tokens) * cdiv(N, tile.rows) * tile.splits
     grid, sizes = (num_programs,), {"N": N, "H": H, "ADD": add and tile.splits == 1}
-    share = min(upcoming.data.nbytes, tile.ahead << 20) // grid[0] // 16 * 16 if upcoming else 0
-    share = min(share, 2**20 - 16)  # The instruction takes its size modulo 1 MiB.
-    ahead = upcoming.data if upcoming and share else None
-    if tile.form == "rows":
+    total = min(upcoming.data.nbytes, tile.ahead << 20) if upcoming else 0
+    # The prefetch instruction takes its size modulo 1 MiB.
+    ahead_bytes = min(total // grid[0] // 16 * 16, 2**20 - 16)
+    ahead = upcoming.data if upcoming and ahead_bytes else None
+    if tile.form == "per_token":
         launch(
             _matvec_kernel, grid, tile,
-            x, launch.packed(weight), out, gain, normed, eps, scale, T, ahead, share,
+            x, packed(launch, weight), out, gain, normed, eps, scale, T, ahead, ahead_bytes,
             **sizes, TILE_N=tile.rows, TILE_K=tile.depth,
         )  # fmt: skip
         return
@@ -188,18 +187,18 @@ def project(
     if tile.form == "cublas":
         wider = {} if out.dtype == x.dtype else {"out_dtype": out.dtype}
         torch.addmm(out, x, weight.data.T, beta=int(add), alpha=scale, out=out, **wider)
-    elif tile.form == "fragments":
+    elif tile.form == "mma":
         launch(
-            _fragments_kernel, grid, tile, x, launch.packed(weight), out, scale, T, ahead, share,
+            _mma_kernel, grid, tile, x, packed(launch, weight), out, scale, T, ahead, ahead_bytes,
             **sizes, DEPTH=tile.depth, W=tile.warps,
-            EVICT="evict_first" if T <= fragments.TOKENS else "",
+            EVICT="evict_first" if T <= mma.TOKENS else "",
         )  # fmt: skip
     else:
         sums = out if tile.splits == 1 else x.new_empty(T, tile.splits, N, dtype=torch.float32)
-        is_bulk = tile.form == "bulk"
-        tokens = TensorDescriptor.from_tensor(x, [tile.tokens, tile.depth]) if is_bulk else x
+        is_tma = tile.form == "tma"
+        tokens = TensorDescriptor.from_tensor(x, [tile.tokens, tile.depth]) if is_tma else x
         launch(
-            _matmul_kernel, grid, tile, tokens, launch.packed(weight), sums, scale, T,
+            _matmul_kernel, grid, tile, tokens, packed(launch, weight), sums, scale, T,
             **sizes, SPLITS=tile.splits, TILE_N=tile.rows, TILE_T=tile.tokens, TILE_K=tile.depth,
         )  # fmt: skip
         if tile.splits > 1:

@@ -93,7 +93,7 @@ def _load_tokens(tokens, start, WIDTH: tl.constexpr, TILE_K: tl.constexpr):
     """Return [TILE_K, tokens], from one of two sources.
 
     (pointers, live) gathers any tokens, and reads none that is not live. (descriptor, first) has
-    the bulk copy engine fetch adjacent ones, which spares the threads their addresses.
+    TMA fetch adjacent ones, which spares the threads their addresses.
     """
     source, which = tokens
     if isinstance(source, tl.tensor):
@@ -183,11 +183,11 @@ def dot_tile(
 
 
 @triton.jit
-def dot_bulk(
+def dot_tma(
     weight, boxes, matrix, row, tokens,
     WIDTH: tl.constexpr, HEIGHT: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
-    """As `dot_tile`, with the weight's codes fetched by the bulk copy engine.
+    """As `dot_tile`, with the weight's codes fetched by TMA.
 
     `boxes` describes them as [matrices, HEIGHT, columns]. The rows are those of the box that starts
     at (`matrix`, `row`), one matrix after the other.
@@ -223,11 +223,8 @@ def swiglu_tile(
         inputs = _load_tokens((tokens, live), start, WIDTH, TILE_K)
         gate = _dot_slice(gate, weight, gate_rows, inputs, start, WIDTH, WIDTH, TILE_K)
         up = _dot_slice(up, weight, up_rows, inputs, start, WIDTH, WIDTH, TILE_K)
-    gate, up = (
-        scale_rows(weight, gate_rows[:, None], gate),
-        scale_rows(weight, up_rows[:, None], up),
-    )
-    return swiglu(gate, up)
+    gate = scale_rows(weight, gate_rows[:, None], gate)
+    return swiglu(gate, scale_rows(weight, up_rows[:, None], up))
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The bit patterns and instructions that widen E4M3 and E2M1 codes, exactly."""
+"""The bit patterns and instructions that upcast E4M3 and E2M1 codes, exactly."""
 
 import triton
 import triton.language as tl
@@ -82,7 +82,7 @@ def _floats(count):
 
 @triton.constexpr_function
 def _e2m1_four(source, first):
-    """PTX that widens the high code of each byte into every other result, from `first` on."""
+    """PTX that upcasts the high code of each byte into every other result, from `first` on."""
     a, b, c, d = range(first, 8, 2)
     return f"""{{
     .reg .b32 bits, pair; .reg .b16 low, high;

@@ -1,26 +1,29 @@
 """The expert layer for many tokens, organised by expert: group, two grouped GEMMs, combine.
 
-The tensors are those of `moe_decode` and `roster`.
+The tensors are as in `warp_decode/__init__.py` and `token_lists.py`.
 """
+
+from dataclasses import replace
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from warpdecode.kernels.gemm.dequant import packed
 from warpdecode.kernels.gemm.loops import dot_tile, narrow, row_tile, swiglu_tile
-from warpdecode.kernels.moe.combine import sum_partials
-from warpdecode.kernels.moe.token_lists import find_span, make_groups, most_spans
+from warpdecode.kernels.gemm.partials import sum_partials
+from warpdecode.kernels.gemm.tiles import for_format, in_one_block, wide_tile
+from warpdecode.kernels.moe.token_lists import find_tile, make_groups, mean_group, most_tiles
 from warpdecode.kernels.ops import Experts, Routing
-from warpdecode.kernels.runtime import tiles
 from warpdecode.kernels.runtime.launch import Launcher, wait
-from warpdecode.kernels.runtime.tiles import cdiv
-from warpdecode.kernels.warp_decode import tiles as expert_tiles
+from warpdecode.kernels.runtime.tiles import Tile, cdiv
+from warpdecode.weights.formats import Format
 
 
 @triton.jit
 def _claim_tile(groups, counts, num_tokens, E: tl.constexpr, TILE_T: tl.constexpr):
-    """Return this program's span, which is empty if the routing needs fewer than the grid has."""
-    expert, start, count, _ = find_span(tl.program_id(1), counts, num_tokens, E, TILE_T)
+    """Return this program's tile, which is empty if the routing needs fewer than the grid has."""
+    expert, start, count, _ = find_tile(tl.program_id(1), counts, num_tokens, E, TILE_T)
     return expert.to(tl.int64), groups + start, count
 
 
@@ -32,10 +35,8 @@ def _gate_up_tile(
 ):  # fmt: skip
     n, safe_n = row_tile(tl.program_id(0), I, TILE_N)
     live = tl.arange(0, TILE_T) < count
-    pair, rows = (
-        tl.load(pairs + tl.arange(0, TILE_T), live, 0).to(tl.int64),
-        expert * 2 * I + safe_n,
-    )
+    pair = tl.load(pairs + tl.arange(0, TILE_T), live, 0).to(tl.int64)
+    rows = expert * 2 * I + safe_n
     result = swiglu_tile(gate_up, rows, rows + I, hidden + pair // K * H, live, H, TILE_K)
     result *= tl.load(gates + pair)[None, :]
     mask = live[None, :] & (n[:, None] < I)
@@ -91,26 +92,60 @@ def _grouped_down_kernel(
         _down_tile(act, down, partials, expert, pairs, count, H, I, TILE_N, TAIL_T, TILE_K)
 
 
-def grouped(launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float) -> None:
+def _group_size(mean: int, format: Format) -> int:
+    """A token tile that holds an average expert's whole group, with room for uneven routing."""
+    if format.bits < 16 and mean == 16:
+        return 32
+    return 16 if mean <= 8 else 64 if mean <= 64 else 128
+
+
+def _grouped(tile: Tile, format: Format) -> Tile:
+    """Packed weights leave the tensor cores no time to spare for padding."""
+    tail = min(tile.tokens // 2, 32) if format.bits < 16 and tile.tokens > 16 else 0
+    return replace(for_format(tile, format), tail=tail)
+
+
+def grouped_gate_up(mean: int, hidden_size: int, format: Format) -> Tile:
+    if format.bits < 16 and mean >= 128:  # As `wide_tile`, for gate and up together.
+        return Tile(64, in_one_block(128, format), tokens=128, tail=32, stages=2, matrices=2)
+    if format.bits == 4 and 16 <= mean <= 32:  # Two warps are faster in FP4.
+        return Tile(32, 128, tokens=32, tail=16, warps=2, stages=3, registers=200, matrices=2)
+    tokens = _group_size(mean, format)
+    tile = Tile(rows=64, depth=64, tokens=tokens, stages=3 if tokens == 128 else 4, matrices=2)
+    return _grouped(tile, format)
+
+
+def grouped_down(mean: int, width: int, format: Format) -> Tile:
+    if format.bits < 16 and mean >= 256:
+        return replace(wide_tile(format), tail=64)
+    tokens = _group_size(mean, format)
+    rows = 64 if format.bits < 16 and tokens < 128 else 128
+    tile = Tile(rows, depth=64, tokens=tokens, warps=8 if tokens == 128 else 4, stages=3)
+    return _grouped(tile, format)
+
+
+def experts_add(
+    launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float
+) -> None:
     (T, K), (E, H, I) = routing.ids.shape, experts.sizes
     groups, counts = make_groups(launch, routing.ids, E)
     act, partials = routing.hidden.new_empty(T * K, I), routing.hidden.new_empty(T, K, H)
 
-    def grid(tile: tiles.Tile, width: int) -> tuple[int, int]:
-        return cdiv(width, tile.rows), most_spans(T * K, E, tile.tokens)
+    def grid(tile: Tile, width: int) -> tuple[int, int]:
+        return cdiv(width, tile.rows), most_tiles(T * K, E, tile.tokens)
 
-    group_size = expert_tiles.mean_group(T, K, E)
-    tile = launch.tile(expert_tiles.grouped_gate_up, group_size, H, experts.gate_up.format)
+    group_size = mean_group(T, K, E)
+    tile = launch.tile(grouped_gate_up, group_size, H, experts.gate_up.format)
     launch(
         _grouped_gate_up_kernel, grid(tile, I), tile,
-        routing.hidden, launch.packed(experts.gate_up), routing.gates, groups, counts, act, T,
+        routing.hidden, packed(launch, experts.gate_up), routing.gates, groups, counts, act, T,
         H=H, I=I, K=K, E=E, TILE_N=tile.rows, TILE_T=tile.tokens, TAIL_T=tile.tail,
         TILE_K=tile.depth,
     )  # fmt: skip
-    tile = launch.tile(expert_tiles.grouped_down, group_size, I, experts.down.format)
+    tile = launch.tile(grouped_down, group_size, I, experts.down.format)
     launch(
         _grouped_down_kernel, grid(tile, H), tile,
-        act, launch.packed(experts.down), groups, counts, partials, T,
+        act, packed(launch, experts.down), groups, counts, partials, T,
         H=H, I=I, E=E, TILE_N=tile.rows, TILE_T=tile.tokens, TAIL_T=tile.tail,
         TILE_K=tile.depth,
     )  # fmt: skip

@@ -1,14 +1,12 @@
-"""Lists which pairs chose each expert, so that no program of shared rows has to search `ids`.
+"""For each expert, lists the (token, expert) pairs that chose it, as indices into ids [T * K].
 
-The roster has a line for each woken expert, and more if its pairs do not fit in one:
+Padded lists put all active experts' pairs together, in tiles. Each program that builds them counts
+all the pairs, so they suit few tokens. More get groups, which a schedule may then cut into tiles.
 
-woken    [lines + 1] int32: each line's expert, and last the number of lines
-members  [lines, LINE] int32: each line's pairs, or -1
-
-Every program of it counts all the pairs, which is too slow for many tokens. Those get groups:
-
-groups   [E, T] int32: the pairs that chose each expert, of which counts[e] are written
-spans    [bands, BAND, 4] int32: the groups cut into tiles, each as `find_span` describes it
+lists     [tiles, TILE_P] int32: each tile's pairs, or -1
+owners    [tiles + 1] int32: each tile's expert, and last the number of tiles
+groups    [E, T] int32: the pairs that chose each expert, of which counts[e] are written
+schedule  [tiles / SWIZZLE, SWIZZLE, 4] int32: each tile, as `find_tile` describes it
 """
 
 import triton
@@ -16,11 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from warpdecode.kernels.gemm.loops import dot
-from warpdecode.kernels.runtime import tiles
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
-from warpdecode.kernels.warp_decode import tiles as expert_tiles
+from warpdecode.kernels.runtime.tiles import Tile, bucket, cdiv
 
-_BAND = 4
+_SWIZZLE = 4
+_SCHEDULE_TILE = Tile(warps=1)
 
 
 @triton.jit
@@ -34,12 +32,12 @@ def _pairs_of(ids, t, num_tokens, expert, K: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["num_live", "num_tokens"])
-def _roster_kernel(
-    ids, num_live, woken, members, num_tokens,
-    E: tl.constexpr, K: tl.constexpr, LINES: tl.constexpr, LINE: tl.constexpr,
+def _padded_lists_kernel(
+    ids, num_live, owners, lists, num_tokens,
+    E: tl.constexpr, K: tl.constexpr, TILES: tl.constexpr, TILE_P: tl.constexpr,
     TILE_T: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program e writes expert e's lines, after those of earlier experts."""
+    """Program e writes expert e's tiles, after those of earlier experts."""
     release(PDL)
     expert, end = tl.program_id(0), tl.minimum(num_tokens, tl.load(num_live))
     PAIRS: tl.constexpr = max(TILE_T * triton.next_power_of_2(K), 16)
@@ -54,14 +52,14 @@ def _roster_kernel(
         chosen = tl.load(ids + pairs, pairs < end * K, -1)
         highs, lows = chosen[None, :] >> 4 == high, chosen[:, None] & 15 == low
         counts = dot(highs.to(tl.float16), lows.to(tl.float16), counts)
-    first = tl.sum(tl.where(high * 16 + low < expert, tl.cdiv(counts.to(tl.int32), LINE), 0))
-    count, i = tl.sum(routed.to(tl.int32)), tl.arange(0, max(TILE_T, LINE))
-    num_lines = tl.cdiv(count, LINE)
-    members += first * LINE
-    tl.store(members + tl.cumsum(routed.to(tl.int32), 0) - 1, pair, routed)
-    tl.store(members + i, -1, (i >= count) & (i < num_lines * LINE))
-    tl.store(woken + first + i, expert, i < num_lines)
-    tl.store(woken + LINES, first + num_lines, expert == E - 1)
+    first = tl.sum(tl.where(high * 16 + low < expert, tl.cdiv(counts.to(tl.int32), TILE_P), 0))
+    count, i = tl.sum(routed.to(tl.int32)), tl.arange(0, max(TILE_T, TILE_P))
+    num_tiles = tl.cdiv(count, TILE_P)
+    lists += first * TILE_P
+    tl.store(lists + tl.cumsum(routed.to(tl.int32), 0) - 1, pair, routed)
+    tl.store(lists + i, -1, (i >= count) & (i < num_tiles * TILE_P))
+    tl.store(owners + first + i, expert, i < num_tiles)
+    tl.store(owners + TILES, first + num_tiles, expert == E - 1)
 
 
 @triton.jit(do_not_specialize=["ids", "num_live", "num_tokens"])
@@ -82,52 +80,68 @@ def _group_kernel(
 
 
 @triton.jit
-def find_span(index, counts, num_tokens, E: tl.constexpr, TILE_T: tl.constexpr):
-    """Cut every group into spans of TILE_T pairs, and describe the one with this index.
+def find_tile(index, counts, num_tokens, E: tl.constexpr, TILE_T: tl.constexpr):
+    """Cut every group into tiles of TILE_T pairs, and describe the one with this index.
 
     Return its expert, its start in `groups`, the pairs from there to the group's end (none, if it
-    is past the last span), and the pairs of all earlier spans.
+    is past the last tile), and the pairs of all earlier tiles.
     """
     e = tl.arange(0, triton.next_power_of_2(E))
     sizes = tl.load(counts + e, e < E, 0)
-    num_spans = tl.cdiv(sizes, TILE_T)
-    before = tl.cumsum(num_spans, 0) <= index
+    num_tiles = tl.cdiv(sizes, TILE_T)
+    before = tl.cumsum(num_tiles, 0) <= index
     expert = tl.sum(before.to(tl.int32))
-    offset = (index - tl.sum(tl.where(before, num_spans, 0))) * TILE_T
+    offset = (index - tl.sum(tl.where(before, num_tiles, 0))) * TILE_T
     count = tl.sum(tl.where(e == expert, sizes, 0)) - offset
     return expert, expert * num_tokens + offset, count, tl.sum(tl.where(before, sizes, 0)) + offset
 
 
 @triton.jit
-def read_span(spans, index, groups):
-    at = spans + 4 * index
+def own_tile(schedule, groups):
+    """Return this program's tile, in a grid of (SWIZZLE, tiles of weights, tiles / SWIZZLE).
+
+    So the programs that read the same weights start together, and all but one find them in L2.
+    """
+    at = schedule + 4 * (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0))
     return tl.load(at), groups + tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def _spans_kernel(
-    counts, spans, num_tokens, E: tl.constexpr, TILE_T: tl.constexpr, PDL: tl.constexpr
+def _schedule_kernel(
+    counts, schedule, num_tokens, E: tl.constexpr, TILE_T: tl.constexpr, PDL: tl.constexpr
 ):
-    """Program i writes span i."""
+    """Program i describes tile i."""
     wait(PDL)
-    fields = find_span(tl.program_id(0), counts, num_tokens, E, TILE_T)
+    fields = find_tile(tl.program_id(0), counts, num_tokens, E, TILE_T)
     for i in tl.static_range(4):
-        tl.store(spans + 4 * tl.program_id(0) + i, fields[i])
+        tl.store(schedule + 4 * tl.program_id(0) + i, fields[i])
 
 
-def make_roster(
-    launch: Launcher, ids: Tensor, num_experts: int, num_live: Tensor, line: int
+def padded_lists(num_tokens: int) -> Tile:
+    return Tile(tokens=bucket(num_tokens, 8), warps=8 if num_tokens > 32 else 4)
+
+
+def group(num_tokens: int) -> Tile:
+    return Tile(tokens=128) if num_tokens <= 128 else Tile(tokens=512, warps=8)
+
+
+def mean_group(num_tokens: int, top_k: int, num_experts: int) -> int:
+    return bucket(bucket(num_tokens) * top_k // num_experts, 8, 512)
+
+
+def make_padded_lists(
+    launch: Launcher, ids: Tensor, num_experts: int, num_live: Tensor, size: int
 ) -> tuple[Tensor, Tensor]:
-    """Return `woken` and `members`, with `line` pairs to a line."""
+    """Return `owners` and `lists`, with `size` pairs in each tile."""
     T, K = ids.shape
-    tile, most_pairs = launch.tile(expert_tiles.roster, tiles.bucket(T)), tiles.bucket(T) * K
-    lines = min(most_pairs, (most_pairs + (line - 1) * num_experts) // line)
-    woken, members = ids.new_empty(lines + 1), ids.new_empty(lines, line)
+    tile, most_pairs = launch.tile(padded_lists, bucket(T)), bucket(T) * K
+    count = min(most_pairs, (most_pairs + (size - 1) * num_experts) // size)
+    owners, lists = ids.new_empty(count + 1), ids.new_empty(count, size)
     launch(
-        _roster_kernel, (num_experts,), tile, ids, num_live, woken, members, T,
-        E=num_experts, K=K, LINES=lines, LINE=line, TILE_T=tile.tokens,
+        _padded_lists_kernel, (num_experts,), tile, ids, num_live, owners, lists, T,
+        E=num_experts, K=K, TILES=count, TILE_P=size, TILE_T=tile.tokens,
     )  # fmt: skip
-    return woken, members
+    return owners, lists
 
 
 def make_groups(
@@ -136,7 +150,7 @@ def make_groups(
     """Return `groups` and `counts`, of the first `num_live` tokens if that is given."""
     T, K = ids.shape
     groups, counts = ids.new_empty(num_experts, T), ids.new_empty(num_experts)
-    tile = launch.tile(expert_tiles.group, tiles.bucket(T, 128, 256))
+    tile = launch.tile(group, bucket(T, 128, 256))
     launch(
         _group_kernel, (num_experts,), tile,
         ids, num_live, groups, counts, T, K=K, TILE_T=tile.tokens,
@@ -144,15 +158,15 @@ def make_groups(
     return groups, counts
 
 
-def most_spans(num_pairs: int, num_experts: int, size: int) -> int:
-    """Under the worst routing."""
+def most_tiles(num_pairs: int, num_experts: int, size: int) -> int:
+    """The number of tiles of `size` pairs under the worst routing."""
     return num_pairs // size + min(num_experts, num_pairs)
 
 
-def make_spans(launch: Launcher, counts: Tensor, ids: Tensor, size: int) -> Tensor:
-    """Return `spans` of `size` pairs, so that a long prefill's many programs need not search."""
+def make_schedule(launch: Launcher, counts: Tensor, ids: Tensor, size: int) -> Tensor:
+    """Describe tiles of `size` pairs, so that a long prefill's many programs need not search."""
     E, T = len(counts), len(ids)
-    num_bands = tiles.cdiv(most_spans(ids.numel(), E, size), _BAND)
-    spans = counts.new_empty(num_bands, _BAND, 4)
-    launch(_spans_kernel, (num_bands * _BAND,), tiles.SPANS, counts, spans, T, E=E, TILE_T=size)
-    return spans
+    schedule = counts.new_empty(cdiv(most_tiles(ids.numel(), E, size), _SWIZZLE), _SWIZZLE, 4)
+    grid = (len(schedule) * _SWIZZLE,)
+    launch(_schedule_kernel, grid, _SCHEDULE_TILE, counts, schedule, T, E=E, TILE_T=size)
+    return schedule

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from warpdecode.kernels.gemm.linear import project
 from warpdecode.kernels.ops import Batch, Norm, Router, Routing
-from warpdecode.kernels.runtime import tiles
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
+from warpdecode.kernels.runtime.tiles import Tile
 from warpdecode.weights.formats import Weight
+
+_TILE = Tile(warps=1, early=True)
 
 
 @triton.jit(do_not_specialize=["num_live"])
@@ -19,7 +21,7 @@ def _top_k_kernel(
 ):  # fmt: skip
     """Program t writes ids[t] and gates[t], best first, from logits [T, E] fp32.
 
-    A padding row copies the last live row's choice, so it wakes no further expert.
+    A padding row copies the last live row's choice, so it makes no further expert active.
     """
     release(PDL)
     t = tl.program_id(0)
@@ -62,8 +64,7 @@ def route(
     routing = Routing(hidden, x.new_empty(T, K, dtype=torch.int32), x.new_empty(T, K))
     project(launch, x, router.weight, logits, norm=norm, normed=hidden, upcoming=upcoming)
     launch(
-        _top_k_kernel, (T,), launch.tile(tiles.top_k),
-        logits, batch.num_live, routing.ids, routing.gates,
+        _top_k_kernel, (T,), _TILE, logits, batch.num_live, routing.ids, routing.gates,
         E=E, K=K, RENORMALIZE=router.renormalize,
     )  # fmt: skip
     return routing

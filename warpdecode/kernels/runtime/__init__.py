@@ -1,0 +1,1 @@
+"""What every launch needs: the card, a tile and the launcher. Start at `launch.py`."""

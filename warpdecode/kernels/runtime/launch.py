@@ -13,9 +13,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from warpdecode.kernels.gemm.dequant import Packed, packed
+from warpdecode.kernels.runtime.card import Card
 from warpdecode.kernels.runtime.tiles import Tile, tile_name
-from warpdecode.weights.formats import Weight
 
 
 def run_kernel(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
@@ -24,31 +23,24 @@ def run_kernel(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -
 
 @dataclass(frozen=True, slots=True)
 class Launcher:
-    num_sms: int
-    shared_bytes: int  # The most that one program may have.
-    generation: int  # The compute capability's major number.
-    pdl: bool  # Hopper and later have it. The interpreter does not.
-    native_fp4: bool = False  # Blackwell converts E2M1 in one instruction.
+    card: Card
     tuned: Mapping[str, Tile] = field(default_factory=dict)  # By `tile_name`. They beat the rules.
     run: Callable[..., None] = run_kernel
     chosen: dict[tuple[Any, ...], Tile] = field(default_factory=dict, init=False)
 
     def tile(self, rule: Callable[..., Tile], *args: Any) -> Tile:
         if (tile := self.chosen.get(key := (rule, *args))) is None:
-            tile = self.chosen[key] = self.tuned.get(tile_name(*key)) or rule(*args).within(
-                self.shared_bytes
-            )
+            tile = self.tuned.get(tile_name(*key)) or rule(*args).within(self.card.shared_bytes)
+            self.chosen[key] = tile
         return tile
-
-    def packed(self, weight: Weight) -> Packed:
-        return packed(weight, self.native_fp4, hopper=self.generation == 9)
 
     def __call__(
         self, kernel: Any, grid: tuple[int, ...], tile: Tile, *args: Any, **constants: Any
     ) -> None:
+        pdl = self.card.has_pdl
         self.run(
-            kernel, grid, *args, **constants, PDL=self.pdl * (1 + tile.early),
-            launch_pdl=self.pdl and not tile.alone,
+            kernel, grid, *args, **constants, PDL=pdl * (1 + tile.early),
+            launch_pdl=pdl and not tile.alone,
             num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
         )  # fmt: skip
 
@@ -69,8 +61,8 @@ def wait(PDL: tl.constexpr):
 
 
 @triton.jit
-def prefetch(data, share, PDL: tl.constexpr):
-    """Ask for this program's `share` of bytes to be brought into L2, as cards with PDL can."""
+def prefetch(data, size, PDL: tl.constexpr):
+    """Ask for this program's `size` bytes to be brought into L2, as cards with PDL can."""
     if PDL and data is not None:
         tl.inline_asm_elementwise(
             """{
@@ -78,6 +70,6 @@ def prefetch(data, share, PDL: tl.constexpr):
             mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;
             @first cp.async.bulk.prefetch.L2.global [$1], $2;
             }""",
-            "=&r,l,r", [data.to(tl.int64) + tl.program_id(0).to(tl.int64) * share, share],
+            "=&r,l,r", [data.to(tl.int64) + tl.program_id(0).to(tl.int64) * size, size],
             tl.int32, is_pure=False, pack=1,
         )  # fmt: skip

@@ -15,9 +15,8 @@ logger = logging.getLogger(__name__)
 
 
 def tuned_path(card: str) -> Path:
-    return Path(
-        triton.knobs.cache.dir, f"warpdecode-{re.sub(r'[^a-z0-9]+', '-', card.lower())}.json"
-    )
+    name = re.sub(r"[^a-z0-9]+", "-", card.lower())
+    return Path(triton.knobs.cache.dir, f"warpdecode-{name}.json")
 
 
 def _digest(*texts: str) -> str:

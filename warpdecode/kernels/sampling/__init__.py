@@ -1,0 +1,1 @@
+"""Samples each row's token. `reference.py` has the data and the rule, `kernels.py` the Triton."""

@@ -1,4 +1,4 @@
-"""Samples each row's token in three small launches. `samples.py` describes the data.
+"""Samples each row's token in three small launches. `reference.py` describes the data.
 
 The vocabulary is cut into groups. A row's best k tokens all lie in the k groups with the best
 maxima, so after one pass over the logits a single program can finish the row.
@@ -11,18 +11,12 @@ from torch import Tensor
 
 from warpdecode.kernels.runtime.launch import Launcher, wait
 from warpdecode.kernels.runtime.tiles import Tile, cdiv
-from warpdecode.kernels.sampling.reference import (
-    FAILED,
-    MAX_TOP_K,
-    SPLITMIX,
-    SampleRows,
-    SamplerState,
-    Settings,
-)
+from warpdecode.kernels.sampling import reference
+from warpdecode.kernels.sampling.reference import SampleRows, SamplerState, Settings
 
 _GROUP = tl.constexpr(64)
-_MAX_TOP_K, _FAILED = tl.constexpr(MAX_TOP_K), tl.constexpr(FAILED)
-_STEP, _FIRST_MIX, _SECOND_MIX = map(tl.constexpr, SPLITMIX)
+_MAX_TOP_K, _FAILED = tl.constexpr(reference.MAX_TOP_K), tl.constexpr(reference.FAILED)
+_STEP, _FIRST_MIX, _SECOND_MIX = map(tl.constexpr, reference.SPLITMIX)
 _NUM_SETTINGS = tl.constexpr(len(Settings._fields))
 _TEMPERATURE, _TOP_K, _TOP_P, _LOG_MIN_P, _REPETITION, _FREQUENCY, _PRESENCE = map(
     tl.constexpr, range(len(Settings._fields))

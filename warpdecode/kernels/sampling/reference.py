@@ -1,9 +1,9 @@
-"""What a sample reads and writes, and the sample in plain PyTorch: the twin of `sampling.py`.
+"""What sampling reads and writes, and sampling in plain PyTorch: the twin of `kernels.py`.
 
 Shapes: R rows that sample, S slots, V vocabulary.
 
-A sample is the token with the largest score after Gumbel noise. The noise is a function of the
-seed, the index in the output and the token, so a row samples the same token in any batch, and
+The sampled token is the one with the largest score after Gumbel noise. The noise is a function of
+the seed, the index in the output and the token, so a row samples the same token in any batch, and
 whether it follows drafts or tokens that were decoded one by one.
 """
 
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-MAX_TOP_K = 64  # A sample truncates a row only if its top-k is at most this.
+MAX_TOP_K = 64  # Sampling truncates a row only if its top-k is at most this.
 FAILED = -1  # In place of a token, for a row with a NaN or with no finite best score.
 # SplitMix64's step and its two multipliers, as signed integers.
 SPLITMIX = (0x9E3779B97F4A7C15 - 2**64, 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
@@ -99,14 +99,14 @@ def penalized(logits: Tensor, samples: SampleRows, state: SamplerState) -> Tenso
 def truncated(scores: Tensor, settings: Tensor, max_top_k: int) -> Tensor:
     """Which tokens min-p, top-k and top-p drop. No row may keep over `max_top_k` by the last two.
 
-    Top-p keeps the fewest tokens that hold its share of what the other two have left.
+    Top-p keeps the fewest tokens that hold that fraction of what the other two have left.
     """
     temperature, top_k, top_p, log_min_p = settings.T[:4, :, None]
     best = scores.topk(min(max_top_k, scores.shape[1])).values
     floor = best[:, :1] + temperature * log_min_p
     beyond = (torch.arange(best.shape[1], device=scores.device) >= top_k) | (best < floor)
-    shares = ((best - best[:, :1]) / temperature).masked_fill_(beyond, -math.inf).softmax(-1)
-    beyond |= shares.cumsum(-1) - shares >= top_p
+    probs = ((best - best[:, :1]) / temperature).masked_fill_(beyond, -math.inf).softmax(-1)
+    beyond |= probs.cumsum(-1) - probs >= top_p
     cutoff = best.masked_fill_(beyond, math.inf).amin(-1, keepdim=True)
     return scores < torch.where(top_k.isfinite() | top_p.isfinite(), cutoff, floor)
 
@@ -122,9 +122,7 @@ def _gumbel(samples: SampleRows, state: SamplerState) -> Tensor:
 
 
 def _accept(tokens: Tensor, samples: SampleRows, state: SamplerState) -> None:
-    columns = (
-        column.tolist() for column in (tokens, samples.slots, samples.depths, samples.drafts)
-    )
+    columns = map(Tensor.tolist, (tokens, samples.slots, samples.depths, samples.drafts))
     last = FAILED
     for token, slot, depth, draft in zip(*columns, strict=True):
         last = token if depth == 0 or draft == last else FAILED

@@ -1,21 +1,20 @@
-"""Warp decode's shared rows for large batches: a row in shared memory serves 8 to 32 tokens.
+"""Warp decode by expert for many tokens: a row in shared memory serves 8 to 32 at a time.
 
-The tensors are those of `moe_decode` and `roster`, and partials [T, K, H] fp32. A program takes its
-expert's pairs TILE_T at a time.
+The pairs come from the groups of `moe/token_lists.py`, and the sums go to partials [T, K, H].
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from warpdecode.kernels.gemm.dequant import packed
 from warpdecode.kernels.gemm.loops import dot_tile, narrow, row_tile, swiglu
-from warpdecode.kernels.moe.combine import sum_partials
+from warpdecode.kernels.gemm.partials import sum_partials
 from warpdecode.kernels.moe.token_lists import make_groups
 from warpdecode.kernels.ops import Experts, Routing
-from warpdecode.kernels.runtime import tiles
 from warpdecode.kernels.runtime.launch import Launcher, wait
-from warpdecode.kernels.runtime.tiles import cdiv
-from warpdecode.kernels.warp_decode import tiles as expert_tiles
+from warpdecode.kernels.runtime.tiles import bucket, cdiv
+from warpdecode.kernels.warp_decode import tiles
 
 
 @triton.jit
@@ -25,7 +24,7 @@ def _next_pairs(group, done, count, TILE_T: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def _warp_tiled_gate_up_kernel(
+def _per_expert_tiled_gate_up_kernel(
     hidden, gate_up, groups, counts, gates, act, num_tokens,
     H: tl.constexpr, I: tl.constexpr, K: tl.constexpr,
     TILE_N: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
@@ -46,16 +45,16 @@ def _warp_tiled_gate_up_kernel(
     count = tl.load(counts + expert)
     for done in range(0, count, TILE_T):
         pair, live = _next_pairs(groups + expert * num_tokens, done, count, TILE_T)
-        share = tl.load(gates + pair)[None, :]
+        pair_gate = tl.load(gates + pair)[None, :]
         sums = dot_tile(gate_up, rows, (hidden + pair // K * H, live), 0, 1, H, TILE_T, TILE_K)
         sums = sums.reshape(TILE_N // 16, 2, 8, TILE_T).permute(0, 2, 3, 1)
         gate, up = sums.reshape(NEURONS, TILE_T, 2).split()
-        result = narrow(share * swiglu(gate, up), act)
+        result = narrow(pair_gate * swiglu(gate, up), act)
         tl.store(act + pair[None, :] * I + n, result, live[None, :] & (n < I))
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def _warp_tiled_down_kernel(
+def _per_expert_tiled_down_kernel(
     act, down, groups, counts, partials, num_tokens, H: tl.constexpr, I: tl.constexpr,
     TILE_N: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -70,25 +69,23 @@ def _warp_tiled_down_kernel(
         tl.store(partials + pair[None, :] * H + n[:, None], sums, live[None, :] & (n[:, None] < H))
 
 
-def tiled_rows(
+def experts_add(
     launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float, num_live: Tensor
 ) -> None:
     (T, K), (E, H, I) = routing.ids.shape, experts.sizes
     groups, counts = make_groups(launch, routing.ids, E, num_live)
     act, partials = routing.hidden.new_empty(T * K, I), x.new_empty(T, K, H)
-    mean_group = tiles.bucket(tiles.bucket(T) * K // E, 4, 16)
-    tile = launch.tile(
-        expert_tiles.tiled_gate_up, mean_group, H, experts.gate_up.format, launch.generation
-    )
+    mean_group = bucket(bucket(T) * K // E, 4, 16)
+    tile = launch.tile(tiles.tiled_gate_up, mean_group, H, experts.gate_up.format, launch.card)
     launch(
-        _warp_tiled_gate_up_kernel, (cdiv(2 * I, tile.rows), E), tile,
-        routing.hidden, launch.packed(experts.gate_up), groups, counts, routing.gates, act, T,
+        _per_expert_tiled_gate_up_kernel, (cdiv(2 * I, tile.rows), E), tile,
+        routing.hidden, packed(launch, experts.gate_up), groups, counts, routing.gates, act, T,
         H=H, I=I, K=K, TILE_N=tile.rows, TILE_T=tile.tokens, TILE_K=tile.depth,
     )  # fmt: skip
-    tile = launch.tile(expert_tiles.tiled_down, mean_group, I, experts.down.format)
+    tile = launch.tile(tiles.tiled_down, mean_group, I, experts.down.format)
     launch(
-        _warp_tiled_down_kernel, (cdiv(H, tile.rows), E), tile,
-        act, launch.packed(experts.down), groups, counts, partials, T,
+        _per_expert_tiled_down_kernel, (cdiv(H, tile.rows), E), tile,
+        act, packed(launch, experts.down), groups, counts, partials, T,
         H=H, I=I, TILE_N=tile.rows, TILE_T=tile.tokens, TILE_K=tile.depth,
     )  # fmt: skip
     sum_partials(launch, x, partials, scale, num_live=num_live)

@@ -1,30 +1,22 @@
-"""Warp decode: the expert layer organised by output instead of by expert.
-
-A program owns some outputs and fetches whatever they need, so tokens are never sorted, gathered,
-padded or scattered, and nothing is atomic: every run gives the same bits.
-
-hidden   [T, H] bf16        ids   [T, K] int32      gates  [T, K] fp32
-gate_up  [E * 2 * I, H]     down  [E * H, I]        x      [T, H] fp32, the residual stream
-act      [T * K, I] bf16: gate * swiglu for each (token, expert) pair, the only thing between
-"""
+"""Warp decode for a few tokens: each reads its own experts' rows, on CUDA cores."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels.gemm.dequant import scale_rows
+from warpdecode.kernels.gemm.dequant import packed, scale_rows
 from warpdecode.kernels.gemm.loops import dot_rows, load_inputs, load_rows, narrow, row_tile, swiglu
 from warpdecode.kernels.ops import Experts, Routing
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
 from warpdecode.kernels.runtime.tiles import cdiv
-from warpdecode.kernels.warp_decode import tiles as expert_tiles
+from warpdecode.kernels.warp_decode import tiles
 
 # The tokens that share a row read it at the same time, so it need not stay in L2.
 _EVICT = tl.constexpr("evict_first")
 
 
 @triton.jit
-def _warp_gate_up_kernel(
+def _per_token_gate_up_kernel(
     hidden, gate_up, ids, gates, act, H: tl.constexpr, I: tl.constexpr, K: tl.constexpr,
     TILE_N: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -39,16 +31,16 @@ def _warp_gate_up_kernel(
     rows = tl.load(ids + pair).to(tl.int64) * 2 * I + safe_n
     gate_rows = load_rows(gate_up, rows, H, TILE_K, _EVICT)
     up_rows = load_rows(gate_up, rows + I, H, TILE_K, _EVICT)
-    share = tl.load(gates + pair)
+    pair_gate = tl.load(gates + pair)
     gate, up = scale_rows(gate_up, rows, 1.0), scale_rows(gate_up, rows + I, 1.0)
     inputs = load_inputs(hidden + tl.full((1, 1), H, tl.int32) * (pair // K), H, TILE_K)
     gate, up = gate * dot_rows(gate_up, gate_rows, inputs), up * dot_rows(gate_up, up_rows, inputs)
-    result = share * swiglu(gate, up)
+    result = pair_gate * swiglu(gate, up)
     tl.store(act + pair * I + n, narrow(result, act), n < I)
 
 
 @triton.jit
-def _warp_down_kernel(
+def _per_token_down_kernel(
     act, down, ids, x, scale, H: tl.constexpr, I: tl.constexpr, K: tl.constexpr,
     TILE_N: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -67,23 +59,20 @@ def _warp_down_kernel(
     tl.store(x + t * H + n, residual + tl.sum(by_expert, 0), n < H)
 
 
-def per_token(
+def experts_add(
     launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float
 ) -> None:
-    """The form for a few tokens: each reads its own experts' rows, on CUDA cores."""
     (T, K), (_, H, I) = routing.ids.shape, experts.sizes
     act = routing.hidden.new_empty(T * K, I)
-    tile = launch.tile(
-        expert_tiles.warp_gate_up, min(T, 2), H, experts.gate_up.format, launch.generation
-    )
+    tile = launch.tile(tiles.per_token_gate_up, min(T, 2), H, experts.gate_up.format, launch.card)
     launch(
-        _warp_gate_up_kernel, (T * K, cdiv(I, tile.rows)), tile,
-        routing.hidden, launch.packed(experts.gate_up), routing.ids, routing.gates, act,
+        _per_token_gate_up_kernel, (T * K, cdiv(I, tile.rows)), tile,
+        routing.hidden, packed(launch, experts.gate_up), routing.ids, routing.gates, act,
         H=H, I=I, K=K, TILE_N=tile.rows, TILE_K=tile.depth,
     )  # fmt: skip
-    tile = launch.tile(expert_tiles.warp_down, I, K, experts.down.format)
+    tile = launch.tile(tiles.per_token_down, I, K, experts.down.format)
     launch(
-        _warp_down_kernel, (T, cdiv(H, tile.rows)), tile,
-        act, launch.packed(experts.down), routing.ids, x, scale,
+        _per_token_down_kernel, (T, cdiv(H, tile.rows)), tile,
+        act, packed(launch, experts.down), routing.ids, x, scale,
         H=H, I=I, K=K, TILE_N=tile.rows, TILE_K=tile.depth,
     )  # fmt: skip

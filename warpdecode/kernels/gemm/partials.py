@@ -1,13 +1,12 @@
-"""Sums a token's partial results, in a fixed order."""
+"""Sums a token's partial results in a fixed order: its experts, or the splits of a projection."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from warpdecode.kernels.gemm.loops import narrow
-from warpdecode.kernels.runtime import tiles
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
-from warpdecode.kernels.runtime.tiles import cdiv
+from warpdecode.kernels.runtime.tiles import Tile, cdiv
 
 
 @triton.jit(do_not_specialize=["num_live"])
@@ -30,6 +29,10 @@ def _sum_partials_kernel(
     tl.store(out + t * H + n, narrow(total, out), mask)
 
 
+def partials_tile(itemsize: int) -> Tile:
+    return Tile(rows=1024 // itemsize, warps=2, early=True)  # 16 bytes for each thread.
+
+
 def sum_partials(
     launch: Launcher,
     out: Tensor,
@@ -40,7 +43,7 @@ def sum_partials(
 ) -> None:
     """Rows from `num_live` on are padding, whose partials were never written. They stay as is."""
     T, num_parts, H = partials.shape
-    tile = launch.tile(tiles.sum_partials, partials.itemsize)
+    tile = launch.tile(partials_tile, partials.itemsize)
     launch(
         _sum_partials_kernel, (T, cdiv(H, tile.rows)), tile,
         out, partials, scale, num_live, H=H, PARTS=num_parts, ADD=add, TILE_N=tile.rows,
