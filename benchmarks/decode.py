@@ -47,19 +47,19 @@ def plan(args: argparse.Namespace) -> Iterator[tuple[str, Job]]:
     chosen = {format: choose(format, args.rows) for format in args.formats}
     timed = {f: [name for name in chosen[f] if name not in START_LIMITS_S] for f in chosen}
     starts = [name for name in START_LIMITS_S if name in chosen.get("bf16", ())]
-    shares = [("starting", "warpdecode", "bf16", [*START_LIMITS_S] if starts else [])]
-    shares += [("ours", "warpdecode", format, names) for format, names in timed.items()]
+    parts = [("starting", "warpdecode", "bf16", [*START_LIMITS_S] if starts else [])]
+    parts += [("ours", "warpdecode", format, names) for format, names in timed.items()]
     for peer in ("bf16", "fp8"):
         names = [name for f in chosen if peer_format(f) == peer for name in chosen[f]]
         names = [name for name in dict.fromkeys(names) if name != "start-warm"]
-        shares.append(("peer", "vllm", peer, names))
+        parts.append(("peer", "vllm", peer, names))
     for format in ("bf16", "fp8"):
         rows = map(Row.parse, timed.get(format, ()))
         names = [row.name for row in rows if row.is_decode and row.num_cached <= 1024]
-        shares.append(("ours", "grouped", format, names))
+        parts.append(("ours", "grouped", format, names))
     patterns = [] if args.profile is None else args.profile or ["*"]
     common = str(args.model.resolve()), args.device, args.commit, str(args.out.resolve())
-    for module, engine, format, names in shares:
+    for module, engine, format, names in parts:
         if names and engine in args.engines:
             profiled = [name for name in names if any(fnmatch(name, p) for p in patterns)]
             yield module, Job(engine, format, names, profiled, *common)

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.table import floor, profiling
 from benchmarks.table.method import SHORT, Method, Reply
-from benchmarks.table.results import MEMORY_SHARE, Job, Record
+from benchmarks.table.results import MEMORY_FRACTION, Job, Record
 from benchmarks.table.rows import Row
 from warpdecode.engine.engine import Engine
 from warpdecode.engine.startup.build import start_engine
@@ -54,7 +54,7 @@ def stop(engine: Engine, batch: int) -> None:
 
 
 class RoutingCounter:
-    """Wraps the kernels, to count the distinct experts that each layer wakes."""
+    """Wraps the kernels, to count the distinct experts that are active in each layer."""
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
@@ -86,14 +86,14 @@ def distinct_experts(engine: Engine, prompts: list[list[int]], position: int) ->
 
 def traffic(engine: Engine, method: Method, row: Row, timed: Record, rate: float) -> Record:
     model, position = engine.runner.model, SHORT + timed["num_steps"] // 2
-    woken = distinct_experts(engine, method.cache(row), position)
+    active = distinct_experts(engine, method.cache(row), position)
     uniform = floor.uniform_experts(model, row.batch)
     num_cached = row.batch * (row.num_cached + position)
     return {
-        "experts": woken,
+        "experts": active,
         "uniform_experts": uniform,
         "floor_ms": floor.step_bytes(model, uniform, num_cached) / rate * 1e3,
-        "tb_per_s": floor.step_bytes(model, woken, num_cached) / timed["ms"] / 1e9,
+        "tb_per_s": floor.step_bytes(model, active, num_cached) / timed["ms"] / 1e9,
         "read_tb_per_s": rate / 1e12,
     }
 
@@ -117,7 +117,7 @@ def run(job: Job) -> bool:
         load_format="dummy",
         moe_kernel="grouped" if job.engine == "grouped" else "warp",
         quantization=None if job.format == "bf16" else job.format,
-        gpu_memory_utilization=MEMORY_SHARE,
+        gpu_memory_utilization=MEMORY_FRACTION,
         max_draft_tokens=0,
     )
     engine = start_engine(options)

@@ -13,7 +13,7 @@ import torch
 from vllm import LLM, SamplingParams
 
 from benchmarks.table.method import Method, Reply
-from benchmarks.table.results import MEMORY_SHARE, Job
+from benchmarks.table.results import MEMORY_FRACTION, Job
 from benchmarks.table.rows import START_LIMITS_S, Row
 
 _CONTEXT = 34_000  # Holds the table's longest row.
@@ -35,7 +35,7 @@ def fp8_settings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def spread_routing(model: torch.nn.Module, hidden_size: int) -> None:
-    """Draw weights at the scales of our dummy ones. vLLM's send all tokens to the same experts."""
+    """Give weights the scales of our dummy ones. vLLM's send all tokens to the same experts."""
     unit = hidden_size**-0.5
     for name, parameter in model.named_parameters():
         tensor = parameter.data
@@ -73,7 +73,7 @@ def run(job: Job, folder: Path) -> bool:
         max_model_len=min(_CONTEXT, config["max_position_embeddings"]),
         max_num_seqs=max({64, *batches}),
         max_num_batched_tokens=8192,
-        gpu_memory_utilization=MEMORY_SHARE,
+        gpu_memory_utilization=MEMORY_FRACTION,
         enable_prefix_caching=True,
         compilation_config={"cudagraph_capture_sizes": sorted(_GRAPH_SIZES | batches)},
     )

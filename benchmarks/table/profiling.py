@@ -9,16 +9,16 @@ Profile = dict[str, dict[str, float]]
 _NAME_LENGTH = 60
 
 
-def charge(spans: Iterable[tuple[str, float, float]], num_steps: int) -> Profile:
+def charge(launches: Iterable[tuple[str, float, float]], num_steps: int) -> Profile:
     """Take each launch's name, start and end in µs, and return each kernel's sums for one step.
 
     Dependent launches overlap, so a kernel is charged from the end of the one before it. `idle_us`
     is the part of that before it had started, as when the host is behind.
     """
-    spans = sorted(spans, key=lambda span: span[2])
+    launches = sorted(launches, key=lambda launch: launch[2])
     kernels: Profile = {}
-    clock = min(start for _, start, _ in spans)
-    for name, start, end in spans:
+    clock = min(start for _, start, _ in launches)
+    for name, start, end in launches:
         sums = kernels.setdefault(name, {"launches": 0, "us": 0, "idle_us": 0})
         sums["launches"] += 1
         sums["us"] += end - clock
@@ -38,12 +38,12 @@ def profile(step: Callable[[], object], num_steps: int, device: str) -> Profile:
         for _ in range(num_steps):
             step()
         wait()
-    spans = [
+    launches = [
         (event.name[:_NAME_LENGTH], event.time_range.start, event.time_range.end)
         for event in trace.events()
         if event.device_type.name == device.upper()
     ]
-    return charge(spans, num_steps)
+    return charge(launches, num_steps)
 
 
 def describe(kernels: Profile) -> str:

@@ -1,4 +1,4 @@
-"""One engine's share of the table, and the JSON file that holds a record for each figure."""
+"""One engine's part of the table, and the JSON file that holds a record for each figure."""
 
 import importlib.metadata
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 Record = dict[str, Any]
-MEMORY_SHARE = 0.93  # Of the card, for either engine.
+MEMORY_FRACTION = 0.93  # Of the card, for either engine.
 
 
 @dataclass(frozen=True, slots=True)

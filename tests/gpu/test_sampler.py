@@ -1,4 +1,4 @@
-"""The compiled sample against its twin, on the vocabularies of Granite and Qwen."""
+"""The compiled sampling kernels against their twin, on the vocabularies of Granite and Qwen."""
 
 import pytest
 import torch

@@ -15,7 +15,7 @@ from warpdecode.weights.window import Window
 
 pytestmark = pytest.mark.gpu
 RANKS = [Rank(index, 8) for index in range(8)]
-# The per-token kernels, then the shared-rows and the prefill ones, and then a long prefill's.
+# The per-token kernels, then the per-expert and the prefill ones, and then a long prefill's.
 STEPS = [Step((700,)), Step(tuple(range(100, 700, 30)), ((64, 40),)), Step((), ((0, 750),) * 3)]
 
 

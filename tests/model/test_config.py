@@ -1,3 +1,5 @@
+"""Reading config.json, and refusing what cannot be served."""
+
 import json
 
 import pytest

@@ -1,3 +1,5 @@
+"""Loading weights: stored or random, and from files that are damaged."""
+
 import shutil
 
 import pytest
@@ -78,17 +80,17 @@ def test_dummy_weights_spread_tokens_over_the_experts(monkeypatch):
     engine = cpu_engine(
         CONFIGS / "Qwen3-30B-A3B", load_format="dummy", hf_overrides=overrides, max_total_tokens=512
     )
-    woken, experts_add = [], ReferenceKernels.experts_add
+    active, experts_add = [], ReferenceKernels.experts_add
 
     def count(self, x, routing, *args):
-        woken.append(len(routing.ids.unique()))
+        active.append(len(routing.ids.unique()))
         experts_add(self, x, routing, *args)
 
     monkeypatch.setattr(ReferenceKernels, "experts_add", count)
     requests = [Request(str(i), random_tokens(8, i, 4096), 6, GREEDY) for i in range(8)]
     outputs = [token for deltas in run(engine, *requests) for token in tokens_of(deltas)]
     uniform = 128 * (1 - (1 - 8 / 128) ** 8)
-    assert sum(woken[-48:]) / 48 == pytest.approx(uniform, rel=0.05)
+    assert sum(active[-48:]) / 48 == pytest.approx(uniform, rel=0.05)
     assert len(set(outputs)) > 40
 
 

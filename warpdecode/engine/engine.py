@@ -1,4 +1,4 @@
-"""The engine: add, abort and step, with each step's host work hidden behind the next one."""
+"""The engine's loop: add, abort and step. Each step is planned while the one before it runs."""
 
 import time
 
@@ -47,12 +47,8 @@ class Engine:
             raise ValueError(f"The request exceeds the context, {self.info.max_model_len} tokens.")
         if len(request.prediction) > self.info.max_model_len:
             raise ValueError(f"A prediction has at most {self.info.max_model_len} tokens.")
-        ids = [
-            *request.prompt,
-            *request.prediction,
-            *request.stop_ids,
-            *request.sampling.logit_bias,
-        ]
+        ids = [*request.prompt, *request.prediction]
+        ids += [*request.stop_ids, *request.sampling.logit_bias]
         if budget := request.thinking_budget:
             ids += [budget.open_id or 0, budget.close_id]
         if min(ids) < 0 or max(ids) >= self.info.vocab_size:

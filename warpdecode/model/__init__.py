@@ -1,1 +1,1 @@
-"""The transformer, its configuration and its weights."""
+"""The model. Start at transformer.py; a new family also needs config.py and names.py."""

@@ -1,4 +1,4 @@
-"""Reads config.json. Qwen3-MoE and GraniteMoe differ only in the values that come out."""
+"""Reads and checks config.json. Each family, Qwen3-MoE or GraniteMoe, gives a `ModelConfig`."""
 
 import math
 from dataclasses import dataclass
@@ -111,13 +111,13 @@ def load_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelC
 
 def require_divisible(config: ModelConfig, size: int) -> None:
     def works(size: int) -> bool:
-        shares_kv = config.num_kv_heads % size == 0 or size % config.num_kv_heads == 0
-        return shares_kv and config.num_heads % size == 0 and config.expert_width % size == 0
+        splits_kv = config.num_kv_heads % size == 0 or size % config.num_kv_heads == 0
+        return splits_kv and config.num_heads % size == 0 and config.expert_width % size == 0
 
     if not works(size):
         sizes = ", ".join(str(n) for n in range(1, config.num_heads + 1) if works(n))
         raise StartupError(
-            f"--tensor-parallel-size {size} cannot share out {config.num_heads} heads, "
+            f"--tensor-parallel-size {size} cannot split {config.num_heads} heads, "
             f"{config.num_kv_heads} KV heads and experts of width {config.expert_width}. "
             f"Use one of {sizes}."
         )
@@ -156,10 +156,8 @@ def _parse(fields: _Fields) -> ModelConfig:
     qwen = family == "qwen3_moe"
     hidden_size, num_heads = fields.count("hidden_size"), fields.count("num_attention_heads")
     head_dim = fields.count("head_dim", default=hidden_size // num_heads)
-    rope, max_positions = (
-        _Fields(fields.table("rope_parameters")),
-        fields.count("max_position_embeddings"),
-    )
+    rope = _Fields(fields.table("rope_parameters"))
+    max_positions = fields.count("max_position_embeddings")
     yarn = _parse_yarn(rope, max_positions)
     if yarn:  # Qwen's recipe leaves max_position_embeddings as it was.
         max_positions = max(max_positions, int(yarn.original_length * yarn.factor))
@@ -218,9 +216,8 @@ def _parse_yarn(rope: _Fields, max_positions: int) -> Yarn | None:
 
     attention_factor = magnitude(1.0)
     if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
-        attention_factor = magnitude(rope.number("mscale")) / magnitude(
-            rope.number("mscale_all_dim")
-        )
+        mscale, mscale_all_dim = rope.number("mscale"), rope.number("mscale_all_dim")
+        attention_factor = magnitude(mscale) / magnitude(mscale_all_dim)
     return Yarn(
         factor=factor,
         original_length=rope.count("original_max_position_embeddings", default=max_positions),

@@ -1,6 +1,7 @@
 """Allocates a rank's weights, and fills them from a checkpoint or at random."""
 
-from collections.abc import Mapping
+from collections.abc import Container
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -9,19 +10,19 @@ from tqdm import tqdm
 
 from warpdecode.kernels.ops import KvScales
 from warpdecode.model.config import ModelConfig
-from warpdecode.model.names import Part, assemble
+from warpdecode.model.names import Part, Source, assemble
 from warpdecode.model.parallel import ALONE, Rank
 from warpdecode.model.transformer import Weights
 from warpdecode.protocol import StartupError
 from warpdecode.weights import layouts
-from warpdecode.weights.checkpoint import Checkpoint, Entry
+from warpdecode.weights.checkpoint import Checkpoint
 from warpdecode.weights.formats import FORMATS, PLAIN, Format, Weight, is_finite
 from warpdecode.weights.layouts import Fill, LayoutError
 from warpdecode.weights.quantize import fill_random, quantize_into
 from warpdecode.weights.window import Window
 
 _META = torch.device("meta")
-_NARROWEST_BLOCK = 32  # That the kernels take, unless a format's own is narrower.
+_NARROWEST_BLOCK = 32  # The kernels take no narrower block of scales, except a format's own.
 # Activations are never quantised, so their scales go unused. RoPE's table is computed.
 _UNUSED = (
     *(".input_scale", ".input_global_scale", ".activation_scale", ".output_scale"),
@@ -46,7 +47,7 @@ def weight_bytes(
 ) -> int:
     """From the config alone, so for a checkpoint of mixed formats it is a lower bound."""
     source = _Random(config, target, dtype, _META, rank)
-    _assemble(config, source, {}, rank)
+    source.assemble()
     return source.num_bytes
 
 
@@ -57,7 +58,7 @@ def dummy_weights(
     target: Format = PLAIN,
     rank: Rank = ALONE,
 ) -> Weights:
-    return _assemble(config, _Random(config, target, dtype, device, rank), {}, rank)
+    return _Random(config, target, dtype, device, rank).assemble()
 
 
 def verify(
@@ -71,8 +72,8 @@ def verify(
 
     Returns the bytes that the weights will take.
     """
-    source = _Stored(config, checkpoint, target, dtype, _META)
-    _assemble(config, source, checkpoint.entries, rank)
+    source = _Stored(config, target, dtype, _META, rank, checkpoint)
+    source.assemble(checkpoint.entries)
     for name in checkpoint.entries:
         if name not in source.fills and not name.endswith(_UNUSED):
             raise StartupError(
@@ -90,8 +91,8 @@ def load_weights(
     rank: Rank = ALONE,
 ) -> Weights:
     """Copy a verified checkpoint into place, holding one of its tensors at a time."""
-    source = _Stored(config, checkpoint, target, dtype, device)
-    weights = _assemble(config, source, checkpoint.entries, rank)
+    source = _Stored(config, target, dtype, device, rank, checkpoint)
+    weights = source.assemble(checkpoint.entries)
     progress = partial(tqdm, desc="Loading weights", unit="B", unit_scale=True)
     with progress(total=checkpoint.num_bytes, disable=rank.index > 0) as bar:
         for name, tensor in checkpoint.tensors(mapped=rank.size > 1):
@@ -120,21 +121,25 @@ def _require_finite(checkpoint: Checkpoint, name: str) -> None:
         )
 
 
-def _assemble(
-    config: ModelConfig, source: "_Random | _Stored", stored: Mapping[str, Entry], rank: Rank
-) -> Weights:
-    try:
-        return assemble(config, source, stored, rank)
-    except LayoutError as error:
-        raise StartupError(f"The checkpoint's tensor {error}.") from None
+@dataclass
+class _Allocator(Source):
+    """What random and stored weights have in common: their memory, and a count of its bytes."""
 
+    config: ModelConfig
+    target: Format
+    dtype: torch.dtype
+    device: torch.device
+    rank: Rank
+    num_bytes: int = field(default=0, init=False)
 
-class _Allocator:
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._dtype, self._device, self.num_bytes = dtype, device, 0
+    def assemble(self, stored: Container[str] = ()) -> Weights:
+        try:
+            return assemble(self.config, self, stored, self.rank)
+        except LayoutError as error:
+            raise StartupError(f"The checkpoint's tensor {error}.") from None
 
     def _empty(self, shape: tuple[int, ...]) -> Tensor:
-        tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
+        tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
         self.num_bytes += tensor.nbytes
         return tensor
 
@@ -149,33 +154,26 @@ class _Allocator:
                 f"a multiple of {narrowest}: lower --tensor-parallel-size"
             )
         num_rows = sum(part.num_rows for part in parts)
-        weight = Weight.empty(format, num_rows, len(window.columns), self._dtype, self._device)
+        weight = Weight.empty(format, num_rows, len(window.columns), self.dtype, self.device)
         self.num_bytes += weight.nbytes
         return weight
 
 
+@dataclass
 class _Random(_Allocator):
-    """Draws weights that spread tokens over the experts, as trained ones do.
+    """Random weights that spread tokens over the experts, as trained ones do.
 
     The embedding outweighs what the layers add. Otherwise every token would drift to one vector
     and choose the same experts, which L2 would then serve faster than any real model's.
     """
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        target: Format,
-        dtype: torch.dtype,
-        device: torch.device,
-        rank: Rank,
-    ) -> None:
-        super().__init__(dtype, device)
-        self._config = config
-        self._format = FORMATS[config.quantization.format] if target is PLAIN else target
+    def __post_init__(self) -> None:
+        stored = FORMATS[self.config.quantization.format]
+        self._format = stored if self.target is PLAIN else self.target
         self._generator = self._own_generator = None
-        if device != _META:  # The first draws what every rank must have alike.
-            self._generator = torch.Generator(device).manual_seed(0)
-            self._own_generator = torch.Generator(device).manual_seed(1 + rank.index)
+        if self.device != _META:  # The first generator fills what every rank must have alike.
+            self._generator = torch.Generator(self.device).manual_seed(0)
+            self._own_generator = torch.Generator(self.device).manual_seed(1 + self.rank.index)
 
     def plain(self, name: str, *shape: int) -> Tensor:
         tensor = self._empty(shape)
@@ -183,12 +181,12 @@ class _Random(_Allocator):
             return tensor
         if tensor.ndim == 1:
             return tensor.fill_(1)
-        return tensor.normal_(0, 1 / self._config.embedding_scale, generator=self._generator)
+        return tensor.normal_(0, 1 / self.config.embedding_scale, generator=self._generator)
 
     def matrices(self, parts: list[Part], matrix_rows: int, precise: bool = False) -> list[Weight]:
         format = PLAIN if precise else self._format
         weight = self._fused(parts, format.splitting_at([matrix_rows]))
-        unit = self._config.hidden_size**-0.5  # Gives outputs of unit variance.
+        unit = self.config.hidden_size**-0.5  # Gives outputs of unit variance.
         if generator := self._generator if parts[0].window.is_whole else self._own_generator:
             fill_random(weight, unit if precise else unit / 5, generator)
         return [weight]
@@ -197,34 +195,26 @@ class _Random(_Allocator):
         return KvScales()
 
 
+@dataclass
 class _Stored(_Allocator):
     """Notes, for each of the checkpoint's tensors, a function that puts it in its place."""
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        checkpoint: Checkpoint,
-        target: Format,
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> None:
-        super().__init__(dtype, device)
-        self._checkpoint, self._entries, self._target = checkpoint, checkpoint.entries, target
-        self._fp8_blocks = config.quantization.fp8_blocks
-        self.fills: dict[str, Fill] = {}
-        # What must be finite once filled, and the checkpoint's tensors that it comes from.
-        self.origins: list[tuple[list[Tensor], list[str]]] = []
+    checkpoint: Checkpoint
+    fills: dict[str, Fill] = field(default_factory=dict)
+    # What must be finite once filled, and the checkpoint's tensors that it comes from.
+    origins: list[tuple[list[Tensor], list[str]]] = field(default_factory=list)
 
     def plain(self, name: str, *shape: int) -> Tensor:
-        layouts.find(self._entries, [name], layouts.FLOAT_TYPES)
-        layouts.require_shape(self._entries, name, shape)
+        layouts.find(self.checkpoint.entries, [name], layouts.FLOAT_TYPES)
+        layouts.require_shape(self.checkpoint.entries, name, shape)
         tensor = self._empty(shape)
         self.fills[name] = tensor.copy_
         self.origins.append(([tensor], [name]))
         return tensor
 
     def matrices(self, parts: list[Part], matrix_rows: int, precise: bool = False) -> list[Weight]:
-        found = [layouts.recognize(self._entries, p.name, p.shape, self._fp8_blocks) for p in parts]
+        entries, blocks = self.checkpoint.entries, self.config.quantization.fp8_blocks
+        found = [layouts.recognize(entries, p.name, p.shape, blocks) for p in parts]
         if odd := [layout for layout in found if layout.format != found[0].format]:
             if "experts" in odd[0].data:
                 raise LayoutError(
@@ -232,7 +222,7 @@ class _Stored(_Allocator):
                     "gate and up projections must share a format, and so must its down projections"
                 )
             return [self.matrices([part], matrix_rows)[0] for part in parts]
-        format = self._target if found[0].format is PLAIN and not precise else found[0].format
+        format = self.target if found[0].format is PLAIN and not precise else found[0].format
         format = format.splitting_at([matrix_rows])
         weight, start = self._fused(parts, format), 0
         for part, layout in zip(parts, found, strict=True):
@@ -251,11 +241,11 @@ class _Stored(_Allocator):
 
     def _kv_scale(self, attention: str, kind: str) -> float:
         for name in (f"{attention}.{kind}_scale", f"{attention}.{kind}_proj.{kind}_scale"):
-            if name in self._entries:
+            if name in self.checkpoint.entries:
                 self.fills[name] = lambda _: None
-                _require_finite(self._checkpoint, name)
+                _require_finite(self.checkpoint, name)
                 # Where each head has a scale, the largest is the one that clips none.
-                scale = float(self._checkpoint.read(name).float().max())
+                scale = float(self.checkpoint.read(name).float().max())
                 return scale if scale > 0 else 1.0  # It was left uncalibrated.
         return 1.0
 

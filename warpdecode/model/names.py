@@ -41,14 +41,12 @@ class Part(NamedTuple):
     window: Window
 
     @classmethod
-    def of(
-        cls, name: str, *shape: int, rows: range | None = None, columns: range | None = None
-    ) -> "Part":
-        return cls(name, shape, Window.of(shape[-2], shape[-1], rows, columns))
+    def of(cls, name: str, height: int, width: int, **window: range) -> "Part":
+        return cls(name, (height, width), Window.of(height, width, **window))
 
     @property
     def num_rows(self) -> int:
-        """Those in the window, over the whole stack."""
+        """The rows in the window, over the whole stack."""
         return math.prod(self.shape[:-1]) // self.window.height * len(self.window.rows)
 
 

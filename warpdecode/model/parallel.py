@@ -1,4 +1,4 @@
-"""A rank's share of the model, and the collectives that join the shares. One rank needs none."""
+"""Tensor parallelism: a rank's shard of the model, and the collectives that join the shards."""
 
 import math
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Rank:
         return range(start * unit, (start + math.ceil(count / self.size)) * unit)
 
     def start_sum(self, x: Tensor) -> None:
-        """Before each rank adds its share to x: only one may keep what x already holds."""
+        """Before each rank adds its partial sum to x: only one may keep what x already holds."""
         if self.index:
             x.zero_()
 
@@ -39,13 +39,13 @@ class Rank:
             dist.broadcast(tensor, 0)
 
     def gather(self, columns: Tensor, count: int) -> Tensor:
-        """Join each rank's share of `count` columns, without the overlaps."""
+        """Join each rank's shard of `count` columns, without the overlaps."""
         if self.size == 1:
             return columns
-        shares = columns.new_empty(self.size, *columns.shape)
-        dist.all_gather_into_tensor(shares.flatten(0, 1), columns)
+        shards = columns.new_empty(self.size, *columns.shape)
+        dist.all_gather_into_tensor(shards.flatten(0, 1), columns)
         starts = [index * count // self.size for index in range(self.size + 1)]
-        return torch.cat([s[:, : starts[i + 1] - starts[i]] for i, s in enumerate(shares)], dim=1)
+        return torch.cat([s[:, : starts[i + 1] - starts[i]] for i, s in enumerate(shards)], dim=1)
 
     def minimum(self, value: int, device: torch.device) -> int:
         if self.size == 1:

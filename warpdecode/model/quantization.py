@@ -25,7 +25,7 @@ Scheme = tuple[str, Any]  # A format's name, and for FP8 in blocks their shape.
 
 @dataclass(frozen=True, slots=True)
 class StoredQuantization:
-    """The tensors decide each module's format. This serves when they are not at hand."""
+    """The config's word on the format, for use before the tensors, which decide, are at hand."""
 
     format: str = "bf16"  # The smallest, where a config mixes several.
     fp8_blocks: tuple[tuple[int, int], ...] = ()
@@ -52,9 +52,8 @@ def _unsupported(layout: str) -> ValueError:
 
 
 def _schemes(config: dict[str, Any]) -> list[Scheme]:
-    method = config.get(
-        "quant_method", "modelopt" if "quant_algo" in config else "an unnamed method"
-    )
+    implied = "modelopt" if "quant_algo" in config else "an unnamed method"
+    method = config.get("quant_method", implied)
     if method == "fp8":
         block = config.get("weight_block_size")
         return [("fp8", block) if block else ("fp8-channel", None)]
@@ -70,9 +69,8 @@ def _schemes(config: dict[str, Any]) -> list[Scheme]:
                 raise _unsupported(f"compressed-tensors with a {key}")
         groups = (config.get("config_groups") or {}).values()
         return [_compressed_tensors(group["weights"]) for group in groups if group.get("weights")]
-    raise _unsupported(
-        {"awq": "AWQ", "gptq": "GPTQ", "mxfp4": "gpt-oss's MXFP4"}.get(method, method)
-    )
+    titles = {"awq": "AWQ", "gptq": "GPTQ", "mxfp4": "gpt-oss's MXFP4"}
+    raise _unsupported(titles.get(method, method))
 
 
 def _modelopt(algorithm: str) -> Scheme:

@@ -56,9 +56,8 @@ class Weight:
     ) -> "Weight":
         """`dtype` is that of a plain matrix."""
         dtype = {16: dtype, 8: E4M3, 4: torch.uint8}[format.bits]
-        data = torch.empty(
-            num_rows, width // 2 if format.bits == 4 else width, dtype=dtype, device=device
-        )
+        stored = width // 2 if format.bits == 4 else width
+        data = torch.empty(num_rows, stored, dtype=dtype, device=device)
         blocks = (math.ceil(num_rows / format.block_rows), math.ceil(width / format.block_columns))
         scales = data.new_empty(blocks, dtype=format.scale_dtype) if format.scale_dtype else None
         row_scales = (

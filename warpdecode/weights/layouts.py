@@ -1,10 +1,10 @@
 """Recognises how a checkpoint stores one matrix, from the tensors beside it and their types.
 
-Configs list their unquantised modules in three syntaxes, so the tensors are the better witness.
+Configs list their unquantised modules in three syntaxes, so the tensors are more reliable.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -21,7 +21,7 @@ Fill = Callable[[Tensor], object]
 
 
 class LayoutError(Exception):
-    """Completes a sentence that begins with "tensor"."""
+    """Its message completes a sentence that begins "The checkpoint's tensor"."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,9 +67,8 @@ class Layout:
         window.copy_row_scales(weight, values.expand(-1, rows_for_each).flatten())
 
 
-def find(entries: Mapping[str, Entry], names: Iterable[str], dtypes: Iterable[str]) -> str:
+def find(entries: Mapping[str, Entry], names: Sequence[str], dtypes: Sequence[str]) -> str:
     """Return the first of these spellings that the checkpoint has."""
-    names, dtypes = list(names), list(dtypes)
     name = next((name for name in names if name in entries), None)
     if name is None:
         raise LayoutError(f"{names[0]} is missing")
@@ -122,9 +121,7 @@ def _recognize_fp8(
     entries: Mapping[str, Entry], layout: Layout, blocks: Iterable[tuple[int, int]]
 ) -> Layout:
     assert layout.scales
-    stored = _squeezed(
-        entries[layout.scales].shape
-    )  # ModelOpt puts an axis after each of a block's.
+    stored = _squeezed(entries[layout.scales].shape)  # ModelOpt adds axes of length 1.
     for rows, columns in blocks:
         format = replace(layout.format, block_rows=rows, block_columns=columns)
         if stored == _squeezed(_block_counts(format, layout.shape)):

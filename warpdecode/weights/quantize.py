@@ -27,7 +27,7 @@ def quantize_into(weight: Weight, values: Tensor, matrix_rows: int | None = None
 
 
 def fill_random(weight: Weight, std: float, generator: torch.Generator | None = None) -> None:
-    """Draw from a normal distribution, never holding more than a piece unpacked."""
+    """Fill with normally distributed values, never holding more than a piece unpacked."""
     if weight.format.bits == 16:
         weight.data.normal_(0, std, generator=generator)
         return
@@ -42,11 +42,10 @@ def _quantize(weight: Weight, values: Tensor, matrix_rows: int) -> None:
     format, largest = weight.format, _LARGEST[weight.format.bits]
     if weight.row_scales is not None:
         # With block scales this is one for each matrix, which brings those into E4M3's range.
-        span, reach = (
-            (1, largest) if weight.scales is None else (matrix_rows, largest * _LARGEST[8])
-        )
-        peaks = _peaks(values, span, values.shape[1]).flatten()
-        weight.row_scales.copy_((peaks / reach).repeat_interleave(span))
+        height = 1 if weight.scales is None else matrix_rows
+        reach = largest if weight.scales is None else largest * _LARGEST[8]
+        peaks = _peaks(values, height, values.shape[1]).flatten()
+        weight.row_scales.copy_((peaks / reach).repeat_interleave(height))
         values = values / weight.row_scales[:, None]
     if weight.scales is not None:
         wanted = _peaks(values, format.block_rows, format.block_columns) / largest

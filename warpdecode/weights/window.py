@@ -66,5 +66,5 @@ class Window:
         target.view(part.shape).copy_(part)
 
 
-def _blocks(span: range, size: int) -> slice:
-    return slice(span.start // size, math.ceil(span.stop / size))
+def _blocks(indices: range, size: int) -> slice:
+    return slice(indices.start // size, math.ceil(indices.stop / size))

@@ -5,7 +5,7 @@ import time
 
 import psutil
 
-from warpdecode.engine.process import client as process
+from warpdecode.engine.process import client
 from warpdecode.engine.process.client import EngineProcess
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request
@@ -58,9 +58,9 @@ def start(engine, fault, max_tokens=1):
 
 def test_a_hang_is_a_stall_but_loading_idling_and_a_slow_step_are_not(qwen, monkeypatch):
     """Even a process that hangs uses a little CPU, which must not buy it the CPU's patience."""
-    used = process._cpu_seconds
-    monkeypatch.setattr(process, "_cpu_seconds", lambda r: used(r) + time.monotonic() / 300)
-    monkeypatch.setattr(process, "_CPU_PATIENCE", 10**6)
+    used = client._cpu_seconds
+    monkeypatch.setattr(client, "_cpu_seconds", lambda r: used(r) + time.monotonic() / 300)
+    monkeypatch.setattr(client, "_CPU_PATIENCE", 10**6)
 
     async def scenario(engine):
         assert (await start(engine, SLOW)).finish_reason == "length"

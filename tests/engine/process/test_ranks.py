@@ -142,11 +142,11 @@ def test_quantizing_gives_a_shard_the_values_of_the_whole(on_ranks, models, fami
 
 
 @pytest.mark.parametrize("name", FORMAT_OF)
-def test_every_stored_layout_is_shared_out(on_ranks, name):
+def test_every_stored_layout_is_sharded(on_ranks, name):
     torch.testing.assert_close(*both_logits(on_ranks, 2, FIXTURES / name), atol=1e-4, rtol=0)
 
 
-def test_an_fp8_cache_is_shared_out(on_ranks, qwen):
+def test_an_fp8_cache_is_sharded(on_ranks, qwen):
     # The median, since a sum in another order may round one cached value the other way.
     assert median_error(*both_logits(on_ranks, 2, qwen, kv_cache_dtype="fp8")) < 1e-5
 
@@ -237,7 +237,7 @@ def test_dummy_ranks_share_a_router_but_not_experts(qwen):
 
 def test_a_size_that_cannot_work_is_refused_with_those_that_can():
     folder = CONFIGS / "Qwen3-30B-A3B-FP8"
-    with pytest.raises(StartupError, match=r"size 3 cannot share .* one of 1, 2, 4, 8, 16, 32\."):
+    with pytest.raises(StartupError, match=r"size 3 cannot split .* one of 1, 2, 4, 8, 16, 32\."):
         start_engine(EngineOptions(folder, tensor_parallel_size=3))
     with pytest.raises(StartupError, match="48 columns, and fp8 needs a multiple of 32: lower"):
         load.weight_bytes(load_config(folder), torch.bfloat16, rank=Rank(0, 16))

@@ -19,11 +19,9 @@ from warpdecode.engine.plan import ChunkResult
 from warpdecode.engine.runner.pending import accepted
 from warpdecode.engine.scheduler.prefix_cache import KVCacheManager
 from warpdecode.engine.scheduler.scheduler import Scheduler
-from warpdecode.engine.speculative import ngram
-from warpdecode.engine.speculative import policy as speculation
-from warpdecode.engine.speculative.costs import SPEEDS, StepCosts
+from warpdecode.engine.speculative import ngram, policy
 from warpdecode.engine.speculative.ngram import Drafter
-from warpdecode.engine.speculative.policy import Speculator
+from warpdecode.engine.speculative.policy import SPEEDS, Speculator, StepCosts
 from warpdecode.model import load
 from warpdecode.model.config import load_config
 from warpdecode.protocol import EngineInfo, Request
@@ -129,10 +127,10 @@ def test_matches_that_soon_break_off_cost_at_most_three_percent(run_length):
     assert play([OUTPUT], prompt=guess).speed_up >= 0.97
 
 
-@pytest.mark.parametrize("share_right", [0.5, 0.7, 0.8, 0.9, 0.95])
-def test_guesses_that_fail_at_random_cost_at_most_three_percent(share_right):
+@pytest.mark.parametrize("fraction_right", [0.5, 0.7, 0.8, 0.9, 0.95])
+def test_guesses_that_fail_at_random_cost_at_most_three_percent(fraction_right):
     rng = random.Random(0)
-    guess = [token if rng.random() < share_right else 0 for token in OUTPUT]
+    guess = [token if rng.random() < fraction_right else 0 for token in OUTPUT]
     assert play([OUTPUT], [guess]).speed_up >= 0.97
 
 
@@ -180,7 +178,7 @@ def test_a_token_takes_few_comparisons_however_long_the_context(monkeypatch):
 
 def test_many_long_predictions_are_indexed_over_several_steps_with_short_ones_first(monkeypatch):
     steps, index, prepare = [], Drafter.index, Speculator.prepare
-    monkeypatch.setattr(speculation, "INDEXED_PER_STEP", 1000)
+    monkeypatch.setattr(policy, "INDEXED_PER_STEP", 1000)
     monkeypatch.setattr(Speculator, "prepare", lambda *a: steps.append([]) or prepare(*a))
     monkeypatch.setattr(Drafter, "index", lambda d: steps[-1].append(d.num_to_index) or index(d))
     predictions = [OUTPUT[50:], OUTPUT, OUTPUT[:400], OUTPUT[:400], OUTPUT[:400], []]

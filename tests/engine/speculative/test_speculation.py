@@ -179,8 +179,8 @@ def chances(qwen):
     """Of each reply of three tokens, from Transformers, when only two tokens can be sampled."""
     replies = torch.cartesian_prod(*[torch.arange(2)] * 3)
     ids = torch.cat([torch.tensor([PROMPT] * 8), torch.tensor(TOKENS)[replies]], dim=1)
-    shares = (oracle(qwen)(ids).logits[:, 1:-1, TOKENS] / 2).softmax(-1)
-    chances = shares.gather(2, replies[:, :, None]).prod(1).flatten()
+    probabilities = (oracle(qwen)(ids).logits[:, 1:-1, TOKENS] / 2).softmax(-1)
+    chances = probabilities.gather(2, replies[:, :, None]).prod(1).flatten()
     return dict(zip(map(tuple, ids[:, 2:].tolist()), chances.tolist(), strict=True))
 
 

@@ -1,0 +1,1 @@
+"""Limits which tokens may be sampled: by a grammar (grammar.py) or a budget (thinking.py)."""

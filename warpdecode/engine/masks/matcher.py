@@ -14,7 +14,7 @@ SLOW_MASK_S = 0.01  # Of CPU time. With Qwen's vocabulary, most masks take under
 # The server has checked the grammar with less of each, but had no vocabulary to run it over.
 _INITIAL_FUEL, _GRAMMAR_SIZE = 10**8, 10**6
 # For masks that no step waits for. These allow a few seconds of work for each.
-_WIDE_LIMITS = {
+_SLOW_LIMITS = {
     "max_items_in_row": 10**5,
     "step_max_items": 5 * 10**6,
     "step_lexer_fuel": 3 * 10**7,
@@ -85,12 +85,8 @@ class Matcher:
             self.is_slow = True
         # Each byte may add a state, as it does in a string whose length is bounded.
         num_states = _LEXER_STATES + 2 * len(self._tokenizer.decode_bytes(self.output))
-        self._matcher = compile_grammar(
-            self._tokenizer,
-            self._request.grammar or "",
-            max_lexer_states=num_states,
-            **_WIDE_LIMITS,
-        )
+        limits = _SLOW_LIMITS | {"max_lexer_states": num_states}
+        self._matcher = compile_grammar(self._tokenizer, self._request.grammar or "", **limits)
         self._num_consumed = 0
         for end in range(0, len(self.output), _TOKENS_PER_HOLD):
             self._consume(end)

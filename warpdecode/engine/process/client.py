@@ -25,8 +25,8 @@ from warpdecode.protocol import EngineInfo, EngineStats, Request, TokenDelta
 
 STALL_TIMEOUT_S = 120.0  # A GPU's longest step takes seconds.
 _CHECKS_PER_TIMEOUT = 10
-_CPU_PATIENCE = 30  # A CPU's may take minutes, so it gets this many timeouts while it computes.
-_BUSY_SHARE = 0.02  # Of a core. The threads of a rank that only waits use a few thousandths.
+_CPU_PATIENCE = 30  # A CPU's step may take minutes, so a busy one gets this many timeouts.
+_BUSY_LOAD = 0.02  # Of a core. The threads of a rank that only waits use a few thousandths.
 
 
 class EngineProcess:
@@ -43,13 +43,13 @@ class EngineProcess:
         self.stats = EngineStats()
         self.ready, self.failed = asyncio.Event(), asyncio.Event()
         self._options, self._fetch = options, fetch
-        self._children: list[BaseProcess] = []  # By rank, like the next two.
+        self._children: list[BaseProcess] = []  # These three are indexed by rank.
         self._pipes: list[Connection] = []
         self._receivers: list[threading.Thread] = []
         self._sender = ThreadPoolExecutor(1)  # In order, and a long prompt never blocks the loop.
         self._open: dict[str, Callable[[TokenDelta], None]] = {}
         self._stall_timeout_s = stall_timeout_s
-        self._owes_report = False  # It still does if every client gives up on it.
+        self._owes_report = False  # A report stays due even if every request is aborted.
         self._num_silent_checks = 0.0
 
     def __enter__(self) -> Self:
@@ -58,7 +58,7 @@ class EngineProcess:
             pipe, child_pipe = context.Pipe()
             args = (child_pipe, self._options, self._fetch, peers)
             self._children.append(context.Process(target=run_worker, args=args))
-            _start_deaf(self._children[-1])
+            _start_with_signals_blocked(self._children[-1])
             child_pipe.close()
             peers.close()
             self._pipes.append(pipe)
@@ -98,7 +98,7 @@ class EngineProcess:
             while self._num_silent_checks < _CHECKS_PER_TIMEOUT:
                 before_s = _cpu_seconds(ranks)
                 await asyncio.sleep(period_s)
-                is_computing = is_on_cpu and _cpu_seconds(ranks) - before_s > _BUSY_SHARE * period_s
+                is_computing = is_on_cpu and _cpu_seconds(ranks) - before_s > _BUSY_LOAD * period_s
                 if self._owes_report:
                     self._num_silent_checks += 1 / _CPU_PATIENCE if is_computing else 1
             self._fail("The engine stalled: it has work, but has stopped finishing steps.")
@@ -114,7 +114,7 @@ class EngineProcess:
                 loop.call_soon_threadsafe(self._handle, pipe.recv())
         child.join()
         who = f"Rank {rank} of the engine" if rank else "The engine"
-        loop.call_soon_threadsafe(self._fail, f"{who} {_obituary(child.exitcode or 0)}")
+        loop.call_soon_threadsafe(self._fail, f"{who} {_describe_exit(child.exitcode or 0)}")
 
     def _handle(self, message: EngineInfo | str | Report) -> None:
         if isinstance(message, EngineInfo):
@@ -141,7 +141,7 @@ class EngineProcess:
         self.failed.set()
 
 
-def _start_deaf(child: BaseProcess) -> None:
+def _start_with_signals_blocked(child: BaseProcess) -> None:
     """Ctrl-C and supervisors signal the whole group, but the engine must outlast the draining.
 
     A child inherits blocked signals, so this holds even while its interpreter starts.
@@ -159,7 +159,7 @@ def _cpu_seconds(ranks: list[psutil.Process]) -> float:
     return statistics.fmean(sum(rank.cpu_times()[:2]) for rank in ranks)
 
 
-def _obituary(exit_code: int) -> str:
+def _describe_exit(exit_code: int) -> str:
     if exit_code == -signal.SIGKILL:
         return "was killed (SIGKILL). The machine may have run out of memory."
     if exit_code < 0:

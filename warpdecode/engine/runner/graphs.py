@@ -29,10 +29,8 @@ class DecodeGraphs:
     def __init__(
         self, decode: Callable[[int, bool], Tensor], max_rows: int, max_rows_with_drafts: int
     ) -> None:
-        self._sizes = {
-            False: padded_sizes(max_rows),
-            True: padded_draft_sizes(max_rows_with_drafts),
-        }
+        plain, drafted = padded_sizes(max_rows), padded_draft_sizes(max_rows_with_drafts)
+        self._sizes = {False: plain, True: drafted}
         shapes = [(size, drafts) for drafts, sizes in self._sizes.items() for size in sizes]
         # The smaller ones reuse the largest's memory.
         self._replays = capture(decode, sorted(shapes, reverse=True))

@@ -45,7 +45,7 @@ class PendingStep:
 
     plan: StepPlan
     unsampled: Unsampled | None = None  # Until `Runner.sample` has had it.
-    tokens: Tensor | None = None  # One for each row that samples, like the next.
+    tokens: Tensor | None = None  # These two have an entry for each row that samples.
     logprobs: PendingLogprobs | None = None
     scores: dict[int, list[PendingLogprobs]] = field(default_factory=dict)  # By chunk index.
     done: torch.cuda.Event | None = None
@@ -69,9 +69,8 @@ class PendingStep:
             if None in scores or None in logprobs or (row < end and not tokens):
                 results.append(ChunkResult(failed=True))
             else:
-                results.append(
-                    ChunkResult(tokens, [*filter(None, logprobs)], [*filter(None, scores)])
-                )
+                finite = [*filter(None, logprobs)], [*filter(None, scores)]
+                results.append(ChunkResult(tokens, *finite))
             row = end
         return results
 

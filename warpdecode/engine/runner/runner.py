@@ -59,7 +59,7 @@ class Runner:
         return step
 
     def follow(self, leader: RankPipes) -> None:
-        """Compute this rank's share of each step that rank 0 launches, until the pipe closes."""
+        """Compute this rank's shard of each step that rank 0 launches, until the pipe closes."""
         while True:
             try:
                 new_pages, rows = leader.receive()
@@ -100,14 +100,13 @@ class Runner:
         if not len(rows):
             return None
         x = x[: len(rows)] if chunks[-1].ids is None else x.index_select(0, rows)
-        return Unsampled(
-            self.model.logits(x), SampleRows(slots, indices, depths, drafts, max_depth)
-        )
+        samples = SampleRows(slots, indices, depths, drafts, max_depth)
+        return Unsampled(self.model.logits(x), samples)
 
     def _replay(
         self, graphs: DecodeGraphs, chunks: Chunks, has_drafts: bool
     ) -> tuple[Tensor, list[Tensor]]:
-        """Return the residual stream and the sample's columns, like the next."""
+        """Return the residual stream and the device's copy of `inputs.sample_columns`."""
         num_rows = sum(len(chunk.positions) for chunk in chunks)
         size = graphs.size_for(num_rows, has_drafts)
         forward = inputs.forward_columns(chunks, size - num_rows, self.padding_slot)
@@ -140,10 +139,8 @@ class Runner:
             self.model.rank.broadcast(ids[:num_decode])  # Only rank 0 samples.
         if has_drafts or num_decode < len(ids):
             ids = torch.where(given == inputs.LAST_SAMPLED, ids, given)
-        table = self._page_table
-        batch = Batch(
-            positions, slots, table, PAGE_SIZE, num_live, num_decode, has_drafts, prefills
-        )
+        places = positions, slots, self._page_table, PAGE_SIZE
+        batch = Batch(*places, num_live, num_decode, has_drafts, prefills)
         return self.model.forward(ids, batch, self.cache)
 
     def _score(self, x: Tensor, chunks: Chunks, score: Score) -> None:

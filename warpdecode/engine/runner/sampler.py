@@ -16,14 +16,8 @@ from torch import Tensor
 from warpdecode.engine.plan import Admission, Chunk
 from warpdecode.engine.runner.inputs import staged, upload, upload_bytes
 from warpdecode.kernels.ops import Kernels
-from warpdecode.kernels.sampling.reference import (
-    MAX_TOP_K,
-    SampleRows,
-    SamplerState,
-    Settings,
-    penalized,
-    truncated,
-)
+from warpdecode.kernels.sampling import reference
+from warpdecode.kernels.sampling.reference import MAX_TOP_K, SampleRows, SamplerState, Settings
 from warpdecode.protocol import GREEDY_BELOW, Sampling
 
 _TINY = 1e-20  # Keeps a divisor or a bound from becoming zero in FP32.
@@ -58,7 +52,7 @@ class Sampler:
         self, kernels: Kernels, logits: Tensor, chunks: list[Chunk], samples: SampleRows
     ) -> Tensor:
         """Return each row's token, or FAILED. `logits` is left as it is."""
-        logits = self._truncate_widely(self._bias(logits, chunks), chunks, samples)
+        logits = self._truncate(self._bias(logits, chunks), chunks, samples)
         return kernels.sample(logits, samples, self.state)
 
     def _upload(self, values: Sequence[float], dtype: torch.dtype = torch.int64) -> Tensor:
@@ -96,7 +90,7 @@ class Sampler:
         places, values = self._upload(list(biases)), self._upload([*biases.values()], torch.float32)
         return logits.flatten().index_add(0, places, values).view_as(logits)
 
-    def _wide_search(self, sampling: Sampling) -> int:
+    def _num_to_sort(self, sampling: Sampling) -> int:
         """How many of its best tokens a row must sort here, or 0 if the kernels can do without."""
         if sampling.temperature < GREEDY_BELOW or (top_k := self._top_k(sampling)) <= MAX_TOP_K:
             return 0
@@ -104,22 +98,22 @@ class Sampler:
             return int(min(top_k, self.vocab_size))
         return int(sampling.min_p > 0)
 
-    def _truncate_widely(self, logits: Tensor, chunks: list[Chunk], samples: SampleRows) -> Tensor:
+    def _truncate(self, logits: Tensor, chunks: list[Chunk], samples: SampleRows) -> Tensor:
         """Ban what truncation drops, in rows whose top-k is off or too large for the kernels."""
-        widths = [self._wide_search(c.seq.request.sampling) for c in chunks for _ in c.samples]
-        if not any(widths):
+        counts = [self._num_to_sort(c.seq.request.sampling) for c in chunks for _ in c.samples]
+        if not any(counts):
             return logits
-        rows = self._upload([row for row, width in enumerate(widths) if width])
-        wide, samples = logits.index_select(0, rows), samples.select(rows)
+        rows = self._upload([row for row, count in enumerate(counts) if count])
+        chosen, samples = logits.index_select(0, rows), samples.select(rows)
         settings = self.state.settings.index_select(0, samples.slots)
-        dropped = truncated(penalized(wide, samples, self.state), settings, max(widths))
-        return logits.index_copy(0, rows, wide.masked_fill_(dropped, -math.inf))
+        scores = reference.penalized(chosen, samples, self.state)
+        dropped = reference.truncated(scores, settings, max(counts))
+        return logits.index_copy(0, rows, chosen.masked_fill_(dropped, -math.inf))
 
 
 def _is_penalized(sampling: Sampling) -> bool:
-    return bool(
-        sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-    )
+    penalties = sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty
+    return penalties != (0, 0, 1)
 
 
 def _noise_seed(seed: int | None) -> int:

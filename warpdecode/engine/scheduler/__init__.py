@@ -1,0 +1,4 @@
+"""Decides what each step computes, in plain Python with no torch.
+
+Start at scheduler.py. It gets pages from prefix_cache.py, which also evicts cached prefixes.
+"""

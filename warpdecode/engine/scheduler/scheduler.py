@@ -28,7 +28,7 @@ class Scheduler:
         self.cache, self.max_step_tokens = cache, max_step_tokens
         self.free_slots = list(reversed(range(num_slots)))
         self.sequences: dict[str, Sequence] = {}
-        self.waiting: list[Sequence] = []  # Oldest first, like the next.
+        self.waiting: list[Sequence] = []  # Both lists are oldest first.
         self.running: list[Sequence] = []
         self.num_preemptions = self.num_drafts = 0
         self.num_draft_tokens = self.num_accepted_tokens = 0

@@ -1,18 +1,66 @@
-"""Decides which guesses are worth verifying in the next step."""
+"""Decides which guesses are worth verifying, by weighing their odds against a step's cost.
+
+The cost is a formula and not a clock, so that the same requests always make the same steps.
+"""
 
 import heapq
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice, takewhile
+from typing import NamedTuple
 
 from warpdecode.engine.plan import Drafts, Sequence, StepPlan
-from warpdecode.engine.speculative.costs import StepCosts
 from warpdecode.engine.speculative.ngram import Drafter
+from warpdecode.model.transformer import Transformer
 
 _MARGIN = 1.05  # Odds and costs are estimates, so drafts must promise this much of a gain.
 _MIN_CHANCE = 0.02
 INDEXED_PER_STEP = 2**16  # Tokens, or about 6 ms. A longer sequence has a step to itself.
+
+
+class Speeds(NamedTuple):
+    """A device's speeds. Only their ratios matter, and those differ little between cards."""
+
+    bytes_per_s: float
+    flops_per_s: float
+    layer_s: float  # What a layer takes besides its bytes and its arithmetic.
+    idle_s: float  # How long the device idles when a step is planned only after the last has ended.
+
+
+# An H100, and one core of a server's CPU.
+SPEEDS = {"cuda": Speeds(3.2e12, 6e14, 12e-6, 300e-6), "cpu": Speeds(1e10, 5e10, 1e-3, 0.0)}
+
+
+@dataclass(frozen=True, slots=True)
+class StepCosts:
+    """The time of a decode step. It omits attention, whose reads are the same with drafts."""
+
+    dense_s: float  # Paid once a step.
+    experts_s: float  # For reading every expert.
+    active_fraction: float  # Of the experts, for one row.
+    row_s: float
+    idle_s: float
+
+    @classmethod
+    def of(cls, model: Transformer, speeds: Speeds) -> "StepCosts":
+        dense, experts = model.weights.matrices()
+        dense_bytes, expert_bytes = sum(w.nbytes for w in dense), sum(w.nbytes for w in experts)
+        dense_size, expert_size = (sum(math.prod(w.shape) for w in ws) for ws in (dense, experts))
+        fraction = model.config.top_k / model.config.num_experts
+        return cls(
+            dense_s=dense_bytes / speeds.bytes_per_s + model.config.num_layers * speeds.layer_s,
+            experts_s=expert_bytes / speeds.bytes_per_s,
+            active_fraction=fraction,
+            row_s=2 * (dense_size + fraction * expert_size) / speeds.flops_per_s,
+            idle_s=speeds.idle_s,
+        )
+
+    def seconds(self, num_rows: int) -> float:
+        """Under uniform routing, which activates the most experts."""
+        active = 1 - (1 - self.active_fraction) ** num_rows
+        return self.dense_s + active * self.experts_s + num_rows * self.row_s
 
 
 class Speculator:

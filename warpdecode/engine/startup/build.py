@@ -14,8 +14,7 @@ from warpdecode.engine.process.pipes import NO_PEERS, RankPipes
 from warpdecode.engine.runner.runner import Runner
 from warpdecode.engine.scheduler.prefix_cache import KVCacheManager
 from warpdecode.engine.scheduler.scheduler import Scheduler
-from warpdecode.engine.speculative.costs import SPEEDS, StepCosts
-from warpdecode.engine.speculative.policy import Speculator
+from warpdecode.engine.speculative.policy import SPEEDS, Speculator, StepCosts
 from warpdecode.engine.startup.device import (
     choose_device,
     choose_dtype,
@@ -154,7 +153,7 @@ def _wanted_context(config: ModelConfig, options: EngineOptions) -> int:
 
 
 def _context_that_fits(context: int, capacity: int, options: EngineOptions) -> int:
-    """A lone request must always fit the pool, or it would wait for ever."""
+    """A lone request must always fit the KV cache, or it would wait for ever."""
     if context <= capacity:
         return context
     if options.max_model_len:

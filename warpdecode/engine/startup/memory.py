@@ -47,9 +47,9 @@ class MemoryBudget:
 
     def advice(self) -> str:
         if self._device.type == "cuda":
-            share = self._options.gpu_memory_utilization
+            fraction = self._options.gpu_memory_utilization
             return (
-                f"Free the card, raise --gpu-memory-utilization ({share}), add GPUs with "
+                f"Free the card, raise --gpu-memory-utilization ({fraction}), add GPUs with "
                 "--tensor-parallel-size, or use a smaller or quantised model (--quantization)."
             )
         if self._options.dtype == "bfloat16":
@@ -57,7 +57,7 @@ class MemoryBudget:
         return "Free some memory, use a smaller model, or halve this one with --dtype bfloat16."
 
     def num_pages(self, bytes_per_token: int, context: int, num_slots: int) -> int:
-        """Size the KV pool from what is left now. `context` is the longest that is wanted."""
+        """Size the KV cache from what is left now. `context` is the longest that is wanted."""
         room = self.available() - (_GPU_RESERVE_BYTES if self._device.type == "cuda" else 0)
         most = max(room // (bytes_per_token * PAGE_SIZE) - 1, 0)  # Less the padding page.
         if not most:
@@ -69,7 +69,7 @@ class MemoryBudget:
                     f"memory that is left holds {most * PAGE_SIZE} tokens."
                 )
             return pages_for(wanted)
-        if self._device.type == "cpu":  # Share the host, unless asked for a longer context.
+        if self._device.type == "cpu":  # Take half, unless asked for a longer context.
             most = min(max(most // 2, pages_for(self._options.max_model_len or 1)), most)
         return min(most, pages_for(context) * num_slots)
 
