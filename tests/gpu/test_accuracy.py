@@ -131,15 +131,13 @@ def test_a_long_prefill_through_tma_and_cudnn_is_as_close(contest, monkeypatch):
     spying = replace(kernels, launch=replace(kernels.launch, run=spy))
     monkeypatch.setattr(runner, "model", replace(runner.model, kernels=spying))
     logits = our_prefilled_logits(contest.engine)
-    for name, rows in {
-        "first": slice(STEP // STRIDE),
-        "second": slice(STEP // STRIDE, None),
-    }.items():
+    boundary = STEP // STRIDE
+    for name, rows in (("first", slice(boundary)), ("second", slice(boundary, None))):
         exact = [contest.exact.prefilled[rows]]
         ours = median_error([logits[rows]], exact)
         theirs = median_error([contest.rounded.prefilled[rows]], exact)
         print(f"{name} step: median logit error {ours:.2e}, Transformers' BF16 {theirs:.2e}")
         assert ours <= ALLOWANCE * theirs, name
-    if torch.cuda.get_device_capability()[0] not in (9, 10):
-        pytest.skip("The logits are close, but this card does not take both paths.")
-    assert {"_grouped_tma_gate_up_kernel", "_grouped_tma_down_kernel", "_fold_kernel"} <= launched
+    card = kernels.launch.card
+    assert ("_fold_kernel" in launched) == card.has_cudnn_attention
+    assert ({"_grouped_tma_gate_up_kernel", "_grouped_tma_down_kernel"} <= launched) == card.has_tma
