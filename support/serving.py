@@ -25,6 +25,14 @@ def read_metrics(text):
     }
 
 
+def has_ended(process):
+    """An orphan stays a zombie until init reaps it, and a container may have no init."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 @dataclass
 class Server:
     process: subprocess.Popen

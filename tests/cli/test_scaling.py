@@ -18,7 +18,8 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from support.serving import launched, serving
+from support.harness import wait_until
+from support.serving import has_ended, launched, serving
 from warpdecode.cli import check_ranks
 from warpdecode.cli.main import app
 
@@ -38,8 +39,7 @@ def test_a_killed_rank_fails_its_streams_and_the_command_and_leaves_no_process(q
             server.ranks()[1].kill()
             assert '"error"' in [line for line in lines if line][-1]
         assert server.process.wait(20) == 1
-    _, left = psutil.wait_procs(children, timeout=5)
-    assert not [child for child in left if child.status() != psutil.STATUS_ZOMBIE]
+    wait_until(lambda: all(map(has_ended, children)), 5)
 
 
 def test_the_check_passes_good_ranks_and_fails_a_mismatch(monkeypatch):

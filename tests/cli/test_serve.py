@@ -11,14 +11,13 @@ from contextlib import ExitStack
 
 import httpx
 import openai
-import psutil
 import pytest
 import torch
 from tokenizers import Tokenizer
 
 from support.checkpoints import CONFIGS, END_TOKEN, oracle
 from support.harness import wait_until
-from support.serving import COMMAND, launched, serving
+from support.serving import COMMAND, has_ended, launched, serving
 from warpdecode.cli import main
 from warpdecode.cli.serve import _allow_more_connections
 
@@ -54,13 +53,6 @@ def hub_cache_of(folder, root):
         (cached / "blobs" / str(number)).write_bytes(content)
         (cached / "snapshots/0a1b" / file.name).symlink_to(f"../../blobs/{number}")
     return cached
-
-
-def assert_ends(process):
-    try:
-        process.wait(20)
-    except psutil.TimeoutExpired:  # A container may have no init to reap an orphan.
-        assert process.status() == psutil.STATUS_ZOMBIE
 
 
 def fails(*arguments):
@@ -231,7 +223,7 @@ def test_the_engine_ends_with_the_server(qwen, is_ready, number, status):
         engine.suspend()  # Like one that hangs, it cannot help by noticing anything.
         server.process.send_signal(number)
         assert server.process.wait(20) == status
-        assert_ends(engine)
+        wait_until(lambda: has_ended(engine), 20)
         assert "Traceback" not in server.log and "Warning" not in server.log
 
 
@@ -245,10 +237,7 @@ def test_a_life_from_a_hub_cache_folder_to_sigterm_in_mid_stream(
     with launched(hub_cache_of(qwen, tmp_path), *flags, *LONG_CONTEXT) as own, ExitStack() as stack:
         url, key = own.wait_for(r"Listening at (\S+),")[1], {"x-api-key": "sk-secret"}
         http = stack.enter_context(httpx.Client(base_url=url, headers=key, timeout=60))
-        for number in (
-            signal.SIGINT,
-            signal.SIGTERM,
-        ):  # As a terminal or systemd sends them to all.
+        for number in (signal.SIGINT, signal.SIGTERM):  # A terminal or systemd signals all.
             own.ranks()[0].send_signal(number)
         loading = http.post("/v1/completions", json=greedy)
         assert (loading.status_code, loading.headers["retry-after"]) == (503, "3")
