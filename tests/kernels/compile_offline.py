@@ -1,19 +1,24 @@
 """Compiles, with no GPU, the kernel variants that the real shapes launch, and prints JSON.
 
-Usage, without TRITON_INTERPRET: python -m tests.kernels.compile_offline ARCH SHAPE:FORMAT[:few]...
+Usage, without TRITON_INTERPRET: python -m tests.kernels.compile_offline ARCH:SHAPE:FORMAT:EXTENT...
+
+An extent of `all` takes every step, `few` enough steps to reach each kernel, and `once` only the
+first variant of each kernel in those.
 """
 
+import gc
 import json
 import re
 import subprocess
 import sys
 import tempfile
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
 
 from warpdecode.kernels.check.compare import SHAPES, STEPS, Rig
 from warpdecode.kernels.check.inputs import Step
@@ -26,8 +31,15 @@ from warpdecode.kernels.triton_ops import TritonKernels
 from warpdecode.weights.formats import E4M3, FORMATS, PLAIN
 
 # SMs, and bytes of shared memory for one program.
-CARDS = {89: (128, 99 << 10), 90: (132, 227 << 10), 100: (148, 227 << 10), 103: (148, 227 << 10)}
-# Each kernel once.
+CARDS = {
+    80: (108, 163 << 10),
+    89: (128, 99 << 10),
+    90: (132, 227 << 10),
+    100: (148, 227 << 10),
+    103: (148, 227 << 10),
+}
+# These dequantise on CUDA cores and on tensor cores, so `once` takes them in each format.
+IN_EACH_FORMAT = ("_per_token_down_kernel", "_per_expert_tiled_down_kernel")
 FEW_STEPS = [
     Step((0,)),
     Step((0,) * 32, ((9000, 8000), (0, 600))),
@@ -39,16 +51,8 @@ FEW_STEPS = [
 def launch_everything(kernels, rig, step):
     shape, T = rig.shape, sum(length for _, length in step.runs)
     rows = torch.empty(T, dtype=torch.int32)
-    batch = Batch(
-        rows,
-        rows,
-        rows.new_empty(2, 9),
-        16,
-        rows[:1],
-        step.num_decode,
-        bool(step.num_drafts),
-        step.prefills,
-    )
+    table, has_drafts = rows.new_empty(2, 9), step.num_drafts > 0
+    batch = Batch(rows, rows, table, 16, rows[:1], step.num_decode, has_drafts, step.prefills)
     x, rotary = torch.empty(T, shape.hidden_size), torch.empty(1, shape.head_dim)
     dtype = torch.bfloat16 if rig.format is PLAIN else E4M3
     cache = Cache(torch.empty(2 * shape.num_kv_heads, 16, shape.head_dim, dtype=dtype))
@@ -63,9 +67,9 @@ def launch_everything(kernels, rig, step):
     )
 
 
-def describe(binary, options):
+def describe(binary, cubin, options):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(binary.asm["cubin"])
+        file.write(cubin)
         file.flush()
         tool = triton.knobs.nvidia.cuobjdump.path
         usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
@@ -85,29 +89,61 @@ def describe(binary, options):
     }
 
 
-def main(arch, cases):
-    driver = mock.Mock(**{"get_current_target.return_value": GPUTarget("cuda", arch, 32)})
-    triton.runtime.driver.set_active(driver)
-    compiled = {}
+@cache
+def driver_for(arch):
+    """Triton keeps compiled kernels by device, and each mock has a device of its own."""
+    return mock.Mock(**{"get_current_target.return_value": GPUTarget("cuda", arch, 32)})
 
-    def compile_only(kernel, grid, *args, **options):
-        binary = kernel.warmup(*args, grid=grid, **options)
-        compiled[binary.hash] = (binary, options)
 
+def compile_for(arch, kernel, grid, args, options):
+    triton.runtime.driver.set_active(driver_for(arch))
+    return kernel.warmup(*args, grid=grid, **options)
+
+
+def assembled_for_103(binary):
+    """Triton's PTX for sm_103 is that for sm_100, unless it reduces floats with `redux`."""
+    ptx = binary.asm["ptx"].replace(".target sm_100a", ".target sm_103a")
+    assert ".target sm_103a" in ptx
+    return make_backend(GPUTarget("cuda", 103, 32)).make_cubin(ptx, {}, binary.metadata, 103)
+
+
+def add_variant(variants, arch, format, extent, kernel, grid, *args, **options):
+    name, options = kernel.fn.__name__, options | {"launch_pdl": False}  # It changes no code.
+    once = (name, format if name in IN_EACH_FORMAT else None)
+    if extent == "once" and once in variants:
+        return
+    first = 100 if (arch, extent) == (103, "few") else arch
+    binary = compile_for(first, kernel, grid, args, options)
+    if arch == 103 and re.search(r"redux\.\S+\.f32", binary.asm["ptx"]):
+        binary = compile_for(arch, kernel, grid, args, options)
+    if (key := once if extent == "once" else binary.hash) not in variants:
+        is_own = binary.metadata.target.arch == arch
+        cubin = binary.asm["cubin"] if is_own else assembled_for_103(binary)
+        variants[key] = describe(binary, cubin, options)
+
+
+def compile_case(variants, arch, name, format, extent):
+    add = partial(add_variant, variants, arch, format, extent)
     card = make_card(f"sm_{arch}", divmod(arch, 10), *CARDS[arch])
-    kernels = TritonKernels(Launcher(card, run=compile_only))
+    kernels = TritonKernels(Launcher(card, run=add))
+    shape = next(shape for shape in SHAPES if name in shape.name)
     # cuBLAS has no meta twin.
     with torch.device("meta"), mock.patch.object(torch, "addmm", lambda *args, **named: None):
-        for name, format, *few in (case.split(":") for case in cases):
-            shape = next(shape for shape in SHAPES if name in shape.name)
-            rig = Rig(shape, torch.device("meta"), FORMATS[format])
-            for step in FEW_STEPS if few else STEPS:
-                launch_everything(kernels, rig, step)
-    decode = dequant._decode_kernel
-    with mock.patch.object(dequant, "_decode_kernel", {(1,): partial(compile_only, decode, (1,))}):
+        rig = Rig(shape, torch.device("meta"), FORMATS[format])
+        for step in STEPS if extent == "all" else FEW_STEPS:
+            launch_everything(kernels, rig, step)
+    decode = {(1,): partial(add, dequant._decode_kernel, (1,))}
+    with mock.patch.object(dequant, "_decode_kernel", decode):
         dequant.decode_every_byte(torch.device("cpu"), card.has_native_fp4)
-    print(json.dumps([describe(*variant) for variant in compiled.values()]))
+
+
+def main(cases):
+    gc.freeze()  # Or the compiler's garbage would have Python walk all of torch, again and again.
+    by_arch = {}
+    for arch, *case in (case.split(":") for case in cases):
+        compile_case(by_arch.setdefault(arch, {}), int(arch), *case)
+    print(json.dumps({arch: list(variants.values()) for arch, variants in by_arch.items()}))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    main(sys.argv[1:])

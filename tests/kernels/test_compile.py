@@ -1,4 +1,4 @@
-"""Every kernel compiles for Hopper and Blackwell, with no GPU.
+"""Every kernel compiles for Ampere, Ada, Hopper and Blackwell, with no GPU.
 
 --every-variant covers each tile of each real shape in each format, and takes about an hour.
 """
@@ -19,36 +19,59 @@ from warpdecode.kernels.check.compare import SHAPES
 from warpdecode.weights.formats import FORMATS
 
 ARCHITECTURES = [90, 100, 103]
-EVERY_CASE = [f"{shape.name}:{format}" for shape in SHAPES for format in FORMATS]
-EACH_FORMAT = [f"30B:{format}:few" for format in FORMATS]
-USUAL_CASES = {
-    90: EACH_FORMAT,
-    100: ["30B:bf16", "480B:bf16:few", *EACH_FORMAT],
-    103: ["30B:bf16:few", "30B:nvfp4:few"],
-}
+OLDER_ARCHITECTURES = [80, 89]
+# One process for each list. sm_103 starts from the PTX that sm_100 has left in its process.
+USUAL_CASES = [
+    [
+        *(f"90:30B:{format}:few" for format in FORMATS),
+        "80:30B:bf16:once",
+        *(f"89:30B:{format}:once" for format in reversed(FORMATS)),
+    ],
+    [
+        "100:30B:bf16:all",
+        "100:480B:bf16:few",
+        *(f"100:30B:{format}:few" for format in FORMATS),
+        *(f"103:30B:{format}:few" for format in ("bf16", "nvfp4")),
+    ],
+]
+EVERY_CASE = [
+    [f"{arch}:{shape.name}:{format}:all" for shape in SHAPES for format in formats]
+    for arch, formats in (dict.fromkeys(CARDS, FORMATS) | {80: ["bf16"]}).items()
+]
+# Neither changes the code. The compiler spends a tenth of its time in malloc.
+FASTER = {"TRITON_DISABLE_LINE_INFO": "1", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=8000"}
+SOURCE = "".join(p.read_text() for p in Path(warpdecode.kernels.__file__).parent.rglob("*.py"))
+KERNELS = set(re.findall(r"def (_\w+_kernel)\(", SOURCE))
 
 
 @pytest.fixture(scope="module")
 def variants(request):
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | FASTER
 
-    def compile_for(arch):
-        cases = EVERY_CASE if request.config.getoption("--every-variant") else USUAL_CASES[arch]
-        command = [sys.executable, "-m", "tests.kernels.compile_offline", str(arch), *cases]
+    def compile_cases(cases):
+        command = [sys.executable, "-m", "tests.kernels.compile_offline", *cases]
         root = Path(__file__).parents[2]
         return json.loads(subprocess.check_output(command, env=environment, cwd=root))
 
+    jobs = EVERY_CASE if request.config.getoption("--every-variant") else USUAL_CASES
     with ThreadPoolExecutor() as pool:
-        return dict(zip(ARCHITECTURES, pool.map(compile_for, ARCHITECTURES), strict=True))
+        results = pool.map(compile_cases, jobs)
+        return {int(arch): found for result in results for arch, found in result.items()}
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_kernel_compiles_without_spills_or_atomics(variants, arch):
-    source = "".join(p.read_text() for p in Path(warpdecode.kernels.__file__).parent.rglob("*.py"))
-    kernels = set(re.findall(r"def (_\w+_kernel)\(", source))
-    assert {v["name"] for v in variants[arch]} == kernels
+    assert {v["name"] for v in variants[arch]} == KERNELS
     assert not [v for v in variants[arch] if v["spilled_bytes"] or v["atomics"]]
     assert not [v for v in variants[arch] if v["shared_bytes"] > CARDS[arch][1]]
+
+
+@pytest.mark.parametrize("arch", OLDER_ARCHITECTURES)
+def test_older_cards_compile_and_fit_all_but_the_tma_and_cudnn_kernels(variants, arch):
+    tma = {"_schedule_kernel", "_grouped_tma_gate_up_kernel", "_grouped_tma_down_kernel"}
+    cudnn = {"_copy_out_kernel", "_fold_kernel"}
+    assert {v["name"] for v in variants[arch]} == KERNELS - tma - cudnn
+    assert not [v for v in variants[arch] if v["shared_bytes"] > CARDS[arch][1] or v["atomics"]]
 
 
 def test_no_dot_on_decoded_weights_outlives_its_iteration_on_hopper(variants):
