@@ -38,15 +38,14 @@ EVERY_CASE = [
     [f"{arch}:{shape.name}:{format}:all" for shape in SHAPES for format in formats]
     for arch, formats in (dict.fromkeys(CARDS, FORMATS) | {80: ["bf16"]}).items()
 ]
-# Neither changes the code. The compiler spends a tenth of its time in malloc.
-FASTER = {"TRITON_DISABLE_LINE_INFO": "1", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=8000"}
 SOURCE = "".join(p.read_text() for p in Path(warpdecode.kernels.__file__).parent.rglob("*.py"))
 KERNELS = set(re.findall(r"def (_\w+_kernel)\(", SOURCE))
 
 
 @pytest.fixture(scope="module")
 def variants(request):
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | FASTER
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # The same code, a little sooner.
 
     def compile_cases(cases):
         command = [sys.executable, "-m", "tests.kernels.compile_offline", *cases]
