@@ -49,7 +49,7 @@ def in_turn(call: Callable[[Any], object], arguments: list[Any]) -> float:
 
 
 def choices(shape: Shape, num_rows: int, skew: float) -> Tensor:
-    """Each row's distinct experts. The nth most popular is drawn in proportion to n ** -skew."""
+    """Each row's distinct experts. The nth most popular is chosen in proportion to n ** -skew."""
     ranks = torch.randperm(shape.num_experts) + 1.0
     return torch.multinomial((ranks**-skew).expand(num_rows, -1), shape.top_k)
 

@@ -49,7 +49,7 @@ class Run:
 
     @property
     def num_tokens(self) -> int:
-        """After each reply's first, which the prefill draws."""
+        """After each reply's first, which the prefill samples."""
         return sum(len(output) - 1 for output in self.outputs)
 
     def __add__(self, other: "Run") -> "Run":
@@ -109,7 +109,7 @@ def own_outputs(engine: Engine, requests: list[Request], outputs: list[list[int]
     return run
 
 
-def repeated_share(output: list[int]) -> float:
+def repeated_fraction(output: list[int]) -> float:
     """Of the runs of three tokens, those that came earlier too. A loop takes it towards 1."""
     runs = list(zip(output, output[1:], output[2:], strict=False))
     return 1 - len(set(runs)) / len(runs)
@@ -126,7 +126,7 @@ def time_random_weights(engine: Engine, batch: int, num_tokens: int, temperature
     ]
     plain = decode(engine, requests, speculates=False)
     right = own_outputs(engine, requests, plain.outputs)
-    repeated = max(map(repeated_share, right.outputs))
+    repeated = max(map(repeated_fraction, right.outputs))
     step_ms = 1e3 * plain.seconds / (num_tokens - 1)
     print(f"batch {batch}: {step_ms:.2f} ms a plain step, {repeated:.1%} of the output is repeats")
     if repeated > 0.05:

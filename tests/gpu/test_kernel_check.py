@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from support.checkpoints import CONFIGS, change_tensors
 from tests.gpu.test_engine import PACKED, gpu_engine, mixed_traffic
 from tests.weights.test_checkpoints import FIXTURES, GATE
-from warpdecode.engine.startup import build as startup
+from warpdecode.engine.startup import build
 from warpdecode.engine.startup.build import start_engine
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import StartupError
@@ -23,7 +23,7 @@ def test_the_check_runs_the_variants_that_serving_does_and_no_other(options, mon
     import triton
 
     launched, checked = set(), set()
-    run, check_kernels = triton.JITFunction.run, startup.check_kernels
+    run, check_kernels = triton.JITFunction.run, build.check_kernels
 
     def record(kernel, *args, warmup, **named):
         binary = run(kernel, *args, warmup=warmup, **named)
@@ -37,7 +37,7 @@ def test_the_check_runs_the_variants_that_serving_does_and_no_other(options, mon
         launched.clear()
 
     monkeypatch.setattr(triton.JITFunction, "run", record)
-    monkeypatch.setattr(startup, "check_kernels", check)
+    monkeypatch.setattr(build, "check_kernels", check)
     with caplog.at_level(logging.INFO):
         mixed_traffic(gpu_engine(max_total_tokens=20000, **options))
     assert "The kernels match their twins" in caplog.text
