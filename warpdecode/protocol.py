@@ -57,6 +57,8 @@ class Request:
     cache_salt: str | None = None  # Only requests with the same salt share cached prefixes.
     prediction: list[int] = field(default_factory=list)  # A guess at the output. It changes none.
     thinking_budget: ThinkingBudget | None = None
+    # Lengths of the prompt's prefixes that later prompts are likely to continue in another way.
+    branch_points: tuple[int, ...] = ()
 
 
 class Logprobs(NamedTuple):

@@ -50,7 +50,7 @@ def test_only_projections_and_experts_are_quantized(wide, format):
     assert torch.equal(packed.head.data, plain.head.data)
     assert torch.equal(after.ffn.router.weight.data, before.ffn.router.weight.data)
     for pick in (
-        lambda x: x.mixer.qkv[0],
+        lambda x: x.mixer.inputs[0],
         lambda x: x.mixer.output,
         lambda x: x.ffn.experts.gate_up,
         lambda x: x.ffn.experts.down,

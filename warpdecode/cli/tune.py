@@ -151,8 +151,8 @@ def _verify(layers: RandomLayers, kernels: TritonKernels, step: Step) -> None:
     shape = replace(rank_shape(model), vocab_size=1024)
     rig = Rig(shape, model.rotary.device, fp8_cache=model.fp8_cache)
     rig.output, rig.experts = layer.mixer.output, layer.ffn.experts  # Each in its own format.
-    if len(layer.mixer.qkv) == 1:
-        [rig.qkv] = layer.mixer.qkv
+    if len(layer.mixer.inputs) == 1:
+        [rig.qkv] = layer.mixer.inputs
     if failed := [result.op for result in rig.compare(kernels, step) if not result.passed]:
         raise StartupError(
             f"With the fastest tiles at {step}, {' and '.join(failed)} did not match the twin, so "

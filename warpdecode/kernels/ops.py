@@ -13,6 +13,8 @@ from torch import Tensor
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
 from warpdecode.weights.formats import Weight
 
+CONV_WIDTH = 4  # DeltaNet convolves each token with the three before it.
+
 
 @dataclass(frozen=True, slots=True)
 class Batch:
@@ -30,6 +32,12 @@ class Batch:
     num_decode: int  # The leading rows that decode. The rest are prefill.
     has_drafts: bool = False  # Whether a sequence may have several of the decoding rows.
     prefills: tuple[range, ...] = ()  # Each prefilling sequence's positions, in the rows' order.
+    state_table: Tensor | None = None  # [states, pages] int32. State s is that of slot s.
+    # (r, s), in order: state s gets a copy of a prefill's state as it is after the rows before r.
+    snapshots: tuple[tuple[int, int], ...] = ()
+    # A step with drafts leaves the states alone. DeltaNet then runs again with this, [T] int32,
+    # and takes each sequence's rows up to its first zero.
+    accepted: Tensor | None = None
 
     def rows(self, part: slice) -> "Batch":
         return replace(self, positions=self.positions[part], slots=self.slots[part])
@@ -39,7 +47,7 @@ class Batch:
 class Norm:
     """An RMS norm over the last axis."""
 
-    gain: Tensor
+    gain: Tensor  # In the model's dtype, or fp32.
     eps: float
 
 
@@ -47,7 +55,8 @@ class Norm:
 class Rope:
     """What q and k go through: their norms, if the model has them, and then the rotation."""
 
-    table: Tensor  # [positions, D] fp32: each position's cosines, then its sines.
+    # [positions, R] fp32: each position's cosines, then its sines. A head's first R elements turn.
+    table: Tensor
     norms: tuple[Norm, Norm] | None
 
     @property
@@ -76,22 +85,66 @@ class Cache:
 
 
 @dataclass(frozen=True, slots=True)
+class DeltaRule:
+    """A Gated DeltaNet layer's small weights. Key and value heads have the same size, D."""
+
+    conv: Tensor  # [(2 * key heads + value heads) * D, CONV_WIDTH], for q, k and v
+    log_rate: Tensor  # [value heads] fp32: how fast each head forgets
+    rate_bias: Tensor  # [value heads] fp32
+    norm: Norm  # Of each head's output.
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """Key heads, value heads and D."""
+        num_heads, D = len(self.log_rate), len(self.norm.gain)
+        return (len(self.conv) // D - num_heads) // 2, num_heads, D
+
+    @property
+    def num_state_rows(self) -> int:
+        """Each value head has D rows of its matrix, then its last three inputs of q, k and v."""
+        _, num_heads, D = self.sizes
+        return num_heads * (D + 3 * (CONV_WIDTH - 1))
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """Where one DeltaNet layer keeps its rows. States lie in pages, beside the keys and values.
+
+    A page has a piece in every plane. A state's rows fill each piece of its first page, then those
+    of its second page, and so on.
+    """
+
+    pool: Tensor  # [planes, pages, rows in a piece, D] fp32
+    first_row: int
+
+    @classmethod
+    def within(cls, cache: Tensor, page_size: int, head_dim: int, first_row: int) -> "State":
+        """`cache` is [attention layers, 2 * KV heads, capacity, their head size], of any type."""
+        pieces = cache.view(len(cache) * cache.shape[1], cache.shape[2] // page_size, -1)
+        return cls(pieces.view(torch.float32).unflatten(2, (-1, head_dim)), first_row)
+
+
+@dataclass(frozen=True, slots=True)
 class Router:
     weight: Weight  # [E, H]
     top_k: int
-    renormalize: bool  # Whether a token's K gates sum to one.
+    renormalize: bool  # Whether the chosen experts' gates sum to one.
+    # Whether the last expert is shared. Each token then takes it last, besides its top k, with the
+    # sigmoid of its logit for a gate. E and K count it.
+    has_shared: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Experts:
     gate_up: Weight  # [E * 2 * I, H], each expert's gate rows before its up rows
     down: Weight  # [E * H, I]
+    shared: "Experts | None" = None  # The last expert, if its format keeps it out of these two.
 
     @property
     def sizes(self) -> tuple[int, int, int]:
         """E, H and I."""
         (num_rows, width), hidden_size = self.down.shape, self.gate_up.shape[1]
-        return num_rows // hidden_size, hidden_size, width
+        return num_rows // hidden_size + bool(self.shared), hidden_size, width
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +155,16 @@ class Routing:
 
     def rows(self, part: slice) -> "Routing":
         return Routing(self.hidden[part], self.ids[part], self.gates[part])
+
+
+def by_format(routing: Routing, experts: Experts) -> list[tuple[Routing, Experts]]:
+    """Take a shared expert in another format for a layer of its own."""
+    if not experts.shared:
+        return [(routing, experts)]
+    hidden, ids, gates = routing.hidden, routing.ids, routing.gates
+    routed = Routing(hidden, ids[:, :-1].contiguous(), gates[:, :-1].contiguous())
+    shared = Routing(hidden, torch.zeros_like(ids[:, -1:]), gates[:, -1:].contiguous())
+    return [(routed, replace(experts, shared=None)), (shared, experts.shared)]
 
 
 class Kernels(Protocol):
@@ -132,8 +195,22 @@ class Kernels(Protocol):
     ) -> None:
         """Add `scale * hidden @ weight.T` to x."""
 
-    def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
-        """Cache k and v, and return causal attention within each sequence, as [T, heads * D]."""
+    def attend(
+        self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, gated: bool = False
+    ) -> Tensor:
+        """Cache k and v, and return causal attention within each sequence, as [T, heads * D].
+
+        If `gated`, each head's query is followed by D values whose sigmoids multiply its result.
+        """
+
+    def deltanet(
+        self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: State, batch: Batch
+    ) -> Tensor:
+        """Advance each sequence's state, and return its normed, gated output: [T, value heads * D].
+
+        qkvz holds every head's q, then k, v and the gate z. ba is [T, 2 * value heads] fp32: the
+        logits of how strongly each head writes, then of how much it forgets. Padding gets zeros.
+        """
 
     def route(
         self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None

@@ -8,7 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warpdecode.kernels.ops import Batch, Cache, Experts, Norm, Rope, Router, Routing
+from warpdecode.kernels.deltanet.reference import deltanet
+from warpdecode.kernels.ops import (
+    Batch,
+    Cache,
+    DeltaRule,
+    Experts,
+    Norm,
+    Rope,
+    Router,
+    Routing,
+    State,
+    by_format,
+)
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState, sample
 from warpdecode.weights.formats import E4M3, Weight
 
@@ -31,19 +43,27 @@ def _entries_at(cache: Cache, locations: Tensor) -> Tensor:
     return cache.entries.flatten(0, 1).index_select(0, rows.flatten()).view(num_heads, -1, head_dim)
 
 
-def rotated_heads(qkv: Tensor, rope: Rope, batch: Batch, num_kv: int) -> tuple[Tensor, ...]:
+def rotated_heads(qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> tuple[Tensor, ...]:
     """Return q, k and v in FP32, as attention takes them."""
-    heads = qkv.float().unflatten(1, (-1, rope.table.shape[1]))
+    num_kv, heads = len(cache.entries) // 2, qkv.float().unflatten(1, (-1, cache.entries.shape[2]))
     q, k, v = heads.split([heads.shape[1] - 2 * num_kv, num_kv, num_kv], dim=1)
     if rope.norms:
         q, k = _normed(q, rope.norms[0]), _normed(k, rope.norms[1])
     cos, sin = rope.table[batch.positions, None].chunk(2, dim=-1)
 
     def rotate(vectors: Tensor) -> Tensor:
-        low, high = vectors.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        low, high, rest = vectors.tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
     return rotate(q), rotate(k), v
+
+
+def without_gates(qkv: Tensor, cache: Cache) -> tuple[Tensor, Tensor]:
+    """Split gated attention's input into a plain qkv and the gates, [T, heads * D]."""
+    num_cached_heads, _, D = cache.entries.shape
+    queries, kv = qkv.tensor_split([-num_cached_heads * D], dim=1)
+    q, gates = queries.unflatten(1, (-1, 2, D)).unbind(2)
+    return torch.cat([q.flatten(1), kv], dim=1), gates.flatten(1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +104,7 @@ class ReferenceKernels:
         x.add_(self._project(hidden, weight), alpha=scale)
 
     def rope_and_cache(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> Tensor:
-        q, k, v = rotated_heads(qkv, rope, batch, len(cache.entries) // 2)
+        q, k, v = rotated_heads(qkv, rope, cache, batch)
         entries = torch.cat([k / cache.scales.key, v / cache.scales.value], dim=1)
         if cache.entries.dtype == E4M3:
             entries = entries.clamp(-448, 448)
@@ -92,7 +112,12 @@ class ReferenceKernels:
         cache.entries[:, locations] = entries.transpose(0, 1).to(cache.entries.dtype)
         return q.to(qkv.dtype)
 
-    def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
+    def attend(
+        self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, gated: bool = False
+    ) -> Tensor:
+        if gated:
+            qkv, gates = without_gates(qkv, cache)
+            return self.attend(qkv, rope, cache, batch, scale).mul_(gates.float().sigmoid())
         q = self.rope_and_cache(qkv, rope, cache, batch)
         slots, counts = (t.tolist() for t in batch.slots.unique_consecutive(return_counts=True))
         outputs = []
@@ -110,21 +135,34 @@ class ReferenceKernels:
                 outputs.append(out[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs).mul_(cache.scales.value)
 
+    def deltanet(
+        self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: State, batch: Batch
+    ) -> Tensor:
+        return deltanet(qkvz, ba, rule, state, batch).to(self.dtype)
+
     def route(
         self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None
     ) -> Routing:
         hidden = _normed(x, norm)
         source = torch.arange(len(x), device=x.device).minimum(batch.num_live - 1)
         logits = F.linear(hidden[source], router.weight.dequantize(torch.float32))
+        logits, shared = logits.tensor_split([logits.shape[1] - router.has_shared], dim=1)
         ids = logits.topk(router.top_k).indices
         gates = logits.softmax(-1).gather(1, ids)
         if router.renormalize:
             gates /= gates.sum(-1, keepdim=True)
+        if router.has_shared:
+            ids = F.pad(ids, (0, 1), value=logits.shape[1])
+            gates = torch.cat([gates, shared.sigmoid()], dim=1)
         return Routing(hidden.to(self.dtype), ids.int(), gates)
 
     def experts_add(
         self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float
     ) -> None:
+        if experts.shared:
+            for own in by_format(routing, experts):
+                self.experts_add(x, *own, batch, scale)
+            return
         ids, pairs = routing.ids.flatten().sort(stable=True)
         active, counts = (t.tolist() for t in ids.unique_consecutive(return_counts=True))
         _, H, I = experts.sizes

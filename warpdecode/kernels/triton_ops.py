@@ -14,10 +14,21 @@ from torch import Tensor
 from triton.errors import TritonError
 
 from warpdecode.kernels.attention import paged
+from warpdecode.kernels.deltanet.dispatch import deltanet
 from warpdecode.kernels.gemm import linear
 from warpdecode.kernels.gemm.dequant import decode_every_byte
 from warpdecode.kernels.moe import grouped, grouped_tma, top_k
-from warpdecode.kernels.ops import Batch, Cache, Experts, Norm, Rope, Router, Routing
+from warpdecode.kernels.ops import (
+    Batch,
+    Cache,
+    DeltaRule,
+    Experts,
+    Norm,
+    Rope,
+    Router,
+    Routing,
+    State,
+)
 from warpdecode.kernels.runtime.card import read_card
 from warpdecode.kernels.runtime.launch import Launcher
 from warpdecode.kernels.runtime.tiles import Tile
@@ -94,8 +105,16 @@ class TritonKernels:
     ) -> None:
         linear.project(self.launch, hidden, weight, x, scale, add=True, upcoming=upcoming)
 
-    def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
+    def attend(
+        self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, gated: bool = False
+    ) -> Tensor:
+        assert not gated
         return paged.attend(self.launch, qkv, rope, cache, batch, scale)
+
+    def deltanet(
+        self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: State, batch: Batch
+    ) -> Tensor:
+        return deltanet(self.launch, qkvz, ba, rule, state, batch)
 
     def route(
         self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None

@@ -27,6 +27,14 @@ class Yarn:
 
 
 @dataclass(frozen=True, slots=True)
+class DeltaNetConfig:
+    layers: frozenset[int]  # The others have attention.
+    num_key_heads: int
+    num_value_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True, slots=True)
 class ModelConfig:
     family: str
     vocab_size: int
@@ -35,7 +43,10 @@ class ModelConfig:
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    num_experts: int
+    rotary_dim: int
+    # With it come gated attention, a shared expert, and norms that store their gain less one.
+    deltanet: DeltaNetConfig | None
+    num_experts: int  # Neither this nor the next counts a shared expert.
     top_k: int
     expert_width: int
     renormalize: bool
@@ -169,6 +180,8 @@ def _parse(fields: _Fields) -> ModelConfig:
         num_heads=num_heads,
         num_kv_heads=fields.count("num_key_value_heads"),
         head_dim=head_dim,
+        rotary_dim=head_dim,
+        deltanet=None,
         num_experts=fields.count("num_experts", "num_local_experts"),
         top_k=fields.count("num_experts_per_tok"),
         expert_width=fields.count("moe_intermediate_size" if qwen else "intermediate_size"),

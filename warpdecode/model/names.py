@@ -99,7 +99,7 @@ def _attention(config: ModelConfig, source: Source, rank: Rank, layer: str) -> A
         qk_norms = q_norm, k_norm
     kv_scales = source.kv_scales(prefix)
     [output] = source.matrices([Part.of(o, H, q_size, columns=heads)], H)
-    return Attention(norm, qkv, qk_norms, kv_scales, output)
+    return Attention(norm, qkv, output, qk_norms, kv_scales)
 
 
 def _moe(
@@ -119,5 +119,5 @@ def _moe(
         downs = [Part(f"{e}.down_proj.weight", (H, I), out_of) for e in each]
     norm = _norm(config, source, f"{layer}.post_attention_layernorm", H)
     [router_weight] = source.matrices([Part.of(router, E, H)], E, precise=True)
-    experts = Experts(*source.matrices(gate_ups, I), *source.matrices(downs, H))
+    experts = Experts(source.matrices(gate_ups, I)[0], source.matrices(downs, H)[0])
     return MoE(norm, Router(router_weight, config.top_k, config.renormalize), experts)

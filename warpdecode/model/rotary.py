@@ -9,8 +9,8 @@ from warpdecode.model.config import ModelConfig, Yarn
 
 
 def rotary_table(config: ModelConfig, num_positions: int, device: torch.device) -> Tensor:
-    """Return [positions, D] fp32: each position's D / 2 cosines, then its sines."""
-    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
+    """Return [positions, R] fp32: each position's R / 2 cosines, then its sines."""
+    exponents = torch.arange(0, config.rotary_dim, 2, dtype=torch.float32) / config.rotary_dim
     frequencies, magnitude = 1 / config.rope_theta**exponents, 1.0
     if yarn := config.yarn:
         frequencies = frequencies.lerp(frequencies / yarn.factor, _ramp(config, yarn))
@@ -25,10 +25,10 @@ def _ramp(config: ModelConfig, yarn: Yarn) -> Tensor:
 
     def index_that_turns(times: float) -> float:
         wavelength = yarn.original_length / times
-        return config.head_dim / 2 * math.log(wavelength / math.tau, config.rope_theta)
+        return config.rotary_dim / 2 * math.log(wavelength / math.tau, config.rope_theta)
 
     low, high = index_that_turns(yarn.beta_fast), index_that_turns(yarn.beta_slow)
     if yarn.truncate:
         low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, config.head_dim - 1)
-    return ((torch.arange(config.head_dim // 2) - low) / (high - low or 1e-3)).clamp(0, 1)
+    low, high = max(low, 0), min(high, config.rotary_dim - 1)
+    return ((torch.arange(config.rotary_dim // 2) - low) / (high - low or 1e-3)).clamp(0, 1)

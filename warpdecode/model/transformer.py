@@ -1,23 +1,52 @@
-"""The model, top to bottom: an embedding, layers of attention and experts, and a head."""
+"""The model, top to bottom: an embedding, layers of a mixer and experts, and a head."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from warpdecode.kernels.ops import Batch, Cache, Experts, Kernels, KvScales, Norm, Rope, Router
+from warpdecode.kernels.ops import (
+    Batch,
+    Cache,
+    DeltaRule,
+    Experts,
+    Kernels,
+    KvScales,
+    Norm,
+    Rope,
+    Router,
+    State,
+)
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.parallel import ALONE, Rank
 from warpdecode.weights.formats import E4M3, Weight
 
+StateUpdate = Callable[[Batch], Tensor]  # Runs one DeltaNet layer again, on the same inputs.
+
 
 @dataclass(frozen=True, slots=True)
 class Attention:
+    """Keeps every token's key and value."""
+
     norm: Norm
-    qkv: list[Weight]  # One of [(heads + 2 * KV heads) * D, H], or three if their formats differ.
+    inputs: list[Weight]  # The rows of q, k and v: one matrix, or several if their formats differ.
+    output: Weight  # [H, heads * D]
     qk_norms: tuple[Norm, Norm] | None
     kv_scales: KvScales
-    output: Weight  # [H, heads * D]
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaNet:
+    """Folds the tokens into a state of fixed size."""
+
+    norm: Norm
+    inputs: list[Weight]  # Likewise for q, k, v and z.
+    output: Weight  # [H, value heads * D]
+    ba: Weight  # [2 * value heads, H]
+    rule: DeltaRule
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +58,7 @@ class MoE:
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    mixer: Attention  # Lets each token read the ones before it.
+    mixer: Attention | DeltaNet  # Lets each token read the ones before it.
     ffn: MoE  # The feed-forward, which takes each token on its own.
 
 
@@ -45,14 +74,18 @@ class Weights:
     @property
     def upcoming(self) -> list[Weight]:
         """For each layer, the first weight that is read after it."""
-        return [layer.mixer.qkv[0] for layer in self.layers[1:]] + [self.head]
+        return [layer.mixer.inputs[0] for layer in self.layers[1:]] + [self.head]
 
     def matrices(self) -> tuple[list[Weight], list[Weight]]:
         """Return the dense matrices, which every token reads, and the experts'."""
         dense, experts = [self.head], []
         for layer in self.layers:
-            dense += [*layer.mixer.qkv, layer.mixer.output, layer.ffn.router.weight]
+            dense += [*layer.mixer.inputs, layer.mixer.output, layer.ffn.router.weight]
             experts += [layer.ffn.experts.gate_up, layer.ffn.experts.down]
+            if isinstance(layer.mixer, DeltaNet):
+                dense.append(layer.mixer.ba)
+            if shared := layer.ffn.experts.shared:
+                dense += [shared.gate_up, shared.down]
         return dense, experts
 
     def packed_formats(self) -> list[str]:
@@ -69,36 +102,70 @@ class Transformer:
     fp8_cache: bool = False
     rank: Rank = ALONE
 
-    def new_cache(self, num_tokens: int) -> list[Tensor]:
-        """Return each layer's KV cache. It needs no clearing, as unwritten entries are not read."""
-        num_kv_heads = len(self.rank.shard(self.config.num_kv_heads))
-        shape = (2 * num_kv_heads, num_tokens, self.config.head_dim)
-        dtype = E4M3 if self.fp8_cache else None
-        return [self.weights.embedding.new_empty(shape, dtype=dtype) for _ in self.weights.layers]
+    def new_cache(self, num_tokens: int) -> Tensor:
+        """Return the KV of each attention layer, whose pages hold the DeltaNet states too.
 
-    def forward(self, ids: Tensor, batch: Batch, cache: list[Tensor]) -> Tensor:
-        """Cache the rows' keys and values, and return their residual stream, [T, H] fp32."""
+        It needs no clearing, as what is unwritten is not read.
+        """
+        num_layers = sum(isinstance(layer.mixer, Attention) for layer in self.weights.layers)
+        num_kv_heads = len(self.rank.shard(self.config.num_kv_heads))
+        shape = (num_layers, 2 * num_kv_heads, num_tokens, self.config.head_dim)
+        return self.weights.embedding.new_empty(shape, dtype=E4M3 if self.fp8_cache else None)
+
+    def num_state_pages(self, page_size: int) -> int:
+        """How many of the cache's pages one sequence's state takes."""
+        rules = [ly.mixer.rule for ly in self.weights.layers if isinstance(ly.mixer, DeltaNet)]
+        num_bytes = sum(4 * rule.num_state_rows * rule.sizes[2] for rule in rules)
+        return math.ceil(num_bytes / self.new_cache(page_size).nbytes)
+
+    def forward(
+        self, ids: Tensor, batch: Batch, cache: Tensor, updates: list[StateUpdate] | None = None
+    ) -> Tensor:
+        """Add the rows to the cache, and return their residual stream, [T, H] fp32.
+
+        Drafts change no state. Call each of the `updates` once it is known which are accepted.
+        """
         x = self.weights.embedding.index_select(0, ids).float()
         if self.config.embedding_scale != 1:
             x *= self.config.embedding_scale
-        layers, upcoming = self.weights.layers, self.weights.upcoming
-        for layer, entries, next_weight in zip(layers, cache, upcoming, strict=True):
-            self._add_attention(x, layer.mixer, batch, entries, next_weight)
+        entries, first_row = iter(cache), 0
+        for layer, upcoming in zip(self.weights.layers, self.weights.upcoming, strict=True):
+            if isinstance(mixer := layer.mixer, Attention):
+                mixed = self._attend(x, mixer, batch, next(entries))
+            else:
+                state = State.within(cache, batch.page_size, mixer.rule.sizes[2], first_row)
+                mixed = self._deltanet(x, mixer, batch, state, updates)
+                first_row += mixer.rule.num_state_rows
+            self.rank.start_sum(x)
+            self.kernels.project_add(x, mixed, mixer.output, self.config.residual_scale, upcoming)
+            self.rank.finish_sum(x)
             self._add_experts(x, layer.ffn, batch)
         return x
 
-    def _add_attention(
-        self, x: Tensor, mixer: Attention, batch: Batch, entries: Tensor, next_weight: Weight
-    ) -> None:
-        config, kernels, dtype = self.config, self.kernels, self.weights.embedding.dtype
+    def _inputs(self, x: Tensor, mixer: Attention | DeltaNet) -> Tensor:
+        project, dtype = self.kernels.norm_project, self.weights.embedding.dtype
+        parts = [project(x, mixer.norm, w, dtype, 1.0, mixer.output) for w in mixer.inputs]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def _attend(self, x: Tensor, mixer: Attention, batch: Batch, entries: Tensor) -> Tensor:
         kv = Cache(entries, mixer.kv_scales) if self.fp8_cache else Cache(entries)
-        norm, rope = mixer.norm, Rope(self.rotary, mixer.qk_norms)
-        parts = [kernels.norm_project(x, norm, w, dtype, 1.0, mixer.output) for w in mixer.qkv]
-        qkv = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-        attended = kernels.attend(qkv, rope, kv, batch, config.attention_scale)
-        self.rank.start_sum(x)
-        kernels.project_add(x, attended, mixer.output, config.residual_scale, next_weight)
-        self.rank.finish_sum(x)
+        qkv, rope = self._inputs(x, mixer), Rope(self.rotary, mixer.qk_norms)
+        scale, gated = self.config.attention_scale, self.config.deltanet is not None
+        return self.kernels.attend(qkv, rope, kv, batch, scale, gated)
+
+    def _deltanet(
+        self,
+        x: Tensor,
+        mixer: DeltaNet,
+        batch: Batch,
+        state: State,
+        updates: list[StateUpdate] | None,
+    ) -> Tensor:
+        ba = self.kernels.norm_project(x, mixer.norm, mixer.ba, torch.float32)
+        update = partial(self.kernels.deltanet, self._inputs(x, mixer), ba, mixer.rule, state)
+        if updates is not None:
+            updates.append(update)
+        return update(batch)
 
     def _add_experts(self, x: Tensor, ffn: MoE, batch: Batch) -> None:
         routing = self.kernels.route(x, ffn.norm, ffn.router, batch, ffn.experts.gate_up)

@@ -113,7 +113,12 @@ def test_lopsided_weights_raise_no_false_alarm(qwen, scale):
     runner = runner_of(qwen, ROUNDING)
     weights = runner.model.weights
     for layer in weights.layers:
-        for weight in (*layer.mixer.qkv, layer.mixer.output, layer.ffn.router.weight, weights.head):
+        for weight in (
+            *layer.mixer.inputs,
+            layer.mixer.output,
+            layer.ffn.router.weight,
+            weights.head,
+        ):
             weight.data.copy_(scale * weight.data[:, :1] * weight.data[:1].sign())
         layer.ffn.experts.down.data.mul_(scale)
     check_kernels(runner, 300)

@@ -73,7 +73,7 @@ def comparisons(runner: Runner, max_step_tokens: int) -> Iterator[Result]:
     model, check = runner.model, _Check(runner.model)
     weights, sizes = model.weights, _ragged_sizes(max_step_tokens)
     mixers, ffns = [ly.mixer for ly in weights.layers], [ly.ffn for ly in weights.layers]
-    for weight, mixer in {_form(w, m.output): (w, m) for m in mixers for w in m.qkv}.values():
+    for weight, mixer in {_form(w, m.output): (w, m) for m in mixers for w in m.inputs}.values():
         yield from check.norm_project("qkv", mixer.norm, weight, mixer.output, sizes)
     outputs = zip((mixer.output for mixer in mixers), weights.upcoming, strict=True)
     for output, upcoming in {_form(*pair): pair for pair in outputs}.values():

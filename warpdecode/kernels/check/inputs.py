@@ -75,7 +75,7 @@ def _avoid_ties(qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> None:
 
     Both ways are right, yet in a long context they can move a row by more than the tolerance.
     """
-    q, k, _ = rotated_heads(qkv, rope, batch, len(cache.entries) // 2)
+    q, k, _ = rotated_heads(qkv, rope, cache, batch)
 
     def has_tie(heads: Tensor, dtype: torch.dtype) -> Tensor:
         low, high = ((heads * factor).to(dtype).float() for factor in (1 - 1e-6, 1 + 1e-6))
