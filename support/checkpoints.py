@@ -1,6 +1,8 @@
 """Tiny random checkpoints, written by Transformers. No value in their maths is a default."""
 
 import json
+import math
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -21,7 +23,22 @@ _COMMON = {
     "bos_token_id": None,
     "eos_token_id": END_TOKEN,
 }
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "head_dim": 16,
+    "rope_parameters": _COMMON["rope_parameters"] | {"partial_rotary_factor": 0.5},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "num_experts": 10,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+HYBRIDS = ("qwen3_5_moe", "qwen3_next")
 _FAMILIES = {
+    **dict.fromkeys(HYBRIDS, _HYBRID),
     "qwen3_moe": {
         "num_attention_heads": 6,
         "head_dim": 16,
@@ -47,16 +64,33 @@ def write_tiny(folder, family, save=None, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **_COMMON | _FAMILIES[family] | changes)
+    model_type = "qwen3_5_moe_text" if family == "qwen3_5_moe" else family
+    config = AutoConfig.for_model(model_type, **deepcopy(_COMMON | _FAMILIES[family] | changes))
     model = AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
-        if "norm" in name:
+        if family in HYBRIDS:
+            _fill_hybrid(name, parameter.data)
+        elif "norm" in name:
             parameter.data.uniform_(0.5, 1.5)
         else:
             parameter.data.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
     model.bfloat16().save_pretrained(folder, **save or {})
     write_byte_tokenizer(folder)
     return folder
+
+
+def _fill_hybrid(name, values):
+    """Transformers' own initial values forget so fast that a wrong state would go unnoticed."""
+    if name.endswith("A_log"):
+        values.copy_(torch.linspace(math.log(0.002), math.log(0.3), len(values)))
+    elif name.endswith("dt_bias"):
+        values.uniform_(-1, 1)
+    elif "norm" in name:  # All but DeltaNet's own store their gain less one.
+        values.normal_(1 if "linear_attn" in name else 0, 0.2)
+    else:
+        values.normal_(0, 1 if "embed_tokens" in name else values.shape[-1] ** -0.5)
+    if name == "lm_head.weight":
+        values *= 1.5
 
 
 def write_byte_tokenizer(folder):

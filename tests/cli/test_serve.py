@@ -277,7 +277,8 @@ def test_an_empty_key_in_the_environment_does_not_open_the_server(qwen, monkeypa
 def test_start_up_failures_are_one_plain_message(qwen, tmp_path, refused):
     assert "is neither a folder nor" in refused("serve", tmp_path / "absent")
     assert "is neither a folder nor" in refused("serve", "~nobody-at-all/model")
-    assert "qwen3_5_moe" in refused("serve", CONFIGS / "Qwen3.5-35B-A3B")
+    dense = ("--hf-overrides", '{"model_type": "qwen3_5"}')
+    assert "Qwen/Qwen3.6-35B-A3B-FP8" in refused("serve", CONFIGS / "Qwen3.6-35B-A3B", *dense)
     assert "not valid JSON" in refused("serve", qwen, "--hf-overrides", "{rope")
     assert "above 0" in refused("serve", qwen, "--gpu-memory-utilization", "nan")
     deeper = ["--port", 0, "--hf-overrides", '{"num_hidden_layers": 3}']

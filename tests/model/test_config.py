@@ -51,7 +51,7 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("folder", "overrides", "message"),
     [
-        ("Qwen3.5-35B-A3B", {}, "architecture.*qwen3_5_moe.*serves qwen3_moe and granitemoe"),
+        (QWEN, {"model_type": "qwen3_5"}, "architecture.*'qwen3_5'.*Qwen/Qwen3.6-35B-A3B-FP8"),
         (
             QWEN,
             {"quantization_config": {"quant_algo": "MIXED_PRECISION"}},

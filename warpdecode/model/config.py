@@ -1,4 +1,4 @@
-"""Reads and checks config.json. Each family, Qwen3-MoE or GraniteMoe, gives a `ModelConfig`."""
+"""Reads and checks config.json. Each family of models gives a `ModelConfig`."""
 
 import math
 from dataclasses import dataclass
@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from warpdecode.files import read_json
+from warpdecode.model.fields import Fields
 from warpdecode.model.quantization import SUPPORTED, StoredQuantization, parse_quantization
 from warpdecode.protocol import StartupError
 
-FAMILIES = ("qwen3_moe", "granitemoe")
+_HYBRIDS = ("qwen3_5_moe", "qwen3_next")
+FAMILIES = (*_HYBRIDS, "qwen3_moe", "granitemoe")
 _ROPE_KEYS = {
     *("rope_type", "rope_theta", "partial_rotary_factor", "factor", "attention_factor", "truncate"),
     *("original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+    *("mrope_section", "mrope_interleaved"),  # They change nothing without images.
 }
 
 
@@ -63,49 +66,6 @@ class ModelConfig:
     quantization: StoredQuantization
 
 
-class _Fields:
-    """Typed access to a JSON object, in which null counts as absent."""
-
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = {key: value for key, value in values.items() if value is not None}
-
-    def _find(self, names: tuple[str, ...], default: Any) -> tuple[str, Any]:
-        found = [name for name in names if name in self.values]
-        if not found and default is None:
-            raise ValueError(f"{' or '.join(names)} is missing")
-        if any(self.values[name] != self.values[found[0]] for name in found[1:]):
-            raise ValueError(f"{' and '.join(found)} mean the same, but differ")
-        return (found[0], self.values[found[0]]) if found else (names[0], default)
-
-    def count(self, *names: str, default: int | None = None) -> int:
-        name, value = self._find(names, default)
-        if type(value) not in (int, float) or not 0 < value < 2**31 or value % 1:
-            raise ValueError(f"{name} must be a positive integer, not {value!r}")
-        return int(value)
-
-    def number(self, name: str, default: float | None = None) -> float:
-        _, value = self._find((name,), default)
-        if type(value) not in (int, float) or not 0 < value < 1e38:
-            raise ValueError(f"{name} must be a positive number, not {value!r}")
-        return float(value)
-
-    def flag(self, name: str, default: bool = False) -> bool:
-        _, value = self._find((name,), default)
-        if not isinstance(value, bool):
-            raise ValueError(f"{name} must be true or false, not {value!r}")
-        return value
-
-    def table(self, name: str) -> dict[str, Any]:
-        _, value = self._find((name,), {})
-        if not isinstance(value, dict):
-            raise ValueError(f"{name} must be an object, not {value!r}")
-        return _Fields(value).values
-
-    def require(self, name: str, supported: Any, feature: str) -> None:
-        if self.values.get(name, supported) != supported:
-            raise ValueError(f"{name} is {self.values[name]!r}, but {feature} is not supported")
-
-
 def load_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelConfig:
     path, modelopt = folder / "config.json", folder / "hf_quant_config.json"
     if not path.exists() and ("gguf" in str(folder).lower() or any(folder.glob("*.gguf"))):
@@ -114,39 +74,50 @@ def load_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelC
     if not stored.get("quantization_config") and modelopt.exists():  # Older ModelOpt exports.
         stored["quantization_config"] = read_json(modelopt).get("quantization")
     try:
-        return _parse(_overridden(stored, overrides or {}))
+        return _parse(_overridden(_flattened(stored), _flattened(overrides or {})))
     except ValueError as error:
         source = f"{path} with --hf-overrides" if overrides else path
         raise StartupError(f"{source}: {error}.") from None
 
 
 def require_divisible(config: ModelConfig, size: int) -> None:
+    counts = {"attention heads": config.num_heads, "neurons of an expert": config.expert_width}
+    if config.deltanet:
+        counts["DeltaNet key heads"] = config.deltanet.num_key_heads
+
     def works(size: int) -> bool:
         splits_kv = config.num_kv_heads % size == 0 or size % config.num_kv_heads == 0
-        return splits_kv and config.num_heads % size == 0 and config.expert_width % size == 0
+        return splits_kv and all(count % size == 0 for count in counts.values())
 
     if not works(size):
         sizes = ", ".join(str(n) for n in range(1, config.num_heads + 1) if works(n))
+        things = ", ".join(f"{count} {name}" for name, count in counts.items())
         raise StartupError(
-            f"--tensor-parallel-size {size} cannot split {config.num_heads} heads, "
-            f"{config.num_kv_heads} KV heads and experts of width {config.expert_width}. "
-            f"Use one of {sizes}."
+            f"--tensor-parallel-size {size} cannot split {things} and "
+            f"{config.num_kv_heads} KV heads. Use one of {sizes}."
         )
 
 
-def _overridden(stored: dict[str, Any], overrides: dict[str, Any]) -> _Fields:
+def _flattened(config: dict[str, Any]) -> dict[str, Any]:
+    """A model that also reads images keeps its language model's keys under `text_config`."""
+    return config["text_config"] | config if Fields(config).table("text_config") else config
+
+
+def _overridden(stored: dict[str, Any], overrides: dict[str, Any]) -> Fields:
     """Apply overrides so that either spelling of a key overrides both."""
     if overrides.keys() & {"num_experts", "num_local_experts"}:
         stored = stored | {"num_experts": None, "num_local_experts": None}
+    if "full_attention_interval" in overrides:
+        stored = stored | {"layer_types": None}
     rope = _rope_keys(stored)
     if any(overrides.get(name, {}) is None for name in ("rope_scaling", "rope_parameters")):
-        rope = {"rope_theta": rope.get("rope_theta")}
-    return _Fields(stored | overrides | {"rope_parameters": rope | _rope_keys(overrides)})
+        rope = {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    return Fields(stored | overrides | {"rope_parameters": rope | _rope_keys(overrides)})
 
 
 def _rope_keys(config: dict[str, Any]) -> dict[str, Any]:
     """Gather the RoPE settings in Transformers 5's spelling, wherever a config has them."""
-    fields = _Fields(config)
+    fields = Fields(config)
     rope = {key: config[key] for key in config.keys() & {"rope_theta", "partial_rotary_factor"}}
     for name in ("rope_parameters", "rope_scaling"):
         table = fields.table(name)
@@ -156,18 +127,14 @@ def _rope_keys(config: dict[str, Any]) -> dict[str, Any]:
     return rope
 
 
-def _parse(fields: _Fields) -> ModelConfig:
-    family = fields.values.get("model_type")
-    if family not in FAMILIES:
-        raise ValueError(
-            f"the architecture (model_type) is {family!r}, and warpdecode serves "
-            + " and ".join(FAMILIES)
-        )
-    _refuse_unsupported(fields)
-    qwen = family == "qwen3_moe"
+def _parse(fields: Fields) -> ModelConfig:
+    family = _family(fields)
+    qwen, hybrid = family != "granitemoe", family in _HYBRIDS
+    always_renormalizes = family in ("qwen3_5_moe", "granitemoe")
+    _refuse_unsupported(fields, hybrid)
     hidden_size, num_heads = fields.count("hidden_size"), fields.count("num_attention_heads")
     head_dim = fields.count("head_dim", default=hidden_size // num_heads)
-    rope = _Fields(fields.table("rope_parameters"))
+    rope = Fields(fields.table("rope_parameters"))
     max_positions = fields.count("max_position_embeddings")
     yarn = _parse_yarn(rope, max_positions)
     if yarn:  # Qwen's recipe leaves max_position_embeddings as it was.
@@ -180,12 +147,12 @@ def _parse(fields: _Fields) -> ModelConfig:
         num_heads=num_heads,
         num_kv_heads=fields.count("num_key_value_heads"),
         head_dim=head_dim,
-        rotary_dim=head_dim,
-        deltanet=None,
+        rotary_dim=int(head_dim * rope.number("partial_rotary_factor", 0.25 if hybrid else 1)),
+        deltanet=_parse_deltanet(fields) if hybrid else None,
         num_experts=fields.count("num_experts", "num_local_experts"),
         top_k=fields.count("num_experts_per_tok"),
         expert_width=fields.count("moe_intermediate_size" if qwen else "intermediate_size"),
-        renormalize=fields.flag("norm_topk_prob") if qwen else True,
+        renormalize=always_renormalizes or fields.flag("norm_topk_prob", hybrid),
         qk_norm=qwen,
         tied_head=fields.flag("tie_word_embeddings"),
         norm_eps=fields.number("rms_norm_eps"),
@@ -202,21 +169,68 @@ def _parse(fields: _Fields) -> ModelConfig:
     return config
 
 
-def _refuse_unsupported(fields: _Fields) -> None:
+def _family(fields: Fields) -> str:
+    name = fields.values.get("model_type")
+    if name not in (*FAMILIES, "qwen3_5_moe_text"):
+        raise ValueError(
+            f"the architecture (model_type) is {name!r}, and warpdecode serves "
+            f"{', '.join(FAMILIES)}. One model that works is Qwen/Qwen3.6-35B-A3B-FP8"
+        )
+    return str(name).removesuffix("_text")
+
+
+def _refuse_unsupported(fields: Fields, hybrid: bool) -> None:
     fields.require("hidden_act", "silu", "an activation other than silu")
     fields.require("attention_bias", False, "a bias in attention")
     fields.require("qkv_bias", False, "a bias in attention")
     fields.require("use_sliding_window", False, "sliding-window attention")
     fields.require("mlp_only_layers", [], "a dense layer")
     fields.require("decoder_sparse_step", 1, "a dense layer")
-    fields.require("shared_expert_intermediate_size", 0, "a shared expert")
     fields.require("dual_chunk_attention_config", {}, "dual chunk attention")
+    if not hybrid:
+        fields.require("shared_expert_intermediate_size", 0, "a shared expert in this architecture")
+        rope = Fields(fields.table("rope_parameters"))
+        rope.require("partial_rotary_factor", 1, "partial RoPE in this architecture")
+        return
+    width = fields.count("moe_intermediate_size")
+    fields.require("shared_expert_intermediate_size", width, f"a width other than {width}")
+    fields.require("attn_output_gate", True, "attention without a gate")
+    fields.require("linear_conv_kernel_dim", 4, "a convolution width other than 4")
+    if fields.values.get("output_gate_type") != "swish":  # Another name for SiLU.
+        fields.require("output_gate_type", "silu", "a DeltaNet gate other than silu")
 
 
-def _parse_yarn(rope: _Fields, max_positions: int) -> Yarn | None:
+def _parse_deltanet(fields: Fields) -> DeltaNetConfig:
+    num_keys, num_values = (fields.count(f"linear_num_{kind}_heads") for kind in ("key", "value"))
+    if num_values % num_keys:
+        raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
+    size = fields.count("linear_key_head_dim")
+    fields.require("linear_value_head_dim", size, f"a size other than the key heads' {size}")
+    if 4 * fields.count("head_dim") % size:  # A state's rows must fill the KV cache's pages.
+        raise ValueError(f"linear_key_head_dim must divide four times head_dim, and is {size}")
+    return DeltaNetConfig(_deltanet_layers(fields), num_keys, num_values, size)
+
+
+def _deltanet_layers(fields: Fields) -> frozenset[int]:
+    """`layer_types` may be too long, so that `num_hidden_layers` alone can shorten a model."""
+    num_layers, types = fields.count("num_hidden_layers"), fields.values.get("layer_types")
+    if types is None:
+        interval = fields.count("full_attention_interval", default=4)
+        layers = frozenset(i for i in range(num_layers) if (i + 1) % interval)
+    elif not isinstance(types, list) or len(types) < num_layers:
+        raise ValueError(f"layer_types must list a type for each of the {num_layers} layers")
+    elif odd := [kind for kind in types if kind not in ("linear_attention", "full_attention")]:
+        raise ValueError(f"layer_types has {odd[0]!r}, not linear_attention or full_attention")
+    else:
+        layers = frozenset(i for i in range(num_layers) if types[i] == "linear_attention")
+    if len(layers) == num_layers:
+        raise ValueError(f"none of the {num_layers} layers has full_attention, and one must")
+    return layers
+
+
+def _parse_yarn(rope: Fields, max_positions: int) -> Yarn | None:
     if unknown := rope.values.keys() - _ROPE_KEYS:  # A misspelt one would change the maths.
         raise ValueError(f"the RoPE settings have an unknown key, {min(unknown)}")
-    rope.require("partial_rotary_factor", 1, "partial RoPE")
     if rope.values.get("rope_type", "default") == "default":
         if rope.values.get("factor", 1) != 1:
             raise ValueError('the RoPE scaling has a factor but no rope_type; add "yarn"')
@@ -248,5 +262,7 @@ def _check_consistent(config: ModelConfig) -> None:
         raise ValueError("num_experts_per_tok exceeds the number of experts")
     if config.head_dim % 2:
         raise ValueError(f"head_dim must be even, not {config.head_dim}")
+    if config.rotary_dim % 2 or not 0 < config.rotary_dim <= config.head_dim:
+        raise ValueError("partial_rotary_factor must give an even part of head_dim")
     if config.rope_theta <= 1:
         raise ValueError(f"rope_theta must be above 1, not {config.rope_theta}")

@@ -1,6 +1,7 @@
 """Allocates a rank's weights, and fills them from a checkpoint or at random."""
 
-from collections.abc import Container
+from collections import defaultdict
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,7 +18,7 @@ from warpdecode.protocol import StartupError
 from warpdecode.weights import layouts
 from warpdecode.weights.checkpoint import Checkpoint
 from warpdecode.weights.formats import FORMATS, PLAIN, Format, Weight, is_finite
-from warpdecode.weights.layouts import Fill, LayoutError
+from warpdecode.weights.layouts import Fill, Layout, LayoutError
 from warpdecode.weights.quantize import fill_random, quantize_into
 from warpdecode.weights.window import Window
 
@@ -29,6 +30,7 @@ _UNUSED = (
     *(".q_scale", ".prob_scale", ".q_zero_point", ".inv_freq"),
     *(".k_zero_point", ".v_zero_point", ".k_bias", ".v_bias"),  # Our FP8 cache has no offset.
 )
+_SKIPPED = ("model.visual.", "mtp.")  # The vision encoder, and the layer that drafts tokens.
 
 
 def target_format(config: ModelConfig, quantization: str | None) -> Format:
@@ -75,7 +77,11 @@ def verify(
     source = _Stored(config, target, dtype, _META, rank, checkpoint)
     source.assemble(checkpoint.entries)
     for name in checkpoint.entries:
-        if name not in source.fills and not name.endswith(_UNUSED):
+        if (
+            name not in source.fills
+            and not name.endswith(_UNUSED)
+            and not name.startswith(_SKIPPED)
+        ):
             raise StartupError(
                 f"The checkpoint's tensor {name} has no place in the model of its config."
             )
@@ -95,15 +101,15 @@ def load_weights(
     weights = source.assemble(checkpoint.entries)
     progress = partial(tqdm, desc="Loading weights", unit="B", unit_scale=True)
     with progress(total=checkpoint.num_bytes, disable=rank.index > 0) as bar:
-        for name, tensor in checkpoint.tensors(mapped=rank.size > 1):
+        for name, tensor in checkpoint.tensors(source.fills, mapped=rank.size > 1):
             try:
-                if name in source.fills:
-                    source.fills[name](tensor)
+                for fill in source.fills[name]:
+                    fill(tensor)
             except LayoutError as error:
                 file = checkpoint.entries[name].file
                 raise StartupError(f"The checkpoint's tensor {error}, in {file}.") from None
             bar.update(tensor.nbytes)
-        bar.update(checkpoint.num_bytes - bar.n)  # The headers.
+        bar.update(checkpoint.num_bytes - bar.n)  # The headers, and what was skipped.
     # Testing the fused weights where they lie is far quicker than testing each tensor as it comes.
     for tensors, names in source.origins:
         if not all(map(is_finite, tensors)):
@@ -138,10 +144,22 @@ class _Allocator(Source):
         except LayoutError as error:
             raise StartupError(f"The checkpoint's tensor {error}.") from None
 
-    def _empty(self, shape: tuple[int, ...]) -> Tensor:
-        tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
+    def plain(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: torch.dtype | None = None,
+        rows: Sequence[int] | None = None,
+        offset: int = 0,
+    ) -> Tensor:
+        own = (len(rows), *shape[1:]) if rows else shape
+        tensor = torch.empty(own, dtype=dtype or self.dtype, device=self.device)
         self.num_bytes += tensor.nbytes
+        self._fill_plain(tensor, name, shape, partial(_copy_rows, tensor, rows, offset))
         return tensor
+
+    def _fill_plain(self, tensor: Tensor, name: str, shape: tuple[int, ...], copy: Fill) -> None:
+        raise NotImplementedError
 
     def _fused(self, parts: list[Part], whole: Format) -> Weight:
         (name, shape, window), format = parts[0], whole
@@ -168,28 +186,33 @@ class _Random(_Allocator):
     """
 
     def __post_init__(self) -> None:
-        stored = FORMATS[self.config.quantization.format]
-        self._format = stored if self.target is PLAIN else self.target
         self._generator = self._own_generator = None
         if self.device != _META:  # The first generator fills what every rank must have alike.
             self._generator = torch.Generator(self.device).manual_seed(0)
             self._own_generator = torch.Generator(self.device).manual_seed(1 + self.rank.index)
 
-    def plain(self, name: str, *shape: int) -> Tensor:
-        tensor = self._empty(shape)
+    def _fill_plain(self, tensor: Tensor, name: str, shape: tuple[int, ...], copy: Fill) -> None:
         if not self._generator:
-            return tensor
-        if tensor.ndim == 1:
-            return tensor.fill_(1)
-        return tensor.normal_(0, 1 / self.config.embedding_scale, generator=self._generator)
+            return
+        if name.endswith(".A_log"):  # Heads that remember from a few tokens to a few hundred.
+            tensor.uniform_(-6, -1, generator=self._generator)
+        elif tensor.ndim == 1:
+            tensor.fill_(1)
+        else:
+            tensor.normal_(0, 1 / self.config.embedding_scale, generator=self._generator)
 
-    def matrices(self, parts: list[Part], matrix_rows: int, precise: bool = False) -> list[Weight]:
-        format = PLAIN if precise else self._format
+    def format_of(self, part: Part, precise: bool = False) -> Format:
+        stored = self.config.quantization
+        usual = stored.format if self.target is PLAIN else self.target.name
+        return FORMATS[stored.format_of(part.name) or (PLAIN.name if precise else usual)]
+
+    def matrix(self, parts: list[Part], matrix_rows: int, precise: bool = False) -> Weight:
+        format = self.format_of(parts[0], precise)
         weight = self._fused(parts, format.splitting_at([matrix_rows]))
         unit = self.config.hidden_size**-0.5  # Gives outputs of unit variance.
         if generator := self._generator if parts[0].window.is_whole else self._own_generator:
             fill_random(weight, unit if precise else unit / 5, generator)
-        return [weight]
+        return weight
 
     def kv_scales(self, attention: str) -> KvScales:
         return KvScales()
@@ -197,44 +220,48 @@ class _Random(_Allocator):
 
 @dataclass
 class _Stored(_Allocator):
-    """Notes, for each of the checkpoint's tensors, a function that puts it in its place."""
+    """Notes, for each of the checkpoint's tensors, the functions that put it in its places."""
 
     checkpoint: Checkpoint
-    fills: dict[str, Fill] = field(default_factory=dict)
+    fills: dict[str, list[Fill]] = field(default_factory=lambda: defaultdict(list))
     # What must be finite once filled, and the checkpoint's tensors that it comes from.
     origins: list[tuple[list[Tensor], list[str]]] = field(default_factory=list)
 
-    def plain(self, name: str, *shape: int) -> Tensor:
+    def _fill_plain(self, tensor: Tensor, name: str, shape: tuple[int, ...], copy: Fill) -> None:
         layouts.find(self.checkpoint.entries, [name], layouts.FLOAT_TYPES)
         layouts.require_shape(self.checkpoint.entries, name, shape)
-        tensor = self._empty(shape)
-        self.fills[name] = tensor.copy_
+        self.fills[name].append(copy)
         self.origins.append(([tensor], [name]))
-        return tensor
 
-    def matrices(self, parts: list[Part], matrix_rows: int, precise: bool = False) -> list[Weight]:
-        entries, blocks = self.checkpoint.entries, self.config.quantization.fp8_blocks
-        found = [layouts.recognize(entries, p.name, p.shape, blocks) for p in parts]
+    def _layout(self, part: Part) -> Layout:
+        blocks = self.config.quantization.fp8_blocks
+        return layouts.recognize(self.checkpoint.entries, part.name, part.shape, blocks)
+
+    def format_of(self, part: Part) -> Format:
+        return self._layout(part).format
+
+    def matrix(self, parts: list[Part], matrix_rows: int, precise: bool = False) -> Weight:
+        found = [self._layout(part) for part in parts]
         if odd := [layout for layout in found if layout.format != found[0].format]:
-            if "experts" in odd[0].data:
-                raise LayoutError(
-                    f"{odd[0].data} is {odd[0].format.name}, unlike {found[0].data}: a layer's "
-                    "gate and up projections must share a format, and so must its down projections"
-                )
-            return [self.matrices([part], matrix_rows)[0] for part in parts]
+            raise LayoutError(
+                f"{odd[0].data} is {odd[0].format.name}, unlike {found[0].data}: they are read "
+                "as one matrix, so they must share a format"
+            )
         format = self.target if found[0].format is PLAIN and not precise else found[0].format
         format = format.splitting_at([matrix_rows])
         weight, start = self._fused(parts, format), 0
         for part, layout in zip(parts, found, strict=True):
             rows = weight.rows(start, part.num_rows)
             if layout.format.bits == format.bits:
-                self.fills |= layout.fills(rows, part.window)
+                fills = layout.fills(rows, part.window)
             else:
-                self.fills[layout.data] = partial(_quantize, rows, part.window, format, matrix_rows)
+                fills = {layout.data: partial(_quantize, rows, part.window, format, matrix_rows)}
+            for name, fill in fills.items():
+                self.fills[name].append(fill)
             start += part.num_rows
         floats = weight.tensors[1:] if format.bits == 4 else weight.tensors
         self.origins.append((floats, [name for layout in found for name in layout.float_names]))
-        return [weight]
+        return weight
 
     def kv_scales(self, attention: str) -> KvScales:
         return KvScales(*(self._kv_scale(attention, kind) for kind in "kv"))
@@ -242,12 +269,18 @@ class _Stored(_Allocator):
     def _kv_scale(self, attention: str, kind: str) -> float:
         for name in (f"{attention}.{kind}_scale", f"{attention}.{kind}_proj.{kind}_scale"):
             if name in self.checkpoint.entries:
-                self.fills[name] = lambda _: None
+                self.fills[name] = []
                 _require_finite(self.checkpoint, name)
                 # Where each head has a scale, the largest is the one that clips none.
                 scale = float(self.checkpoint.read(name).float().max())
                 return scale if scale > 0 else 1.0  # It was left uncalibrated.
         return 1.0
+
+
+def _copy_rows(tensor: Tensor, rows: Sequence[int] | None, offset: int, stored: Tensor) -> None:
+    tensor.copy_(stored[list(rows)] if rows else stored)
+    if offset:
+        tensor += offset
 
 
 def _quantize(

@@ -1,23 +1,25 @@
 """Each family's tensor names, the weights that they make up, and a rank's shard of each."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
+from itertools import groupby
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
-from warpdecode.kernels.ops import Experts, KvScales, Norm, Router
+from warpdecode.kernels.ops import CONV_WIDTH, DeltaRule, Experts, KvScales, Norm, Router
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.parallel import Rank
-from warpdecode.model.transformer import Attention, Layer, MoE, Weights
-from warpdecode.weights.formats import Weight
+from warpdecode.model.transformer import Attention, DeltaNet, Layer, MoE, Weights
+from warpdecode.weights.formats import Format, Weight
 from warpdecode.weights.window import Window
 
 _HEAD = "lm_head.weight"
-# A family's names, within a layer, for the router and for the experts' stacked gate_up and down.
+# The spellings, within a layer, of the router and for the experts' stacked gate_up and down.
 _MOE_NAMES = {
-    "qwen3_moe": [("mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj")],
-    "granitemoe": [
+    "mlp": [("mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj")],
+    "block_sparse_moe": [
         (
             "block_sparse_moe.router.layer.weight",
             "block_sparse_moe.input_linear.weight",
@@ -30,7 +32,6 @@ _MOE_NAMES = {
         ),
     ],
 }
-_EACH_EXPERT = {"qwen3_moe": "mlp.experts", "granitemoe": "block_sparse_moe.experts"}
 
 
 class Part(NamedTuple):
@@ -46,18 +47,28 @@ class Part(NamedTuple):
 
     @property
     def num_rows(self) -> int:
-        """The rows in the window, over the whole stack."""
-        return math.prod(self.shape[:-1]) // self.window.height * len(self.window.rows)
+        """The rows in the window, over all the matrices that it takes."""
+        stack = range(math.prod(self.shape[:-1]) // self.window.height)
+        return len(self.window.matrices or stack) * len(self.window.rows)
 
 
 class Source(Protocol):
     """Allocates each weight, and knows how to fill it."""
 
-    def plain(self, name: str, *shape: int) -> Tensor:
-        """A norm's gain, or the embedding. Every rank has all of it."""
+    def plain(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: torch.dtype | None = None,
+        rows: Sequence[int] | None = None,
+        offset: int = 0,
+    ) -> Tensor:
+        """These rows of a tensor that is never quantised, plus `offset`."""
 
-    def matrices(self, parts: list[Part], matrix_rows: int, precise: bool = False) -> list[Weight]:
-        """Fuse the parts into one weight, or if their formats differ return one for each.
+    def format_of(self, part: Part) -> Format: ...
+
+    def matrix(self, parts: list[Part], matrix_rows: int, precise: bool = False) -> Weight:
+        """Fuse the parts, which must share a format, into one weight.
 
         A stack is made of matrices of `matrix_rows`. A precise weight is never quantised by us.
         """
@@ -67,39 +78,103 @@ class Source(Protocol):
 
 def assemble(config: ModelConfig, source: Source, stored: Container[str], rank: Rank) -> Weights:
     H, V = config.hidden_size, config.vocab_size
-    embedding, vocabulary = source.plain("model.embed_tokens.weight", V, H), rank.shard(V)
-    layers = [
-        Layer(_attention(config, source, rank, layer), _moe(config, source, stored, rank, layer))
-        for layer in (f"model.layers.{i}" for i in range(config.num_layers))
-    ]
-    final_norm = _norm(config, source, "model.norm", H)
+    with_vision = "model.language_model.embed_tokens.weight" in stored
+    model = "model.language_model" if with_vision else "model"
+    embedding, vocabulary = source.plain(f"{model}.embed_tokens.weight", (V, H)), rank.shard(V)
+    layers = []
+    for index in range(config.num_layers):
+        mixer = _deltanet if config.deltanet and index in config.deltanet.layers else _attention
+        name = f"{model}.layers.{index}"
+        layers.append(
+            Layer(mixer(config, source, rank, name), _moe(config, source, stored, rank, name))
+        )
+    final_norm = _norm(config, source, f"{model}.norm", H)
     # A stored head wins over a tie, as in Transformers.
     if config.tied_head and _HEAD not in stored and f"{_HEAD}_packed" not in stored:
         head = Weight(embedding[vocabulary.start : vocabulary.stop])
     else:
-        [head] = source.matrices([Part.of(_HEAD, V, H, rows=vocabulary)], V, precise=True)
+        head = source.matrix([Part.of(_HEAD, V, H, rows=vocabulary)], V, precise=True)
     return Weights(embedding, layers, final_norm, head)
 
 
 def _norm(config: ModelConfig, source: Source, name: str, size: int) -> Norm:
-    return Norm(source.plain(f"{name}.weight", size), config.norm_eps)
+    dtype, offset = (torch.float32, 1) if config.deltanet else (None, 0)
+    return Norm(source.plain(f"{name}.weight", (size,), dtype, offset=offset), config.norm_eps)
+
+
+def _inputs(source: Source, parts: list[Part], matrix_rows: int) -> list[Weight]:
+    """Fuse the neighbours that share a format."""
+    return [source.matrix(list(same), matrix_rows) for _, same in groupby(parts, source.format_of)]
 
 
 def _attention(config: ModelConfig, source: Source, rank: Rank, layer: str) -> Attention:
     H, D, prefix = config.hidden_size, config.head_dim, f"{layer}.self_attn"
-    q_size, kv_size = config.num_heads * D, config.num_kv_heads * D
-    heads, kv_heads = rank.shard(config.num_heads, D), rank.shard(config.num_kv_heads, D)
+    num_heads, kv_size = config.num_heads, config.num_kv_heads * D
+    q_rows = 2 * D if config.deltanet else D  # A gate follows each head's query.
     q, k, v, o = (f"{prefix}.{name}_proj.weight" for name in "qkvo")
-    parts = [Part.of(q, q_size, H, rows=heads)]
-    parts += [Part.of(name, kv_size, H, rows=kv_heads) for name in (k, v)]
+    parts = [Part.of(q, num_heads * q_rows, H, rows=rank.shard(num_heads, q_rows))]
+    parts += [Part.of(name, kv_size, H, rows=rank.shard(config.num_kv_heads, D)) for name in (k, v)]
     norm = _norm(config, source, f"{layer}.input_layernorm", H)
-    qkv, qk_norms = source.matrices(parts, kv_size), None
+    qkv, qk_norms = _inputs(source, parts, kv_size), None
     if config.qk_norm:
         q_norm, k_norm = (_norm(config, source, f"{prefix}.{name}_norm", D) for name in "qk")
         qk_norms = q_norm, k_norm
     kv_scales = source.kv_scales(prefix)
-    [output] = source.matrices([Part.of(o, H, q_size, columns=heads)], H)
+    output = source.matrix([Part.of(o, H, num_heads * D, columns=rank.shard(num_heads, D))], H)
     return Attention(norm, qkv, output, qk_norms, kv_scales)
+
+
+def _deltanet(config: ModelConfig, source: Source, rank: Rank, layer: str) -> DeltaNet:
+    """Each rank has some of the key heads, and the value heads that read them."""
+    assert config.deltanet
+    H, D, prefix = config.hidden_size, config.deltanet.head_dim, f"{layer}.linear_attn"
+    num_keys, num_heads = config.deltanet.num_key_heads, config.deltanet.num_value_heads
+    key_size, value_size, heads = num_keys * D, num_heads * D, rank.shard(num_heads)
+
+    def projection(name: str, *heights: int, groups: int = 1) -> list[Part]:
+        return _split(f"{prefix}.in_proj_{name}.weight", heights, H, groups, rank)
+
+    qkv = projection("qkv", key_size, key_size, value_size)
+    if config.family == "qwen3_next":
+        inputs = projection("qkvz", key_size, key_size, value_size, value_size, groups=num_keys)
+        ba = projection("ba", num_heads, num_heads, groups=num_keys)
+    else:
+        inputs = qkv + projection("z", value_size)
+        ba = projection("b", num_heads) + projection("a", num_heads)
+    channels = [row for part in qkv for row in part.window.rows]
+    conv_shape = (2 * key_size + value_size, 1, CONV_WIDTH)
+    rule = DeltaRule(
+        conv=source.plain(f"{prefix}.conv1d.weight", conv_shape, rows=channels)[:, 0],
+        log_rate=source.plain(f"{prefix}.A_log", (num_heads,), torch.float32, heads),
+        rate_bias=source.plain(f"{prefix}.dt_bias", (num_heads,), torch.float32, heads),
+        norm=Norm(source.plain(f"{prefix}.norm.weight", (D,), torch.float32), config.norm_eps),
+    )
+    output = Part.of(f"{prefix}.out_proj.weight", H, value_size, columns=rank.shard(value_size))
+    return DeltaNet(
+        norm=_norm(config, source, f"{layer}.input_layernorm", H),
+        inputs=_inputs(source, inputs, key_size),
+        output=source.matrix([output], H),
+        ba=source.matrix(ba, num_heads, precise=True),
+        rule=rule,
+    )
+
+
+def _split(name: str, heights: Sequence[int], width: int, groups: int, rank: Rank) -> list[Part]:
+    """A rank's rows of each projection that a matrix holds.
+
+    With several groups, the matrix holds the first group of every projection, then the second.
+    """
+    parts, start, period = [], 0, sum(heights) // groups
+    for height in heights:
+        if groups == 1:
+            own = rank.shard(height)
+            window = Window.of(period, width, range(start + own.start, start + own.stop))
+        else:
+            rows = range(start, start + height // groups)
+            window = Window(period, width, rows, range(width), matrices=rank.shard(groups))
+        parts.append(Part(name, (sum(heights), width), window))
+        start += height // groups
+    return parts
 
 
 def _moe(
@@ -107,17 +182,30 @@ def _moe(
 ) -> MoE:
     """Each rank has some neurons of every expert, so that even one token loads them all evenly."""
     H, E, I = config.hidden_size, config.num_experts, config.expert_width
-    spellings = [[f"{layer}.{name}" for name in names] for names in _MOE_NAMES[config.family]]
+    module = "block_sparse_moe" if config.family == "granitemoe" else "mlp"
+    spellings = [[f"{layer}.{name}" for name in names] for names in _MOE_NAMES[module]]
     router, gate_up, down = max(spellings, key=lambda names: sum(name in stored for name in names))
     into, out_of = Window.of(I, H, rows=rank.shard(I)), Window.of(H, I, columns=rank.shard(I))
+
+    def parts_of(*experts: str) -> tuple[list[Part], list[Part]]:
+        each = [f"{layer}.{module}.{expert}" for expert in experts]
+        inputs = [f"{expert}.{name}_proj.weight" for expert in each for name in ("gate", "up")]
+        outputs = [Part(f"{expert}.down_proj.weight", (H, I), out_of) for expert in each]
+        return [Part(name, (I, H), into) for name in inputs], outputs
+
     gate_ups, downs = [Part(gate_up, (E, 2 * I, H), into)], [Part(down, (E, H, I), out_of)]
     if stored and gate_up not in stored and down not in stored:
-        each = [f"{layer}.{_EACH_EXPERT[config.family]}.{e}" for e in range(E)]
-        gate_ups = [
-            Part(f"{e}.{name}_proj.weight", (I, H), into) for e in each for name in ("gate", "up")
-        ]
-        downs = [Part(f"{e}.down_proj.weight", (H, I), out_of) for e in each]
+        gate_ups, downs = parts_of(*(f"experts.{e}" for e in range(E)))
+    logits, shared = [Part.of(router, E, H)], None
+    if has_shared := config.deltanet is not None:
+        logits.append(Part.of(f"{layer}.mlp.shared_expert_gate.weight", 1, H))
+        [gate, up], [last] = parts_of("shared_expert")
+        pairs = ((gate, gate_ups[0]), (last, downs[0]))
+        if all(source.format_of(own) == source.format_of(routed) for own, routed in pairs):
+            gate_ups, downs = [*gate_ups, gate, up], [*downs, last]
+        else:
+            shared = Experts(source.matrix([gate, up], I), source.matrix([last], H))
     norm = _norm(config, source, f"{layer}.post_attention_layernorm", H)
-    [router_weight] = source.matrices([Part.of(router, E, H)], E, precise=True)
-    experts = Experts(source.matrices(gate_ups, I)[0], source.matrices(downs, H)[0])
-    return MoE(norm, Router(router_weight, config.top_k, config.renormalize), experts)
+    weight = source.matrix(logits, E, precise=True)
+    experts = Experts(source.matrix(gate_ups, I), source.matrix(downs, H), shared)
+    return MoE(norm, Router(weight, config.top_k, config.renormalize, has_shared), experts)

@@ -1,6 +1,7 @@
 """Reads what a config says about quantisation, to refuse early what cannot be loaded."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 SUPPORTED = (
@@ -29,12 +30,19 @@ class StoredQuantization:
 
     format: str = "bf16"  # The smallest, where a config mixes several.
     fp8_blocks: tuple[tuple[int, int], ...] = ()
+    modules: tuple[tuple[str, str], ...] = ()  # Patterns of modules' names, each with its format.
+
+    def format_of(self, tensor: str) -> str | None:
+        """The format of a tensor whose module the config singles out."""
+        found = (format for module, format in self.modules if fnmatchcase(tensor, f"{module}.*"))
+        return next(found, None)
 
 
 def parse_quantization(config: dict[str, Any]) -> StoredQuantization:
     """Take a `quantization_config`, or the `quantization` of an hf_quant_config.json."""
     try:
         schemes = _schemes(config) if config else []
+        modules = _modelopt_modules(config) if schemes and config.get("quant_algo") else ()
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"the quantisation settings are malformed ({error!r})") from None
     blocks = [block for name, block in schemes if name == "fp8"]
@@ -44,7 +52,8 @@ def parse_quantization(config: dict[str, Any]) -> StoredQuantization:
                 continue
         raise _unsupported(f"FP8 in blocks of {block}")
     smallest = min((name for name, _ in schemes), key=_SMALLEST_FIRST.index, default="bf16")
-    return StoredQuantization(smallest, tuple((int(rows), int(cols)) for rows, cols in blocks))
+    fp8_blocks = tuple((int(rows), int(columns)) for rows, columns in blocks)
+    return StoredQuantization(smallest, fp8_blocks, modules)
 
 
 def _unsupported(layout: str) -> ValueError:
@@ -77,6 +86,13 @@ def _modelopt(algorithm: str) -> Scheme:
     if algorithm not in _MODELOPT_FORMATS:
         raise _unsupported(f"ModelOpt's {algorithm}")
     return _MODELOPT_FORMATS[algorithm], [128, 128]
+
+
+def _modelopt_modules(config: dict[str, Any]) -> tuple[tuple[str, str], ...]:
+    formats = dict.fromkeys(config.get("ignore") or config.get("exclude_modules") or (), "bf16")
+    for name, module in (config.get("quantized_layers") or {}).items():
+        formats[name] = _MODELOPT_FORMATS.get(module.get("quant_algo"), "bf16")
+    return tuple((name.replace(".language_model", ""), format) for name, format in formats.items())
 
 
 def _compressed_tensors(weights: dict[str, Any]) -> Scheme:

@@ -1,6 +1,6 @@
 """A folder of safetensors files: what it holds, and its tensors one at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,8 +43,8 @@ class Checkpoint:
             tensor: Tensor = reader.get_tensor(name)
         return tensor
 
-    def tensors(self, mapped: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """Yield every tensor on the CPU, in the order that is fastest to read.
+    def tensors(self, names: Container[str], mapped: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Yield these tensors on the CPU, in the order that is fastest to read.
 
         Of a mapped tensor, only the pages that are used get read. They stay resident beside their
         copy until the file closes, so mapping is for taking a slice, which `pread` cannot do.
@@ -52,7 +52,8 @@ class Checkpoint:
         for file in self._files:
             with _open(file, "mmap" if mapped else "pread") as reader:
                 for name in reader.offset_keys():
-                    yield name, reader.get_tensor(name)
+                    if name in names:
+                        yield name, reader.get_tensor(name)
 
 
 def _find_files(folder: Path) -> list[Path]:

@@ -16,6 +16,7 @@ class Window:
     width: int
     rows: range
     columns: range
+    matrices: range | None = None  # Those of the stack that it takes, if not all.
 
     @classmethod
     def of(
@@ -25,7 +26,7 @@ class Window:
 
     @property
     def is_whole(self) -> bool:
-        return (len(self.rows), len(self.columns)) == (self.height, self.width)
+        return self == Window.of(self.height, self.width)
 
     def fit(self, format: Format) -> Format:
         """Shrink the blocks until the window cuts none. They repeat the scale, which is exact."""
@@ -62,6 +63,8 @@ class Window:
     def _copy(self, target: Tensor, whole: Tensor, rows: int, columns: int) -> None:
         """Each element of `whole` stands for this many of the matrix's rows and columns."""
         stack = whole.reshape(-1, self.height // rows, whole.shape[-1])
+        if self.matrices:
+            stack = stack[self.matrices.start : self.matrices.stop]
         part = stack[:, _blocks(self.rows, rows), _blocks(self.columns, columns)]
         target.view(part.shape).copy_(part)
 
