@@ -8,6 +8,7 @@ import pytest
 
 from tests.server.calls import ARGUMENTS, CHAT_TOOLS, EDIT_SCHEMA, written
 from tests.server.grammar.follower import FORCED, forced, keys
+from tests.server.prompt.test_templates import template_of
 from warpdecode.server.api import messages, responses
 from warpdecode.server.conversation import CallSyntax, Thinking
 from warpdecode.server.errors import ApiError
@@ -73,6 +74,23 @@ def test_constraint_starts_after_any_reasoning(follower):
     opened = ChatTemplate("<think>\n", {})
     assert follower.accepts(f"{thought}{{}}", ANY_OBJECT, template=opened)
     assert not follower.accepts("{}", ANY_OBJECT, template=opened)
+
+
+def test_forced_call_follows_open_reasoning_and_may_use_pythons_words(follower):
+    schema = {"b": {"type": "boolean"}, "n": {"type": ["integer", "null"]}, "e": {"const": False}}
+    fields = forced({"type": "object", "properties": schema}, strict=True)
+    changes = {"template": template_of("qwen3_5_think"), "call_syntax": CallSyntax.XML}
+
+    def reply(before="Hm.\n</think>\n\n", **values):
+        return before + written(CallSyntax.XML, ("f", values))
+
+    for text in [reply(b="True", n="None", e="False"), reply(b=True, n=None, e=False)]:
+        assert follower.accepts(text, fields, **changes)
+        _, _, *pieces = Parser(follower.job.reply_format).feed(text, is_last=True)
+        assert "".join(piece.text for piece in pieces) == '{"b": true, "n": null, "e": false}'
+    for text in [reply(b="None"), reply(n="True"), reply(e="True"), reply(before="")]:
+        assert not follower.accepts(text, fields, **changes)
+    assert follower.accepts(reply(before=""), fields | {"enable_thinking": False}, **changes)
 
 
 def test_whitespace_is_bounded_whatever_the_schema_asks(follower):

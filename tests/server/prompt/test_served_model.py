@@ -33,6 +33,21 @@ def test_end_tokens_are_the_union_of_every_file(byte_folder):
     assert load(byte_folder, eos_token_id=[9]).end_ids == {9, 2, 3, 257}
 
 
+def test_end_token_may_be_under_the_text_config(byte_folder):
+    write_json(byte_folder / "config.json", {"text_config": {"eos_token_id": 4}})
+    assert load(byte_folder).end_ids == {4, 257}
+
+
+@pytest.mark.parametrize("named", [258, 259])
+def test_both_of_qwens_end_tokens_stop_whichever_is_named(byte_folder, named):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_end|>"])
+    tokenizer.save(str(byte_folder / "tokenizer.json"))
+    write_json(byte_folder / "config.json", {"eos_token_id": named})
+    write_json(byte_folder / "tokenizer_config.json", {"chat_template": "<|im_end|>"})
+    assert load(byte_folder).end_ids == {258, 259}
+
+
 def test_end_token_may_be_an_object_in_the_special_tokens_map(byte_folder):
     write_json(byte_folder / "tokenizer_config.json", {"eos_token": None})
     write_json(byte_folder / "special_tokens_map.json", {"eos_token": {"content": "<s>"}})

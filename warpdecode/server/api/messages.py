@@ -147,6 +147,7 @@ class _OutputFormat(Fields):
 
 class _OutputConfig(Fields):
     format: _OutputFormat | None = None
+    effort: str | None = None  # Unlike the other APIs' efforts, it does not switch reasoning on.
 
 
 class CountBody(ThinkingFields):
@@ -156,6 +157,7 @@ class CountBody(ThinkingFields):
     system: Annotated[str, BeforeValidator(_system_text, str | list[_TextBlock])] = ""
     tools: list[_AnyTool] = Field([], fail_fast=True)
     tool_choice: _MessagesToolChoice = _MessagesToolChoice()
+    output_config: _OutputConfig = _OutputConfig()
 
     def chat(self) -> Chat:
         history = History()
@@ -169,11 +171,13 @@ class CountBody(ThinkingFields):
             for tool in filter(None, self.tools)
         ]
         is_prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        return self.chat_of(messages, tools, self.tool_choice.choice(), is_prefilled=is_prefilled)
+        chat = self.chat_of(messages, tools, self.tool_choice.choice(), is_prefilled=is_prefilled)
+        if effort := self.output_config.effort:
+            chat.template_variables.setdefault("reasoning_effort", effort)
+        return chat
 
 
 class MessagesBody(CountBody, ReplyFields):
-    output_config: _OutputConfig = _OutputConfig()
     output_format: _OutputFormat | None = None  # Its name in the beta.
 
 

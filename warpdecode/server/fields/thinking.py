@@ -39,6 +39,7 @@ class ThinkingFields(Fields):
 
     chat_template_kwargs: Json = Field({})
     enable_thinking: bool | None = None
+    preserve_thinking: bool | None = None
     thinking: _Thinking | None = None
     reasoning: _Reasoning = _Reasoning()
     reasoning_effort: str | None = None
@@ -62,9 +63,24 @@ class ThinkingFields(Fields):
         if reserved := _RESERVED_VARIABLES & given.keys():
             raise invalid(f"chat_template_kwargs.{min(reserved)}", "a request cannot set it.")
         switch = self._switch()
-        if switch is None and self.thinks_by_default:
-            return given
-        return given | {"enable_thinking": bool(switch)}
+        settings = {
+            "enable_thinking": switch if self.thinks_by_default else bool(switch),
+            "preserve_thinking": self._flag("preserve_thinking"),
+            "reasoning_effort": self._effort(),
+        }
+        others = {name: value for name, value in given.items() if name not in settings}
+        return others | {name: value for name, value in settings.items() if value is not None}
+
+    def _flag(self, name: str) -> bool | None:
+        """The template's variable, or else the field of the same name."""
+        variable = self.chat_template_kwargs.get(name)
+        if not isinstance(variable, bool | None):  # A template would take "false" for true.
+            raise invalid(f"chat_template_kwargs.{name}", "must be true or false.")
+        return getattr(self, name) if variable is None else variable
+
+    def _effort(self) -> str | None:
+        variable = self.chat_template_kwargs.get("reasoning_effort")
+        return variable or self.reasoning_effort or self.reasoning.effort
 
     def _budget(self) -> int | None:
         budgets = [self.thinking_token_budget, self.reasoning.max_tokens]
@@ -73,13 +89,9 @@ class ThinkingFields(Fields):
 
     def _switch(self) -> bool | None:
         """What the request says. Of several fields, the one closest to the template wins."""
-        variable = self.chat_template_kwargs.get("enable_thinking")
-        if not isinstance(variable, bool | None):  # A template would take "false" for true.
-            raise invalid("chat_template_kwargs.enable_thinking", "must be true or false.")
-        effort = self.reasoning_effort or self.reasoning.effort
+        effort = self._effort()
         switches = (
-            variable,
-            self.enable_thinking,
+            self._flag("enable_thinking"),
             self.thinking.type != "disabled" if self.thinking and self.thinking.type else None,
             self.reasoning.enabled,
             effort != "none" if effort else None,

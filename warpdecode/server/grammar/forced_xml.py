@@ -17,6 +17,8 @@ from warpdecode.server.parsing.syntax import (
 
 _VALUE_END = f"\n{PARAMETER_CLOSE}"
 _ANY_TEXT, _NAME = "/(?s:.*)/", r"/[^<>\s\"']+/"
+# Some templates write past calls with these, so the model does too.
+_PYTHON_WORDS = {"boolean": ("True", "False"), "null": ("None",)}
 # The keywords that llguidance does not see, because this module writes these two levels itself.
 _UNMET_ANYWHERE = {"$ref", "allOf", "if", "not"}
 _UNMET_IN_TEXT = _UNMET_ANYWHERE | {"format", "pattern"}
@@ -58,11 +60,14 @@ def _value(lark: Lark, schema: Any, tool: Tool) -> str:
     for branch in branches(schema, tool.parameters):
         if (values := listed_values(branch)) is not None:
             texts += [value if isinstance(value, str) else json.dumps(value) for value in values]
+            texts += [str(value) for value in values if isinstance(value, bool | None)]
         elif branch.get("type") in ("string", None):
             return _text(lark, branch, tool)  # Free text can spell the other branches too.
         else:
             whole = lark.json(_standalone(branch, tool.parameters), is_strict=tool.is_strict)
             options.append(f"{whole} {literal(_VALUE_END)}")
+            if not branch.keys() & _UNMET_ANYWHERE:
+                texts += _PYTHON_WORDS.get(str(branch["type"]), ())
     if texts:  # As one lexeme, however many there are.
         options.append(
             lark.rule(f"({' | '.join(map(literal, texts))}) {literal(_VALUE_END)}", "[lazy]")

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from warpdecode.protocol import StartupError
 from warpdecode.server.conversation import CallSyntax
 
+TURN_OPEN, TURN_CLOSE = "<|im_start|>", "<|im_end|>"
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 GRANITE_CALLS = "<|tool_call|>"

@@ -8,7 +8,7 @@ from warpdecode.server.conversation import Chat, Json
 from warpdecode.server.parsing.syntax import CALL_TOKENS, RESULT_TOKENS, THINK_CLOSE, THINK_OPEN
 from warpdecode.server.tokenizer import Tokenizer
 
-_LEADING_REASONING = re.compile(rf"(\s*{THINK_OPEN})(.*?)({THINK_CLOSE})", re.DOTALL)
+LEADING_REASONING = re.compile(rf"(\s*{THINK_OPEN})(.*?)({THINK_CLOSE})", re.DOTALL)
 
 
 class Markers:
@@ -30,7 +30,7 @@ class Markers:
         """A client that sends no tools may be writing calls and results into its own text."""
         role, text = message["role"], message["content"]
         escape = self._escape if has_tools or role == "tool" else self._escape_but_calls
-        if role == "assistant" and (block := _LEADING_REASONING.match(text)):
+        if role == "assistant" and (block := LEADING_REASONING.match(text)):
             text = block[1] + self._escape(block[2]) + block[3] + escape(text[block.end() :])
         else:
             text = escape(text)

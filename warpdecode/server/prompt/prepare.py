@@ -19,6 +19,7 @@ from warpdecode.server.conversation import (
 from warpdecode.server.errors import ApiError, invalid
 from warpdecode.server.grammar.reply import reply_grammar
 from warpdecode.server.parsing.syntax import CALL_OPEN, GRANITE_CALLS, THINK_CLOSE, THINK_OPEN
+from warpdecode.server.prompt.branches import branch_points
 from warpdecode.server.prompt.render import render, reply_format
 from warpdecode.server.prompt.served_model import ServedModel
 from warpdecode.server.prompt.slices import TooManyTokens, encode_within
@@ -34,7 +35,8 @@ def prepare(conversation: Conversation, model: ServedModel, info: EngineInfo) ->
     raw_prompts, reply = _raw_prompts(conversation, model)
     grammar = _grammar(conversation, reply, model)
     prediction = _prediction(conversation, model, info)
-    may_fill = not isinstance(conversation.source, Chat) and not conversation.ignore_eos
+    chat = conversation.source if isinstance(conversation.source, Chat) else None
+    may_fill = not chat and not conversation.ignore_eos
     requests = []
     num_prompt_tokens = 0
     for raw in raw_prompts:
@@ -53,6 +55,7 @@ def prepare(conversation: Conversation, model: ServedModel, info: EngineInfo) ->
             cache_salt=conversation.cache_salt,
             prediction=prediction,
             thinking_budget=_thinking_budget(conversation, reply, model),
+            branch_points=branch_points(chat, prompt, model.tokenizer) if chat else (),
         )
         for choice in range(conversation.num_choices):
             seeded = replace(sampling, seed=_choice_seed(sampling.seed, choice))

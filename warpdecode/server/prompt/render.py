@@ -3,11 +3,13 @@
 import json
 import uuid
 from dataclasses import replace
+from itertools import takewhile
 
 from warpdecode.server.conversation import CallSyntax, Chat, Json, ReplyFormat, Thinking
 from warpdecode.server.errors import invalid
 from warpdecode.server.fields.history import with_results_in_order
-from warpdecode.server.parsing.syntax import GRANITE_CALLS, THINK_CLOSE, THINK_OPEN
+from warpdecode.server.parsing.syntax import GRANITE_CALLS, RESULT_TOKENS, THINK_CLOSE, THINK_OPEN
+from warpdecode.server.prompt.markers import LEADING_REASONING
 from warpdecode.server.prompt.served_model import ServedModel
 from warpdecode.server.prompt.template import ChatTemplate
 
@@ -29,10 +31,19 @@ def render(chat: Chat, model: ServedModel, *, add_generation_prompt: bool = True
     chat = model.markers.escaped(replace(chat, messages=messages))
     if model.call_syntax is CallSyntax.GRANITE:
         chat = _for_granite(chat, model.template)
+    # Templates take user text in a result's tags for no query. Ours come off again after rendering.
+    mark = uuid.uuid4().hex
+    before, after = RESULT_TOKENS[0] + mark, mark + RESULT_TOKENS[1]
+    if not model.template.shows_late_system:
+        chat = replace(chat, messages=_for_qwen3_5(chat.messages, before, after))
+        if "reasoning_content" in model.template.source:
+            chat = replace(chat, messages=list(map(_with_reasoning_apart, chat.messages)))
     if chat.continues_last_message:
         key = "content" if open_reasoning is None else "reasoning_content"
-        return _up_to_the_end_of(key, chat, model.template)
-    return model.template.render(chat, add_generation_prompt=add_generation_prompt)
+        text = _up_to_the_end_of(key, chat, model.template)
+    else:
+        text = model.template.render(chat, add_generation_prompt=add_generation_prompt)
+    return text.replace(before, "").replace(after, "")
 
 
 def reply_format(chat: Chat, prompt: str, model: ServedModel) -> ReplyFormat:
@@ -83,6 +94,36 @@ def _up_to_the_end_of(key: str, chat: Chat, template: ChatTemplate) -> str:
     if not found:
         raise invalid("messages", f"the chat template drops the {key} that is to be continued.")
     return text
+
+
+def _for_qwen3_5(messages: list[Json], before: str, after: str) -> list[Json]:
+    """From Qwen3.5 on, templates take one system message, at the start, and need a user's query.
+
+    A later one stays in place as user text, between `before` and `after`. Moving it up would
+    rewrite the cached prefix, and as a query it would make the template drop the reasoning so far.
+    """
+    leading = [m["content"] for m in takewhile(lambda m: m["role"] == "system", messages)]
+    turns = [
+        {"role": "user", "content": before + m["content"] + after} if m["role"] == "system" else m
+        for m in messages[len(leading) :]
+    ]
+    if not any(map(_is_query, turns)):
+        turns.insert(0, {"role": "user", "content": ""})
+    return [{"role": "system", "content": "\n".join(leading)}, *turns] if leading else turns
+
+
+def _with_reasoning_apart(message: Json) -> Json:
+    """Qwen3.8 looks for reasoning only in its own field."""
+    text = message["content"]
+    if message["role"] == "assistant" and (block := LEADING_REASONING.match(text)):
+        return {"reasoning_content": block[2]} | message | {"content": text[block.end() :]}
+    return message
+
+
+def _is_query(message: Json) -> bool:
+    text = message["content"].strip()
+    is_result = text.startswith(RESULT_TOKENS[0]) and text.endswith(RESULT_TOKENS[1])
+    return message["role"] == "user" and not is_result
 
 
 def _for_granite(chat: Chat, template: ChatTemplate) -> Chat:

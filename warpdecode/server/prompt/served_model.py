@@ -12,13 +12,14 @@ from warpdecode.server.body import validate
 from warpdecode.server.conversation import CallSyntax, Json
 from warpdecode.server.errors import ApiError
 from warpdecode.server.fields.common import SamplingFields
-from warpdecode.server.parsing.syntax import can_think, choose_call_syntax
+from warpdecode.server.parsing.syntax import TURN_CLOSE, can_think, choose_call_syntax
 from warpdecode.server.prompt.fim import Filling
 from warpdecode.server.prompt.markers import Markers
 from warpdecode.server.prompt.template import ChatTemplate
 from warpdecode.server.tokenizer import Tokenizer
 
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_QWEN_ENDS = (TURN_CLOSE, "<|endoftext|>")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,10 +47,14 @@ def load_served_model(options: ServerOptions) -> ServedModel:
     tokenizer = _load_tokenizer(folder / "tokenizer.json")
 
     end_ids = _end_ids(config, config_path) | _end_ids(generation, generation_path)
+    if isinstance(text_config := config.get("text_config"), dict):
+        end_ids |= _end_ids(text_config, config_path)
     if (end_id := tokenizer.token_id(named_tokens.get("eos_token", ""))) is not None:
         end_ids.add(end_id)
     template = _load_template(options, tokenizer_config, named_tokens)
     source = template.source if template else ""
+    if TURN_CLOSE in source:  # Qwen's models write either end token, but a config names only one.
+        end_ids |= {tokenizer.added[end] for end in tokenizer.added.keys() & _QWEN_ENDS}
     return ServedModel(
         name=options.served_model_name,
         tokenizer=tokenizer,

@@ -9,8 +9,10 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from warpdecode.server.conversation import Chat
-from warpdecode.server.errors import invalid
+from warpdecode.server.conversation import Chat, Json
+from warpdecode.server.errors import ApiError, invalid
+
+_EFFORTS = ("max", "xhigh", "high", "medium", "low", "minimal", "none")
 
 
 class ChatTemplate:
@@ -25,17 +27,31 @@ class ChatTemplate:
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         self._template = environment.from_string(source)
         self._defaults = {"tools": None, "documents": None, **special_tokens}
+        self._efforts: list[str] = []  # Until it is filled, `render` maps none.
+        ask, late = {"role": "user", "content": "?"}, {"role": "system", "content": "LATE"}
+        self._efforts = [e for e in _EFFORTS if self._try([ask], reasoning_effort=e)]
+        self.shows_late_system = "LATE" in self._try([ask, late, ask])
 
     def render(self, chat: Chat, *, add_generation_prompt: bool = True) -> str:
         variables = self._defaults | chat.template_variables
         if chat.tools:
             variables["tools"] = [tool.definition for tool in chat.tools]
+        if (effort := variables.get("reasoning_effort")) in _EFFORTS and self._efforts:
+            variables["reasoning_effort"] = min(  # The nearest, and of two the higher.
+                self._efforts, key=lambda taken: abs(_EFFORTS.index(taken) - _EFFORTS.index(effort))
+            )
         try:
             return self._template.render(
                 variables, messages=chat.messages, add_generation_prompt=add_generation_prompt
             )
         except Exception as error:  # A template is a program: bad input can make it raise anything.
             raise invalid("messages", f"the model's chat template refused them: {error}") from None
+
+    def _try(self, messages: list[Json], **variables: str) -> str:
+        try:
+            return self.render(Chat(messages, variables))
+        except ApiError:
+            return ""
 
 
 class _GenerationTag(Extension):

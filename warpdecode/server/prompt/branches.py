@@ -1,0 +1,33 @@
+"""Finds where later prompts will probably leave a chat's prompt, for a hybrid model's snapshots."""
+
+from itertools import takewhile
+
+from warpdecode.server.conversation import Chat
+from warpdecode.server.parsing.syntax import CALL_CLOSE, TURN_OPEN
+from warpdecode.server.tokenizer import Tokenizer
+
+_MIN_SYSTEM_TOKENS = 256  # After the tools. Fewer are not worth a snapshot of their own.
+
+
+def branch_points(chat: Chat, prompt: list[int], tokenizer: Tokenizer) -> tuple[int, ...]:
+    """The ends of the tools, of the system turns, and of all before the reply to the last query.
+
+    Other sessions leave at the first two. The next query rewrites all after the third, if reasoning
+    is dropped. They are found by control tokens, which no message's text can become.
+    """
+    opener, call_close = tokenizer.added.get(TURN_OPEN), tokenizer.added.get(CALL_CLOSE)
+    starts = [place for place, token in enumerate(prompt) if token == opener]
+
+    def turns_of(role: str) -> list[int]:
+        header = tokenizer.encode(TURN_OPEN + role, add_special_tokens=False)
+        return [start for start in starts if prompt[start : start + len(header)] == header]
+
+    system_end = min({*starts} - {*turns_of("system")}, default=0)
+    # Templates close the list of tools with an example of a call.
+    tools_end = max((i for i in range(system_end) if prompt[i] == call_close), default=0)
+    points = [tools_end] if chat.tools and system_end - tools_end > _MIN_SYSTEM_TOKENS else []
+    since_query = takewhile(lambda message: message["role"] != "user", reversed(chat.messages))
+    num_replies = sum(message["role"] == "assistant" for message in since_query)
+    num_replies += not chat.continues_last_message  # The prompt opens a new one.
+    points += [system_end, *turns_of("assistant")[-num_replies:][:1]]
+    return tuple(sorted({*points} - {0}))
