@@ -20,10 +20,11 @@ from warpdecode.protocol import EngineStats
 from warpdecode.server.conversation import CallSyntax
 
 pytestmark = pytest.mark.clients
-MODEL, KEY, CONTEXT = "qwen3-coder", "test-key", 65536
+MODEL, KEY, CONTEXT = "Qwen/Qwen3.6-35B-A3B-FP8", "test-key", 65536
 TASK = "In hello.py, change the greeting"
 BEFORE, AFTER = '    print("hello")', '    print("adiós")\n    return 0'
-FAREWELL = "The greeting is changed."
+FAREWELL, FOLLOW_UP = "The greeting is changed.", "Are you sure of it?"
+KEEP = {"preserve_thinking": True}  # Without it, a follow-up would drop the earlier reasoning.
 SETTINGS = Path(__file__).parents[2] / "docs" / "clients.md"
 
 
@@ -61,6 +62,9 @@ class Task:
         prompts = (self._tokenizer.decode(request.prompt) for request in self._engine.requests)
         return [prompt for prompt in prompts if "<tools>" in prompt][-1]
 
+    def shows_first_thought(self):
+        return "<think>\nThought 0.\n</think>" in self.last_turn()
+
     def script(self, *calls, text=FAREWELL):
         """One call in each turn, and then text. Side requests offer no tools, and get the text."""
 
@@ -71,6 +75,8 @@ class Task:
                 output = f"Next step.\n\n{written(CallSyntax.XML, calls[turn])}"
             else:
                 output = text
+            if prompt.endswith("<think>\n"):
+                output = f"Thought {turn}.\n</think>\n\n{output}"
             return [*self._tokenizer.encode(output).ids, IM_END]
 
         self._engine.script = reply
@@ -97,7 +103,7 @@ def server(tmp_path_factory):
     folder, engine = write_qwen_checkpoint(tmp_path_factory.mktemp("qwen")), ScriptedEngine()
     engine.stats = EngineStats(num_slots=8)
     engine.set_context(CONTEXT)
-    template = QWEN / "chat_templates" / "qwen3_coder.jinja"
+    template = QWEN / "chat_templates" / "qwen3_6_v2.jinja"
     options = ServerOptions(folder, MODEL, chat_template=template, api_keys=(KEY,))
     with serve(build_app(options, engine)) as running:
         yield running.url, engine, tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -132,16 +138,17 @@ def test_opencode(task):
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{task.url}/v1", "apiKey": KEY},
-        "models": {MODEL: {"limit": {"context": CONTEXT, "output": 8192}}},
+        "models": {MODEL: {"limit": {"context": CONTEXT, "output": 8192}, "options": KEEP}},
     }
     settings = {"share": "disabled", "permission": {"edit": "allow"}}
     settings |= {"enabled_providers": ["local"], "provider": {"local": provider}}
     (task.project / "opencode.json").write_text(json.dumps(settings))
     features = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS")
     off = {f"OPENCODE_DISABLE_{feature}": "1" for feature in features}
-    task.run(
-        "opencode", "run", "--pure", "-m", f"local/{MODEL}", TASK, **off, npm_config_offline="true"
-    )
+    command = ("opencode", "run", "--pure", "-m", f"local/{MODEL}")
+    for turn in [(TASK,), ("--continue", FOLLOW_UP)]:
+        task.run(*command, *turn, **off, npm_config_offline="true")
+        assert task.shows_first_thought() and turn[-1] in task.last_turn()
 
 
 def test_qwen_code(task):
@@ -151,15 +158,17 @@ def test_qwen_code(task):
         "privacy": {"usageStatisticsEnabled": False},
         "telemetry": {"enabled": False},
         "general": {"enableAutoUpdate": False},
-        "model": {"generationConfig": {"contextWindowSize": CONTEXT}},
+        "model": {"generationConfig": {"contextWindowSize": CONTEXT, "extra_body": KEEP}},
     }
     task.configure(".qwen/settings.json", settings)
-    task.run(
-        *("qwen", "--auth-type", "openai", "--approval-mode", "auto-edit", TASK),
-        OPENAI_BASE_URL=f"{task.url}/v1",
-        OPENAI_API_KEY=KEY,
-        OPENAI_MODEL=MODEL,
-    )
+    for turn in [(TASK,), ("--continue", FOLLOW_UP)]:
+        task.run(
+            *("qwen", "--auth-type", "openai", "--approval-mode", "auto-edit", *turn),
+            OPENAI_BASE_URL=f"{task.url}/v1",
+            OPENAI_API_KEY=KEY,
+            OPENAI_MODEL=MODEL,
+        )
+        assert task.shows_first_thought() and turn[-1] in task.last_turn()
 
 
 def run_codex(task, *flags):
@@ -176,6 +185,7 @@ def run_codex(task, *flags):
     )
     task.configure(".codex/local-models.json", catalog)
     task.run("codex", "exec", *flags, "--sandbox", "workspace-write", TASK, LOCAL_KEY=KEY)
+    assert task.shows_first_thought()
 
 
 def test_codex_edits_through_the_shell(task):
@@ -189,7 +199,7 @@ def test_codex_edits_with_apply_patch_after_a_screenshot(task):
     patch = f"*** Begin Patch\n*** Update File: hello.py\n@@\n-{BEFORE}\n+{added}\n*** End Patch\n"
     task.script(("view_image", {"path": str(image)}), ("apply_patch", {"input": patch}))
     run_codex(task, "--image", image)
-    assert "<name>apply_patch</name>" in task.last_turn()
+    assert '"name": "apply_patch"' in task.last_turn()
     assert task.last_turn().count("[image omitted") == 2  # The user's, and the tool's.
 
 
@@ -202,18 +212,22 @@ def test_claude_code_edits_after_a_screenshot(task):
         "type": "image",
         "source": {"type": "base64", "media_type": "image/png", "data": data},
     }
-    message = {"role": "user", "content": [pasted, {"type": "text", "text": TASK}]}
-    task.run(
-        *("claude", "-p", "--permission-mode", "acceptEdits", "--verbose"),
-        *("--input-format", "stream-json", "--output-format", "stream-json"),
-        stdin=json.dumps({"type": "user", "message": message}) + "\n",
-        ANTHROPIC_BASE_URL=task.url,
-        ANTHROPIC_AUTH_TOKEN=KEY,
-        ANTHROPIC_MODEL=MODEL,
-        ANTHROPIC_DEFAULT_HAIKU_MODEL=MODEL,
-        CLAUDE_CODE_MAX_CONTEXT_TOKENS=str(CONTEXT),
-        CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC="1",
-        DISABLE_TELEMETRY="1",
-        DISABLE_AUTOUPDATER="1",
-    )
-    assert task.last_turn().count("[image omitted") == 2  # The user's, and the tool's.
+    for flags, text in [((), TASK), (("--continue",), FOLLOW_UP)]:
+        blocks = [{"type": "text", "text": text}]
+        message = {"role": "user", "content": blocks if flags else [pasted, *blocks]}
+        task.run(
+            *("claude", "-p", "--permission-mode", "acceptEdits", "--verbose", *flags),
+            *("--input-format", "stream-json", "--output-format", "stream-json"),
+            stdin=json.dumps({"type": "user", "message": message}) + "\n",
+            ANTHROPIC_BASE_URL=task.url,
+            ANTHROPIC_AUTH_TOKEN=KEY,
+            ANTHROPIC_MODEL=MODEL,
+            ANTHROPIC_DEFAULT_HAIKU_MODEL=MODEL,
+            CLAUDE_CODE_MAX_CONTEXT_TOKENS=str(CONTEXT),
+            CLAUDE_CODE_EXTRA_BODY=json.dumps(KEEP),
+            CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC="1",
+            DISABLE_TELEMETRY="1",
+            DISABLE_AUTOUPDATER="1",
+        )
+        assert task.shows_first_thought() and text in task.last_turn()
+        assert task.last_turn().count("[image omitted") == 2  # The user's, and the tool's.
