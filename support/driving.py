@@ -85,12 +85,17 @@ def median_error(logits, expected):
 def replay_on_cpu(engine):
     """Stand in for CUDA graphs, so that padding and the fixed input buffer are exercised."""
 
-    def capture(decode, shapes):
-        def graph(shape):
-            x = torch.empty(shape[0], engine.runner.model.config.hidden_size)
-            return mock.Mock(replay=mock.Mock(side_effect=lambda: x.copy_(decode(*shape)))), x
+    def graph(size, run):
+        x = torch.empty(size, engine.runner.model.config.hidden_size)
 
-        return {shape: graph(shape) for shape in shapes}
+        def replay():
+            if (result := run()) is not None:  # An update of the states returns nothing.
+                x.copy_(result)
+
+        return mock.Mock(replay=mock.Mock(side_effect=replay)), x
+
+    def capture(work):
+        return {key: graph(key[0], run) for key, run in work.items()}
 
     with mock.patch.object(graphs, "capture", capture):
         engine.runner.allocate(engine.scheduler.cache.num_pages, with_graphs=True)

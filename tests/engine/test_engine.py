@@ -185,9 +185,9 @@ def test_the_kernels_are_told_each_prefills_positions(qwen):
     engine, batches = cpu_engine(qwen, max_num_batched_tokens=24), []
     attend = ReferenceKernels.attend
 
-    def recording(kernels, qkv, rope, cache, batch, scale):
+    def recording(kernels, qkv, rope, cache, batch, *rest):
         batches.append(batch)
-        return attend(kernels, qkv, rope, cache, batch, scale)
+        return attend(kernels, qkv, rope, cache, batch, *rest)
 
     with mock.patch.object(ReferenceKernels, "attend", recording):
         run(engine, *(Request(str(n), random_tokens(n), 6, GREEDY) for n in (3, 40, 70)))

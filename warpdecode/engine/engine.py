@@ -72,7 +72,7 @@ class Engine:
         previous = self._pending
         if self._grammars.late:
             for request_id in self._grammars.take_late(0 if previous else _IDLE_WAIT_S):
-                self.scheduler.sequences[request_id].is_paused = False
+                self.scheduler.resume(request_id)
         if previous and (previous.plan.has_drafts or self._drafts()):
             deltas += self._commit(previous)
             previous = None
@@ -95,9 +95,12 @@ class Engine:
         return self.speculator.propose(self.scheduler.running) if self.speculator else {}
 
     def _commit(self, step: PendingStep) -> list[TokenDelta]:
-        deltas = self.scheduler.commit(step.plan, step.wait())
+        deltas = self.scheduler.commit(step.plan, self.runner.finish(step))
         self._grammars.advance(deltas)
         self._budgets.advance(deltas)
+        for seq in step.plan.awaiting_masks:
+            if not seq.ended:
+                self._grammars.start_mask(seq.request.id)
         return deltas
 
     def _start_compiled(self) -> list[TokenDelta]:
@@ -120,6 +123,9 @@ class Engine:
                 self.abort(request.id)
                 failed.append(failure(request.id, error))
                 continue
+            if chunk.seq.awaits_masks and not chunk.seq.is_paused:
+                chunk.seq.is_paused = True
+                step.plan.awaiting_masks.append(chunk.seq)
             forced = self._budgets.forced(chunk, own)
             masks |= {first + row: mask for row, mask in [*enumerate(own), *forced.items()]}
         self.runner.sample(step, masks)

@@ -36,6 +36,11 @@ class Sequence:
     num_committed_pages: int = 0  # Leading ones that came from the prefix cache or went to it.
     num_cached_tokens: int = 0  # Prompt tokens that the prefix cache saved it from computing.
     drafter: Drafter | None = None  # From the end of its prefill, if speculation is on.
+    # The rest is for models with recurrent states.
+    state: list[int] = field(default_factory=list)  # Its pages, while the sequence runs.
+    resumed_at: int = 0  # The position of the last snapshot that it loaded.
+    observed_branch: int = 0  # Where it leaves cached pages that have no snapshot near their end.
+    awaits_masks: bool = False  # A mask came late, so now each row waits until its own is ready.
 
     @property
     def num_sampled(self) -> int:
@@ -89,12 +94,25 @@ class Admission(NamedTuple):
 
 
 @dataclass(slots=True)
+class StateMoves:
+    """Where a step puts recurrent states. Each state is a list of pages."""
+
+    assigned: list[tuple[int, list[int]]] = field(default_factory=list)  # To these slots.
+    # (source, target), in order and before the forward pass.
+    copies: list[tuple[list[int], list[int]]] = field(default_factory=list)
+    # A prefill's state as it is after this many of the step's rows.
+    saves: list[tuple[int, list[int]]] = field(default_factory=list)
+
+
+@dataclass(slots=True)
 class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)  # Decode first.
     admissions: list[Admission] = field(default_factory=list)
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # (slot, index, page)
     may_force: bool = False  # A row may have to close its reasoning, so sampling needs masks.
     paused: set[Sequence] = field(default_factory=set)  # Their rows sample nothing, and run again.
+    awaiting_masks: list[Sequence] = field(default_factory=list)  # Paused after their rows.
+    states: StateMoves = field(default_factory=StateMoves)
 
     @property
     def has_drafts(self) -> bool:

@@ -24,6 +24,7 @@ from warpdecode.engine.speculative.ngram import Drafter
 from warpdecode.engine.speculative.policy import SPEEDS, Speculator, StepCosts
 from warpdecode.model import load
 from warpdecode.model.config import load_config
+from warpdecode.model.transformer import Transformer
 from warpdecode.protocol import EngineInfo, Request
 
 VOCAB_SIZE = 151936
@@ -40,7 +41,7 @@ OUTPUT = text(1000)
 def costs():
     config = load_config(CONFIGS / "Qwen3-30B-A3B")
     weights = load.dummy_weights(config, torch.bfloat16, torch.device("meta"))
-    return StepCosts.of(SimpleNamespace(config=config, weights=weights), SPEEDS["cuda"])
+    return StepCosts.of(Transformer(config, weights, None, None), SPEEDS["cuda"])
 
 
 class ScriptedRunner:
@@ -53,9 +54,10 @@ class ScriptedRunner:
             self.seconds += 0 if self.num_in_flight else costs().idle_s
             self.num_idle += not self.num_in_flight
         self.num_in_flight += 1
-        return SimpleNamespace(plan=plan, unsampled=None, wait=lambda: self.finish(plan))
+        return SimpleNamespace(plan=plan, unsampled=None)
 
-    def finish(self, plan):
+    def finish(self, step):
+        plan = step.plan
         self.num_in_flight -= 1
         sampled = ([self.outputs[int(c.seq.request.id)][i] for i in c.samples] for c in plan.chunks)
         return [

@@ -96,14 +96,22 @@ class Grammars:
                 return matcher.masks(drafts)
             except GrammarError:
                 matcher.is_slow = True
-        threads = self._slow_threads if matcher.is_slow else self._compiler
-        future = matcher.future = matcher.future or threads.submit(matcher.masks_with_retry)
+        future = self._on_thread(matcher)
         if not wait([future], None if step_start is None else THREAD_WAIT_S - spent_s).done:
             self.late[request.id] = future
             return []
         matcher.future = None
         [mask] = future.result()
         return [mask, *(bytearray(len(mask)) for _ in drafts)]
+
+    def start_mask(self, request_id: str) -> None:
+        """Compute the next mask ahead of its row. `take_late` tells when it is ready."""
+        self.late[request_id] = self._on_thread(self._matchers[request_id])
+
+    def _on_thread(self, matcher: Matcher) -> Future[list[bytearray]]:
+        threads = self._slow_threads if matcher.is_slow else self._compiler
+        matcher.future = matcher.future or threads.submit(matcher.masks_with_retry)
+        return matcher.future
 
     def _new_matcher(self, request: Request) -> Matcher:
         compiled = self._compile_cached(request.grammar).deep_copy()

@@ -2,9 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
+
+_UPDATE = "update"
+Key = tuple[int, bool | str]  # A size, and whether it has drafts or is the update after them.
+Work = dict[Key, Callable[[], Tensor | None]]
 
 
 def padded_sizes(max_rows: int) -> list[int]:
@@ -24,16 +29,27 @@ class DecodeGraphs:
 
     It returns the residual stream, which is small enough for each graph to keep its own. The head
     runs outside the graphs: it sees no padding, and its logits need no copy.
+
+    `update()` brings recurrent states up to date after drafts, from tensors that their `decode`
+    left in the graphs' shared memory. So no other graph may run between the two.
     """
 
     def __init__(
-        self, decode: Callable[[int, bool], Tensor], max_rows: int, max_rows_with_drafts: int
+        self,
+        decode: Callable[[int, bool], Tensor],
+        update: Callable[[], None] | None,
+        max_rows: int,
+        max_rows_with_drafts: int,
     ) -> None:
         plain, drafted = padded_sizes(max_rows), padded_draft_sizes(max_rows_with_drafts)
         self._sizes = {False: plain, True: drafted}
         shapes = [(size, drafts) for drafts, sizes in self._sizes.items() for size in sizes]
-        # The smaller ones reuse the largest's memory.
-        self._replays = capture(decode, sorted(shapes, reverse=True))
+        work: Work = {}
+        for size, has_drafts in sorted(shapes, reverse=True):  # The rest reuse the first's memory.
+            work[size, has_drafts] = partial(decode, size, has_drafts)
+            if has_drafts and update:
+                work[size, _UPDATE] = update
+        self._replays = capture(work)
 
     def size_for(self, num_rows: int, has_drafts: bool) -> int:
         sizes = self._sizes[has_drafts]
@@ -43,21 +59,23 @@ class DecodeGraphs:
         """Return the residual stream, which the next replay of any graph may overwrite."""
         graph, x = self._replays[size, has_drafts]
         graph.replay()
+        assert x is not None
         return x
 
+    def replay_update(self, num_rows: int) -> None:
+        self._replays[self.size_for(num_rows, has_drafts=True), _UPDATE][0].replay()
 
-def capture(
-    decode: Callable[[int, bool], Tensor], shapes: list[tuple[int, bool]]
-) -> dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Tensor]]:
+
+def capture(work: Work) -> dict[Key, tuple[torch.cuda.CUDAGraph, Tensor | None]]:
     replays = {}
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        for shape in shapes:
+        for key, run in work.items():
             graph = torch.cuda.CUDAGraph()
             # NCCL's watchdog thread polls events, which the global mode would forbid.
             graph.capture_begin(pool, capture_error_mode="thread_local")
-            replays[shape] = graph, decode(*shape)
+            replays[key] = graph, run()
             graph.capture_end()
     torch.cuda.synchronize()
     return replays

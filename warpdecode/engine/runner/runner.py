@@ -6,13 +6,22 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, Rows, StepPlan, pages_for
+from warpdecode.engine.plan import (
+    PADDING_PAGE,
+    PAGE_SIZE,
+    ChunkResult,
+    Rows,
+    StateMoves,
+    StepPlan,
+    pages_for,
+)
 from warpdecode.engine.process.pipes import NO_PEERS, RankPipes
 from warpdecode.engine.runner import inputs
 from warpdecode.engine.runner.graphs import DecodeGraphs
 from warpdecode.engine.runner.inputs import Chunks, download, staged, upload
 from warpdecode.engine.runner.pending import PendingLogprobs, PendingStep, Unsampled
 from warpdecode.engine.runner.sampler import Sampler
+from warpdecode.engine.runner.states import States
 from warpdecode.kernels.ops import Batch
 from warpdecode.kernels.sampling.reference import SampleRows
 from warpdecode.model.transformer import Transformer
@@ -32,6 +41,10 @@ class Runner:
         self.padding_slot = num_slots
         self.cache = model.new_cache(PAGE_SIZE)
         self.sampler = Sampler(num_slots + 1, model.config.vocab_size, device)
+        self.num_state_pages = model.num_state_pages(PAGE_SIZE)
+        self.states: States | None = None
+        if self.num_state_pages:
+            self.states = States(model, num_slots + 1, max_rows_with_drafts)
         self.graphs: DecodeGraphs | None = None
         self.followers = NO_PEERS  # Until start-up ends, each rank plans the same steps itself.
         table_shape = (num_slots + 1, pages_for(len(model.rotary)))
@@ -43,29 +56,46 @@ class Runner:
         """Make the real cache, and then the graphs, which hold its address."""
         self.cache = self.model.new_cache((num_pages + 1) * PAGE_SIZE)
         if with_graphs:
-            self.graphs = DecodeGraphs(self._decode, self.num_slots, self.max_rows_with_drafts)
+            update = self.states.update if self.states else None
+            sizes = self.num_slots, self.max_rows_with_drafts
+            self.graphs = DecodeGraphs(self._decode, update, *sizes)
 
     def launch(self, plan: StepPlan) -> PendingStep:
         """If a row may be masked, the step stops at its logits and needs a call to `sample`."""
         if self.followers.ends:
             rows = [(c.slot, c.positions, c.ids, c.sample, c.scored, c.drafts) for c in plan.chunks]
-            self.followers.send((plan.new_pages, rows))
+            self.followers.send((plan.new_pages, plan.states, rows))
         for admission in plan.admissions:
             self.sampler.admit(admission)
         step = PendingStep(plan)
-        step.unsampled = self._run(plan.new_pages, plan.chunks, step.score)
+        step.unsampled = self._run(plan.new_pages, plan.states, plan.chunks, step.score)
         if not plan.may_force and all(chunk.seq.request.grammar is None for chunk in step.sampling):
             self.sample(step, {})
         return step
+
+    def finish(self, step: PendingStep) -> list[ChunkResult]:
+        """Wait for a step. If it has drafts, this must come before the next launch."""
+        results = step.wait()
+        if self.states and step.plan.has_drafts:
+            accepted: list[int] = []
+            for chunk, result in zip(step.plan.chunks, results, strict=True):
+                accepted += [row < len(result.tokens) for row in range(len(chunk.positions))]
+            self.followers.send(accepted)
+            self._update_states(accepted)
+        return results
 
     def follow(self, leader: RankPipes) -> None:
         """Compute this rank's shard of each step that rank 0 launches, until the pipe closes."""
         while True:
             try:
-                new_pages, rows = leader.receive()
+                message = leader.receive()
             except EOFError:
                 return
-            self._run(new_pages, list(map(Rows._make, rows)), lambda *_: None)
+            if isinstance(message, list):
+                self._update_states(message)
+            else:
+                new_pages, moves, rows = message
+                self._run(new_pages, moves, list(map(Rows._make, rows)), lambda *_: None)
 
     def sample(self, step: PendingStep, masks: dict[int, bytearray]) -> None:
         """Queue the rest of a step, before the next launch.
@@ -83,13 +113,23 @@ class Runner:
             step.done = torch.cuda.Event()
             step.done.record()
 
+    def _update_states(self, accepted: list[int]) -> None:
+        assert self.states
+        self.states.accept(accepted)
+        if self.graphs:
+            self.graphs.replay_update(len(accepted))
+        else:
+            self.states.update()
+
     def _run(
-        self, new_pages: list[tuple[int, int, int]], chunks: Chunks, score: Score
+        self, new_pages: list[tuple[int, int, int]], moves: StateMoves, chunks: Chunks, score: Score
     ) -> Unsampled | None:
         """Return the logits of the rows that sample. Every collective of a step is in here."""
         if new_pages:
             slots, indices, pages = upload(new_pages, torch.int32, self.device).unbind(1)
             self._page_table[slots, indices] = pages
+        if self.states:
+            self.states.move(moves, self.cache)
         max_depth = max(len(chunk.drafts) for chunk in chunks)
         if self.graphs and chunks[-1].ids is None:
             x, columns = self._replay(self.graphs, chunks, max_depth > 0)
@@ -141,6 +181,8 @@ class Runner:
             ids = torch.where(given == inputs.LAST_SAMPLED, ids, given)
         places = positions, slots, self._page_table, PAGE_SIZE
         batch = Batch(*places, num_live, num_decode, has_drafts, prefills)
+        if self.states:
+            return self.states.forward(self.model, ids, batch, self.cache)
         return self.model.forward(ids, batch, self.cache)
 
     def _score(self, x: Tensor, chunks: Chunks, score: Score) -> None:

@@ -16,6 +16,8 @@ _PAGE_TOKENS = struct.Struct(f"<{PAGE_SIZE}I")
 class KVCacheManager:
     """Owns pages 1 to `num_pages`. A page that it gives to a sequence is listed in the plan."""
 
+    num_state_pages = 0  # What a running sequence holds besides its tokens' pages.
+
     def __init__(self, num_pages: int, caches_prefixes: bool = True) -> None:
         self.num_pages, self.caches_prefixes = num_pages, caches_prefixes
         self._num_holders = [0] * (num_pages + 1)
@@ -26,7 +28,7 @@ class KVCacheManager:
 
     @property
     def num_free(self) -> int:
-        return len(self._empty) + len(self._idle)
+        return len(self._empty) + self.num_idle
 
     @property
     def num_idle(self) -> int:
@@ -36,11 +38,16 @@ class KVCacheManager:
         """How many tokens the sequence could hold with every free page."""
         return (len(seq.pages) + self.num_free) * PAGE_SIZE
 
+    def max_drafts(self, seq: Sequence) -> int:
+        """How many rows may follow those that are planned."""
+        return self.capacity(seq) - seq.num_planned
+
     def fits(self, seq: Sequence, matched: list[int], without: Iterable[Sequence] = ()) -> bool:
         """Whether a waiting sequence can start, counting the pages of `without` as free."""
         num_shared = sum(page not in self._idle for page in matched)  # Those take no free page.
-        num_freed = sum(len(other.pages) for other in without)
-        return pages_for(seq.length) - num_shared <= self.num_free + num_freed
+        num_freed = sum(len(other.pages) + len(other.state) for other in without)
+        num_wanted = pages_for(seq.length) - num_shared + self.num_state_pages
+        return num_wanted <= self.num_free + num_freed
 
     def match(self, seq: Sequence, position: int) -> list[int]:
         """Return the cached pages from the one that holds `position`, up to the first miss.
@@ -48,7 +55,7 @@ class KVCacheManager:
         The last token is always computed, even on a full hit: sampling needs its logits.
         """
         pages: list[int] = []
-        if not self.caches_prefixes or seq.request.score_prompt:  # Scores need every row.
+        if not self._shares(seq):
             return pages
         for index in range(position // PAGE_SIZE, (seq.length - 1) // PAGE_SIZE):
             if (page := self._page_of.get(page_key(seq, index))) is None:
@@ -70,13 +77,11 @@ class KVCacheManager:
             return True
         if num_tokens > self.capacity(seq):
             return False
-        pages = []
-        for _ in range(pages_for(num_tokens) - len(seq.pages)):
-            if not self._empty:
-                self._evict(next(iter(self._idle)))
-            pages.append(self._empty.pop())
-        self._assign(seq, len(seq.pages), pages, plan)
+        self._assign(seq, len(seq.pages), self._take(pages_for(num_tokens) - len(seq.pages)), plan)
         return True
+
+    def plan_snapshots(self, plan: StepPlan) -> None:
+        """Keys and values can be reused up to any page, so they need none."""
 
     def commit(self, seq: Sequence, num_tokens: int) -> bool:
         """Cache the full pages of the first `num_tokens`. Return whether others may match them.
@@ -84,7 +89,7 @@ class KVCacheManager:
         The last of those tokens must have had finite logits. Without them a page is suspect even
         if its own tokens are harmless, since one NaN spreads to the earlier rows of its chunk.
         """
-        if not self.caches_prefixes or seq.request.score_prompt or not seq.pages:
+        if not self._shares(seq) or not seq.pages:
             return False  # With no pages, it was preempted while its step ran.
         while (index := seq.num_committed_pages) < num_tokens // PAGE_SIZE:
             key, page = page_key(seq, index), seq.pages[index]
@@ -99,6 +104,14 @@ class KVCacheManager:
         """Take back every page but those of the first `keep` tokens."""
         self._release(seq.pages[pages_for(keep) :])
         del seq.pages[pages_for(keep) :]
+
+    def _shares(self, seq: Sequence) -> bool:
+        return self.caches_prefixes and not seq.request.score_prompt  # Scores need every row.
+
+    def _take(self, count: int) -> list[int]:
+        while len(self._empty) < count:
+            self._evict_next()
+        return [self._empty.pop() for _ in range(count)]
 
     def _assign(self, seq: Sequence, start: int, pages: list[int], plan: StepPlan) -> None:
         for page in pages:
@@ -117,6 +130,9 @@ class KVCacheManager:
                 self._idle[page] = None
             else:
                 self._empty.append(page)
+
+    def _evict_next(self) -> None:
+        self._evict(next(iter(self._idle)))
 
     def _evict(self, page: int) -> None:
         del self._idle[page], self._page_of[self._key_of.pop(page)]

@@ -5,6 +5,7 @@ That is safe because the device runs steps in order: a new owner writes after th
 """
 
 from bisect import insort
+from collections import deque
 from dataclasses import replace
 from itertools import count
 from operator import attrgetter
@@ -76,6 +77,7 @@ class Scheduler:
             self._plan_prefills(prefilling, plan)
         elif drafts:
             plan.chunks = [self._drafted(c, drafts.get(c.seq, ()), plan) for c in plan.chunks]
+        self.cache.plan_snapshots(plan)
         return plan
 
     def commit(self, plan: StepPlan, results: list[ChunkResult]) -> list[TokenDelta]:
@@ -97,6 +99,14 @@ class Scheduler:
         seq.length -= 1
         if chunk.scored:  # Its scores go unread too.
             seq.num_planned = seq.num_scored = chunk.scored.start
+        if seq.state:  # It has taken the row in, and cannot go back.
+            self._preempt(seq)
+            seq.awaits_masks = True
+
+    def resume(self, request_id: str) -> None:
+        seq = self.sequences[request_id]
+        seq.is_paused = False
+        self._may_admit |= not seq.pages
 
     def _plan_decodes(self, plan: StepPlan) -> None:
         for seq in self.running:  # Preemption shortens this list, but only from seq onwards.
@@ -104,7 +114,8 @@ class Scheduler:
                 continue
             while not self.cache.allocate(seq, seq.length, plan):
                 # The youngest has the least work to redo, and the oldest always gets to finish.
-                if self._preempt_youngest() is seq:
+                self._preempt(youngest := self.running[-1])
+                if youngest is seq:
                     return
             rows = range(seq.num_planned, seq.length)
             plan.chunks.append(Chunk(seq, seq.slot, rows, ids=None, sample=seq.num_sampled))
@@ -113,7 +124,7 @@ class Scheduler:
     def _drafted(self, chunk: Chunk, drafts: tuple[int, ...], plan: StepPlan) -> Chunk:
         """Drafts borrow pages that are free, and never preempt."""
         seq, rows = chunk.seq, chunk.positions
-        drafts = drafts[: self.cache.capacity(seq) - rows.stop]
+        drafts = drafts[: self.cache.max_drafts(seq)]
         self.cache.allocate(seq, rows.stop + len(drafts), plan)
         return replace(chunk, positions=range(rows.start, rows.stop + len(drafts)), drafts=drafts)
 
@@ -164,22 +175,25 @@ class Scheduler:
 
     def _admit(self, plan: StepPlan) -> None:
         """Start sequences, oldest first, until slots or pages run out."""
-        while self.waiting and self._has_room(plan):
-            head = self.waiting[0]
+        queue = deque(seq for seq in self.waiting if not seq.is_paused)
+        while queue and self._has_room(plan):
+            head = queue.popleft()
             matched = self.cache.match(head, 0)
             if not self.cache.fits(head, matched):
-                self._admit_behind(head, matched, plan)
+                self._admit_behind(head, matched, queue, plan)
                 return
             self._start(head, matched, plan)
 
-    def _admit_behind(self, head: Sequence, matched: list[int], plan: StepPlan) -> None:
+    def _admit_behind(
+        self, head: Sequence, matched: list[int], queue: deque[Sequence], plan: StepPlan
+    ) -> None:
         """Let smaller sequences pass the head of the queue, but only while it waits for older ones.
 
         Once those that passed are all that is in its way, nothing more does, so it cannot starve.
         """
         passed = [seq for seq in self.running if seq.arrival > head.arrival]
         if not self.cache.fits(head, matched, without=passed):
-            for seq in self.waiting[1:]:
+            for seq in queue:
                 if self._has_room(plan) and self.cache.fits(seq, matched=[]):
                     self._start(seq, self.cache.match(seq, 0), plan)
 
@@ -206,13 +220,11 @@ class Scheduler:
             seq.num_cached_tokens += end - seq.num_planned
         seq.num_planned = end
 
-    def _preempt_youngest(self) -> Sequence:
-        seq = self.running[-1]
+    def _preempt(self, seq: Sequence) -> None:
         self._stop_running(seq)
         insort(self.waiting, seq, key=_ARRIVAL)
         seq.was_preempted = True
         self.num_preemptions += 1
-        return seq
 
     def _stop_running(self, seq: Sequence) -> None:
         self.running.remove(seq)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from warpdecode.engine.plan import Drafts, Sequence, StepPlan
+from warpdecode.engine.plan import PAGE_SIZE, Drafts, Sequence, StepPlan
 from warpdecode.engine.speculative.ngram import Drafter
 from warpdecode.model.transformer import Transformer
 
@@ -42,6 +42,7 @@ class StepCosts:
     active_fraction: float  # Of the experts, for one row.
     row_s: float
     idle_s: float
+    state_s: float = 0.0  # For reading or writing one sequence's recurrent state.
 
     @classmethod
     def of(cls, model: Transformer, speeds: Speeds) -> "StepCosts":
@@ -49,12 +50,14 @@ class StepCosts:
         dense_bytes, expert_bytes = sum(w.nbytes for w in dense), sum(w.nbytes for w in experts)
         dense_size, expert_size = (sum(math.prod(w.shape) for w in ws) for ws in (dense, experts))
         fraction = model.config.top_k / model.config.num_experts
+        state_bytes = model.num_state_pages(PAGE_SIZE) * model.new_cache(PAGE_SIZE).nbytes
         return cls(
             dense_s=dense_bytes / speeds.bytes_per_s + model.config.num_layers * speeds.layer_s,
             experts_s=expert_bytes / speeds.bytes_per_s,
             active_fraction=fraction,
             row_s=2 * (dense_size + fraction * expert_size) / speeds.flops_per_s,
             idle_s=speeds.idle_s,
+            state_s=state_bytes / speeds.bytes_per_s,
         )
 
     def seconds(self, num_rows: int) -> float:
@@ -66,9 +69,8 @@ class StepCosts:
 class Speculator:
     def __init__(self, costs: StepCosts, max_draft_tokens: int, max_rows: int) -> None:
         self._max_draft_tokens, self._max_rows = max_draft_tokens, max_rows
-        seconds = [costs.seconds(num_rows) for num_rows in range(max_rows + 1)]
-        self._log_plain = [math.log(s) for s in seconds]
-        self._log_drafted = [math.log(_MARGIN * (s + costs.idle_s)) for s in seconds]
+        self._costs = costs
+        self._seconds = [costs.seconds(num_rows) for num_rows in range(max_rows + 1)]
         self._unindexed: dict[Sequence, Drafter] = {}
 
     def prepare(self, plan: StepPlan) -> None:
@@ -106,9 +108,12 @@ class Speculator:
                 offers.append(_offers(index, islice(chances, len(guesses[index]))))
         best_first = list(islice(heapq.merge(*offers, reverse=True), self._max_rows - num_rows))
         total, best, num_taken = 0.0, 0.0, 0
+        # A plain step reads and writes each state. Drafts read it once more, to update it later.
+        states_s = num_rows * self._costs.state_s
+        plain_s, extra_s = self._seconds[num_rows] + 2 * states_s, self._costs.idle_s + 3 * states_s
         for count, (gain, _) in enumerate(best_first, 1):
             total += gain
-            slowdown = self._log_drafted[num_rows + count] - self._log_plain[num_rows]
+            slowdown = math.log(_MARGIN * (self._seconds[num_rows + count] + extra_s) / plain_s)
             if total - num_rows * slowdown > best:
                 best, num_taken = total - num_rows * slowdown, count
         lengths = Counter(index for _, index in best_first[:num_taken])

@@ -14,6 +14,7 @@ from warpdecode.engine.process.pipes import NO_PEERS, RankPipes
 from warpdecode.engine.runner.runner import Runner
 from warpdecode.engine.scheduler.prefix_cache import KVCacheManager
 from warpdecode.engine.scheduler.scheduler import Scheduler
+from warpdecode.engine.scheduler.snapshots import HybridCacheManager
 from warpdecode.engine.speculative.policy import SPEEDS, Speculator, StepCosts
 from warpdecode.engine.startup.device import (
     choose_device,
@@ -66,9 +67,10 @@ def start_engine(
         if device.type == "cuda":
             _prepare_kernels(runner, max_step_tokens)
         bytes_per_token = sum(layer.nbytes for layer in runner.cache) // PAGE_SIZE
-        num_pages = budget.num_pages(bytes_per_token, context, num_slots)
+        num_pages = budget.num_pages(bytes_per_token, context, num_slots, runner.num_state_pages)
         capacity = min(num_pages * PAGE_SIZE, options.max_total_tokens or num_pages * PAGE_SIZE)
         context = _context_that_fits(context, capacity, options)
+        num_pages += runner.num_state_pages
         runner.allocate(num_pages, with_graphs=device.type == "cuda" and not options.enforce_eager)
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
@@ -80,7 +82,7 @@ def start_engine(
     if rank.index == 0:
         runner.followers = peers
     info = EngineInfo(context, config.vocab_size, capacity, describe(device), _kernel_path(runner))
-    cache = KVCacheManager(num_pages, options.enable_prefix_caching)
+    cache = _cache_manager(num_pages, runner.num_state_pages, options.enable_prefix_caching)
     grammars = Grammars(options.model / "tokenizer.json", config.vocab_size)
     scheduler = Scheduler(cache, num_slots, max_step_tokens)
     return Engine(info, scheduler, runner, grammars, _speculator(options, runner))
@@ -93,6 +95,12 @@ def _prepare_kernels(runner: Runner, max_step_tokens: int) -> None:
         check_kernels(runner, max_step_tokens)
         torch.cuda.empty_cache()  # The KV cache takes what is left after the warm-up's peak alone.
         warm_up(runner, max_step_tokens)
+
+
+def _cache_manager(num_pages: int, num_state_pages: int, caches_prefixes: bool) -> KVCacheManager:
+    if num_state_pages:
+        return HybridCacheManager(num_pages, caches_prefixes, num_state_pages)
+    return KVCacheManager(num_pages, caches_prefixes)
 
 
 def _speculator(options: EngineOptions, runner: Runner) -> Speculator | None:

@@ -12,6 +12,7 @@ from warpdecode.options import EngineOptions
 from warpdecode.protocol import StartupError
 
 _GPU_RESERVE_BYTES = 768 << 20  # For the CUDA graphs, which can only be captured after the cache.
+_STATES_PER_SLOT = 6  # A sequence's own, and the snapshots that its next turn may need.
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -56,11 +57,16 @@ class MemoryBudget:
             return "Free some memory or use a smaller model."
         return "Free some memory, use a smaller model, or halve this one with --dtype bfloat16."
 
-    def num_pages(self, bytes_per_token: int, context: int, num_slots: int) -> int:
-        """Size the KV cache from what is left now. `context` is the longest that is wanted."""
+    def num_pages(
+        self, bytes_per_token: int, context: int, num_slots: int, num_state_pages: int = 0
+    ) -> int:
+        """Size the KV cache from what is left now. `context` is the longest that is wanted.
+
+        A lone request's recurrent state takes `num_state_pages` more, which are not counted.
+        """
         room = self.available() - (_GPU_RESERVE_BYTES if self._device.type == "cuda" else 0)
-        most = max(room // (bytes_per_token * PAGE_SIZE) - 1, 0)  # Less the padding page.
-        if not most:
+        most = room // (bytes_per_token * PAGE_SIZE) - num_state_pages - 1  # One page is padding.
+        if most < 1:
             raise StartupError(f"The model leaves no memory for the KV cache. {self.advice()}")
         if wanted := self._options.max_total_tokens:
             if pages_for(wanted) > most:
@@ -71,7 +77,7 @@ class MemoryBudget:
             return pages_for(wanted)
         if self._device.type == "cpu":  # Take half, unless asked for a longer context.
             most = min(max(most // 2, pages_for(self._options.max_model_len or 1)), most)
-        return min(most, pages_for(context) * num_slots)
+        return min(most, (pages_for(context) + _STATES_PER_SLOT * num_state_pages) * num_slots)
 
 
 def _host_available(num_ranks: int) -> int:

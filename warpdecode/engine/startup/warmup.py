@@ -6,14 +6,15 @@ from dataclasses import replace
 import torch
 
 from warpdecode.engine.masks.grammar import mask_bytes
-from warpdecode.engine.plan import PAGE_SIZE, Admission, Chunk, Sequence, StepPlan
+from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, Admission, Chunk, Sequence, StepPlan
 from warpdecode.engine.runner.runner import SCORED_ROWS, Runner
 from warpdecode.kernels.ops import Batch
-from warpdecode.kernels.runtime.tiles import bucket
 from warpdecode.kernels.sampling.reference import SampleRows
+from warpdecode.model.transformer import Layer, StateUpdate, Weights
 from warpdecode.protocol import MAX_TOP_LOGPROBS, Request, Sampling
 
 _LONG_PREFIX = 2**15 - 1  # It takes kernels of its own, and at this length the most memory.
+_SHORT_PROMPT = 512  # Too short for cuDNN.
 _GREEDY = Sampling(temperature=0)
 _COSTLIEST = Sampling(top_p=0.9, min_p=0.01, seed=0, frequency_penalty=1, logit_bias={0: 1})
 
@@ -31,22 +32,32 @@ def precompile(runner: Runner, max_step_tokens: int) -> None:
     from warpdecode.kernels.attention import cudnn
     from warpdecode.kernels.triton_ops import TritonKernels
 
-    model, cache = runner.model, runner.cache[:2]
+    model, cache = runner.model, runner.cache
     assert isinstance(model.kernels, TritonKernels)
     zeros = torch.zeros(max_step_tokens, dtype=torch.int32, device=runner.device)
+    table = runner.states.table if runner.states else None
+
+    def batch(size: int, num_decode: int) -> Batch:
+        rows = zeros[:size]
+        return Batch(rows, rows, zeros[None], PAGE_SIZE, zeros, num_decode, state_table=table)
+
     with model.kernels.compiling() as compilers:
-        weights = replace(model.weights, layers=model.weights.layers[:2])
+        weights = replace(model.weights, layers=_distinct_layers(model.weights))
         short = replace(model, weights=weights, kernels=compilers)
         for size in _sizes(max_step_tokens):
-            rows = zeros[:size]
             late = (range(_LONG_PREFIX, _LONG_PREFIX + size),)
-            prefill = Batch(rows, rows, zeros[None], PAGE_SIZE, zeros, 0)
-            short.forward(rows, replace(prefill, prefills=late), cache)
-            short.forward(rows, prefill, cache)
-        for size in _sizes(most_decode_rows(runner)):
-            rows, has_drafts = zeros[:size], bucket(size) > bucket(runner.num_slots)
-            decode = Batch(rows, rows, zeros[None], PAGE_SIZE, zeros, size, has_drafts)
-            short.forward(rows, decode, cache)
+            brief = tuple(
+                range(min(size - n, _SHORT_PROMPT)) for n in range(0, size, _SHORT_PROMPT)
+            )
+            for prefills in (late, brief):
+                short.forward(zeros[:size], replace(batch(size, 0), prefills=prefills), cache)
+        for size in _sizes(runner.num_slots):
+            short.forward(zeros[:size], batch(size, size), cache)
+        for size in _draft_sizes(runner):
+            drafted, updates = replace(batch(size, size), has_drafts=True), list[StateUpdate]()
+            short.forward(zeros[:size], drafted, cache, updates)
+            for update in updates:
+                update(replace(drafted, accepted=zeros[:size]))
         for size in _sizes(most_head_rows(runner, max_step_tokens)):
             rows, x = zeros[:size], torch.zeros(size, model.config.hidden_size, device=zeros.device)
             compilers.sample(
@@ -58,7 +69,7 @@ def precompile(runner: Runner, max_step_tokens: int) -> None:
 
 def warm_up(runner: Runner, max_step_tokens: int) -> None:
     """Every row uses the padding slot, so nothing that a request can own is written."""
-    slot = runner.padding_slot
+    slot, state = runner.padding_slot, [PADDING_PAGE] * runner.num_state_pages
     any_token = bytearray(b"\xff" * mask_bytes(runner.sampler.vocab_size))
 
     def chunk(num_rows: int, sampling: Sampling, prefill: bool) -> Chunk:
@@ -70,22 +81,36 @@ def warm_up(runner: Runner, max_step_tokens: int) -> None:
         return Chunk(seq, slot, rows, ids=None, sample=0)
 
     def run(*chunks: Chunk) -> None:
-        step = runner.launch(StepPlan(list(chunks), [Admission(chunks[0].seq.request, slot, [0])]))
+        plan = StepPlan(list(chunks), [Admission(chunks[0].seq.request, slot, [0])])
+        plan.states.copies.append((state, state))
+        if chunks[0].ids:
+            plan.states.saves.append((len(chunks[0].ids), state))
+        step = runner.launch(plan)
         if step.unsampled is not None:
             runner.sample(step, dict.fromkeys(range(len(chunks)), any_token))
-        step.wait()
+        runner.finish(step)
 
     for size in _sizes(max_step_tokens):
         run(chunk(size, _COSTLIEST, prefill=True))
     for size in _sizes(runner.num_slots):
         run(*[chunk(1, _COSTLIEST, prefill=False)] * size)
-    if runner.max_rows_with_drafts > 1:
-        for size in _sizes(runner.max_rows_with_drafts):
-            verify = chunk(size, _COSTLIEST, prefill=False)
-            run(replace(verify, drafts=(0,) * (size - 1)))
+    for size in _draft_sizes(runner):
+        run(replace(chunk(size, _COSTLIEST, prefill=False), drafts=(0,) * (size - 1)))
     if num_decode := runner.num_slots - 1:
         decodes = [chunk(1, _COSTLIEST, prefill=False)] * num_decode
         run(*decodes, chunk(max_step_tokens - num_decode, _GREEDY, prefill=True))
+
+
+def _distinct_layers(weights: Weights) -> list[Layer]:
+    """A layer's kernels depend on how its matrices are stored, and the next layer's."""
+    matrices = (replace(weights, layers=[layer]).matrices() for layer in weights.layers)
+    forms = [tuple((w.shape, w.format) for w in dense + experts) for dense, experts in matrices]
+    starts = {tuple(forms[i : i + 2]): i for i in range(len(forms))}.values()
+    return [layer for i, layer in enumerate(weights.layers) if i in starts or i - 1 in starts]
+
+
+def _draft_sizes(runner: Runner) -> list[int]:
+    return [size for size in _sizes(max(runner.max_rows_with_drafts, 1)) if size > 1]
 
 
 def _sizes(largest: int) -> Iterator[int]:

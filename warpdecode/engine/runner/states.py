@@ -1,0 +1,55 @@
+"""The device's side of recurrent states: their table, their copies, and updates after drafts."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, StateMoves
+from warpdecode.engine.runner.inputs import staged, upload
+from warpdecode.kernels.ops import Batch
+from warpdecode.model.transformer import StateUpdate, Transformer
+
+
+class States:
+    def __init__(self, model: Transformer, num_slots: int, max_rows_with_drafts: int) -> None:
+        self._device = device = model.rotary.device
+        shape = (num_slots, model.num_state_pages(PAGE_SIZE))
+        self.table = torch.full(shape, PADDING_PAGE, dtype=torch.int32, device=device)
+        self._accepted = torch.zeros(max_rows_with_drafts, dtype=torch.int32, device=device)
+        self._saves: list[tuple[int, list[int]]] = []  # For the next forward pass,
+        self._deferred: list[tuple[list[StateUpdate], Batch]] = []  # and from the last.
+
+    def move(self, moves: StateMoves, cache: Tensor) -> None:
+        """Copy one state at a time, in order, which bounds the memory and lets copies overlap."""
+        for slot, pages in moves.assigned:
+            self.table[slot].copy_(staged(pages, torch.int32, self._device), non_blocking=True)
+        for copy in moves.copies:
+            source, target = upload(copy, torch.int64, self._device)
+            pieces = cache.flatten(0, 1).unflatten(1, (-1, PAGE_SIZE)).flatten(2).view(torch.int64)
+            pieces.index_copy_(1, target, pieces.index_select(1, source))
+        self._saves = moves.saves
+
+    def forward(self, model: Transformer, ids: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+        """The snapshots that a prefill writes get rows after the slots', in a copy of the table."""
+        table, saves, self._saves = self.table, self._saves, []
+        snapshots = tuple((row, len(table) + i) for i, (row, _) in enumerate(saves))
+        if snapshots:
+            saved = upload([pages for _, pages in saves], torch.int32, self._device)
+            table = torch.cat([table, saved])
+        batch = replace(batch, state_table=table, snapshots=snapshots)
+        if not batch.has_drafts:
+            return model.forward(ids, batch, cache)
+        updates: list[StateUpdate] = []
+        self._deferred.append((updates, replace(batch, accepted=self._accepted[: len(ids)])))
+        return model.forward(ids, batch, cache, updates)
+
+    def accept(self, accepted: list[int]) -> None:
+        """Say which rows of the step with drafts `update` is to take."""
+        padded = accepted + [0] * (len(self._accepted) - len(accepted))
+        self._accepted.copy_(staged(padded, torch.int32, self._device), non_blocking=True)
+
+    def update(self) -> None:
+        updates, batch = self._deferred.pop()
+        for update in updates:
+            update(batch)

@@ -1,0 +1,151 @@
+"""The cache manager for models with recurrent states, which lie in the same pages as the KV.
+
+A state cannot be cut back, so a prefix is reusable only up to a snapshot: a copy of the state at a
+page's end, named by that page's key. Snapshots count as free memory, so they never preempt.
+"""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from warpdecode.engine.plan import PAGE_SIZE, Chunk, Sequence, StepPlan
+from warpdecode.engine.scheduler.prefix_cache import KVCacheManager, page_key
+
+PROMPT_TAIL = 32  # The next turn may rewrite this much of a prompt's end, such as its `<think>`.
+DECODE_INTERVAL = 256
+KEPT_INTERVAL = 8192  # Bounds what a branch at an unforeseen place computes again.
+
+
+class Snapshot(NamedTuple):
+    position: int
+    pages: list[int]
+    is_branch: bool  # A prompt has been seen to leave a cached one here.
+
+
+class HybridCacheManager(KVCacheManager):
+    def __init__(self, num_pages: int, caches_prefixes: bool, num_state_pages: int) -> None:
+        super().__init__(num_pages, caches_prefixes)
+        self.num_state_pages = num_state_pages
+        self._snapshots: OrderedDict[bytes, Snapshot] = OrderedDict()  # Least recently used first.
+        self._writers: dict[bytes, Sequence] = {}  # Of those that no logits vouch for yet.
+        self._superseded: dict[bytes, None] = {}
+
+    @property
+    def num_idle(self) -> int:
+        return len(self._idle) + len(self._snapshots) * self.num_state_pages
+
+    def max_drafts(self, seq: Sequence) -> int:
+        """Drafts stop at the next snapshot's position, so that a step starts there."""
+        most = super().max_drafts(seq)
+        return min(most, -seq.num_planned % DECODE_INTERVAL) if self._shares(seq) else most
+
+    def match(self, seq: Sequence, position: int) -> list[int]:
+        """Stop at the deepest snapshot, and note a branch if the pages go well past it."""
+        pages, first = super().match(seq, position), position // PAGE_SIZE
+        end = usable = first + len(pages)
+        while usable > first and not self._is_usable(page_key(seq, usable - 1)):
+            usable -= 1
+        if (end - usable) * PAGE_SIZE >= DECODE_INTERVAL:
+            seq.observed_branch = end * PAGE_SIZE
+        return pages[: usable - first]
+
+    def reuse(self, seq: Sequence, matched: list[int], plan: StepPlan) -> int:
+        """Also give a new sequence its state, and load the snapshot at the match's end."""
+        end, source = super().reuse(seq, matched, plan), None
+        if matched:
+            seq.resumed_at, source = end, self._snapshots[_key_at(seq, end)].pages
+            self._rank_path(seq, end)
+        if not seq.state:
+            seq.state = self._take(self.num_state_pages)  # It may evict the source, and overlap it.
+            plan.states.assigned.append((seq.slot, seq.state))
+        if source:
+            plan.states.copies.append((source, seq.state))
+        return end
+
+    def plan_snapshots(self, plan: StepPlan) -> None:
+        """Take only as many as fit together: two that one step writes must not share a page."""
+        room, first_row = self.num_free // self.num_state_pages, 0
+        for chunk in plan.chunks:
+            seq, rows = chunk.seq, chunk.positions
+            for position in _positions(chunk) if self._shares(seq) else ():
+                if not room or (key := _key_at(seq, position)) in self._snapshots:
+                    continue
+                pages, room = self._take(self.num_state_pages), room - 1
+                self._snapshots[key] = Snapshot(position, pages, position == seq.observed_branch)
+                self._writers[key] = seq
+                if chunk.ids is None:
+                    plan.states.copies.append((seq.state, pages))
+                else:
+                    plan.states.saves.append((first_row + position - rows.start, pages))
+            first_row += len(rows)
+
+    def commit(self, seq: Sequence, num_tokens: int) -> bool:
+        is_shared = super().commit(seq, num_tokens)
+        for key in self._written_by(seq):
+            if (position := self._snapshots[key].position) > num_tokens:
+                continue
+            if key in self._page_of:
+                del self._writers[key]
+                self._rank_path(seq, position)
+            else:
+                self._drop(key)  # Its page was another sequence's, and has been evicted.
+        return is_shared
+
+    def free(self, seq: Sequence, keep: int = 0) -> None:
+        super().free(seq, keep)
+        if not keep:
+            self._empty += seq.state
+            seq.state = []
+            for key in self._written_by(seq):
+                self._drop(key)
+
+    def _is_usable(self, key: bytes) -> bool:
+        return key in self._snapshots and key not in self._writers
+
+    def _written_by(self, seq: Sequence) -> list[bytes]:
+        return [key for key, writer in self._writers.items() if writer is seq]
+
+    def _rank_path(self, seq: Sequence, newest: int) -> None:
+        """Renew the snapshots up to `newest` that a next turn needs, and supersede the rest."""
+        wanted = {newest, seq.resumed_at, *_prompt_positions(seq)}
+        for key, (position, _, is_branch) in list(self._snapshots.items()):
+            if position > newest or key != _key_at(seq, position) or key in self._writers:
+                continue
+            if position in wanted or is_branch or position % KEPT_INTERVAL == 0:
+                self._superseded.pop(key, None)
+                self._snapshots.move_to_end(key)
+            else:
+                self._superseded[key] = None
+
+    def _evict_next(self) -> None:
+        """Superseded snapshots, then idle pages with their snapshots, then those of busy pages."""
+        if self._superseded or not self._idle:
+            self._drop(next(iter(self._superseded or self._snapshots)))
+            return
+        if self._is_usable(key := self._key_of[next(iter(self._idle))]):
+            self._drop(key)
+        super()._evict_next()
+
+    def _drop(self, key: bytes) -> None:
+        self._empty += self._snapshots.pop(key).pages
+        self._writers.pop(key, None)
+        self._superseded.pop(key, None)
+
+
+def _key_at(seq: Sequence, position: int) -> bytes:
+    return page_key(seq, position // PAGE_SIZE - 1)
+
+
+def _prompt_positions(seq: Sequence) -> set[int]:
+    """Where later prompts are likely to leave this one."""
+    request = seq.request
+    points = (*request.branch_points, len(request.prompt) - PROMPT_TAIL, seq.observed_branch)
+    return {point - point % PAGE_SIZE for point in points}
+
+
+def _positions(chunk: Chunk) -> list[int]:
+    """A decode's snapshot is copied before its rows run. A prefill's are written on the way."""
+    start, stop = chunk.positions.start, chunk.positions.stop
+    if chunk.ids is None:
+        return [] if start % DECODE_INTERVAL else [start]
+    wanted = _prompt_positions(chunk.seq).union(range(0, stop + 1, KEPT_INTERVAL))
+    return sorted(position for position in wanted if start < position <= stop)
