@@ -1,7 +1,7 @@
 """Allocates a rank's weights, and fills them from a checkpoint or at random."""
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -30,7 +30,8 @@ _UNUSED = (
     *(".q_scale", ".prob_scale", ".q_zero_point", ".inv_freq"),
     *(".k_zero_point", ".v_zero_point", ".k_bias", ".v_bias"),  # Our FP8 cache has no offset.
 )
-_SKIPPED = ("model.visual.", "mtp.")  # The vision encoder, and the layer that drafts tokens.
+# The layer that drafts tokens, and the vision encoder, which Transformers 5.5 saves elsewhere.
+_SKIPPED = ("mtp.", "model.visual.", "model.language_model.visual.")
 
 
 def target_format(config: ModelConfig, quantization: str | None) -> Format:
@@ -110,6 +111,8 @@ def load_weights(
                 raise StartupError(f"The checkpoint's tensor {error}, in {file}.") from None
             bar.update(tensor.nbytes)
         bar.update(checkpoint.num_bytes - bar.n)  # The headers, and what was skipped.
+    for finish in source.last_steps:
+        finish()
     # Testing the fused weights where they lie is far quicker than testing each tensor as it comes.
     for tensors, names in source.origins:
         if not all(map(is_finite, tensors)):
@@ -224,6 +227,7 @@ class _Stored(_Allocator):
 
     checkpoint: Checkpoint
     fills: dict[str, list[Fill]] = field(default_factory=lambda: defaultdict(list))
+    last_steps: list[Callable[[], object]] = field(default_factory=list)  # After all the fills.
     # What must be finite once filled, and the checkpoint's tensors that it comes from.
     origins: list[tuple[list[Tensor], list[str]]] = field(default_factory=list)
 
@@ -243,6 +247,8 @@ class _Stored(_Allocator):
     def matrix(self, parts: list[Part], matrix_rows: int, precise: bool = False) -> Weight:
         found = [self._layout(part) for part in parts]
         if odd := [layout for layout in found if layout.format != found[0].format]:
+            if precise:
+                return self._dequantized(parts, matrix_rows)
             raise LayoutError(
                 f"{odd[0].data} is {odd[0].format.name}, unlike {found[0].data}: they are read "
                 "as one matrix, so they must share a format"
@@ -261,6 +267,15 @@ class _Stored(_Allocator):
             start += part.num_rows
         floats = weight.tensors[1:] if format.bits == 4 else weight.tensors
         self.origins.append((floats, [name for layout in found for name in layout.float_names]))
+        return weight
+
+    def _dequantized(self, parts: list[Part], matrix_rows: int) -> Weight:
+        """A quantiser may pack a shared expert's gate and leave the router beside it plain."""
+        pieces = [self.matrix([part], matrix_rows, precise=True) for part in parts]
+        weight, dtype = self._fused(parts, PLAIN), self.dtype
+        self.last_steps.append(
+            lambda: torch.cat([piece.dequantize(dtype) for piece in pieces], out=weight.data)
+        )
         return weight
 
     def kv_scales(self, attention: str) -> KvScales:

@@ -65,12 +65,13 @@ class Source(Protocol):
     ) -> Tensor:
         """These rows of a tensor that is never quantised, plus `offset`."""
 
-    def format_of(self, part: Part) -> Format: ...
+    def format_of(self, part: Part) -> Format:
+        """The format that the checkpoint, or for random weights the config, gives it."""
 
     def matrix(self, parts: list[Part], matrix_rows: int, precise: bool = False) -> Weight:
-        """Fuse the parts, which must share a format, into one weight.
+        """Fuse the parts into one weight. A stack is made of matrices of `matrix_rows`.
 
-        A stack is made of matrices of `matrix_rows`. A precise weight is never quantised by us.
+        A precise weight is never quantised by us. Only its parts may differ in format.
         """
 
     def kv_scales(self, attention: str) -> KvScales: ...
