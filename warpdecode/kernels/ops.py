@@ -101,9 +101,9 @@ class DeltaRule:
 
     @property
     def num_state_rows(self) -> int:
-        """Each value head has D rows of its matrix, then its last three inputs of q, k and v."""
+        """Each value head's matrix, then each one's last three q, k and v, to a multiple of 16."""
         _, num_heads, D = self.sizes
-        return num_heads * (D + 3 * (CONV_WIDTH - 1))
+        return -(-num_heads * (D + 3 * (CONV_WIDTH - 1)) // 16) * 16
 
 
 @dataclass(frozen=True, slots=True)

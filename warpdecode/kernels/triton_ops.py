@@ -14,7 +14,8 @@ from torch import Tensor
 from triton.errors import TritonError
 
 from warpdecode.kernels.attention import paged
-from warpdecode.kernels.deltanet.dispatch import deltanet
+from warpdecode.kernels.deltanet import chunked, step
+from warpdecode.kernels.deltanet.layer import Layer
 from warpdecode.kernels.gemm import linear
 from warpdecode.kernels.gemm.dequant import decode_every_byte
 from warpdecode.kernels.moe import grouped, grouped_tma, top_k
@@ -114,7 +115,15 @@ class TritonKernels:
     def deltanet(
         self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: State, batch: Batch
     ) -> Tensor:
-        return deltanet(self.launch, qkvz, ba, rule, state, batch)
+        layer, out = (
+            Layer.of(qkvz, ba, rule, state, batch),
+            qkvz.new_empty(len(ba), *rule.sizes[1:]),
+        )
+        if batch.num_decode:
+            step.decode(self.launch, layer, state, batch, out)
+        if batch.num_decode < len(out):
+            chunked.prefill(self.launch, layer, state, batch, out)
+        return out.flatten(1)
 
     def route(
         self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None

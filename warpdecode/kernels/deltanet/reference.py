@@ -45,10 +45,13 @@ def state_rows(state: State, rule: DeltaRule, batch: Batch, index: int) -> Tenso
     """Return where each head's rows of a state lie among all the pool's, as [value heads, rows]."""
     assert batch.state_table is not None
     num_planes, num_pages, piece_rows, _ = state.pool.shape
-    rows = state.first_row + torch.arange(rule.num_state_rows, device=state.pool.device)
+    _, num_heads, D = rule.sizes
+    rows = torch.arange(num_heads * (D + 3 * (CONV_WIDTH - 1)), device=state.pool.device)
+    parts = [part.view(num_heads, -1) for part in rows.tensor_split([num_heads * D])]
+    rows = state.first_row + torch.cat(parts, dim=1)
     pieces = rows // piece_rows
     pages = pieces % num_planes * num_pages + batch.state_table[index, pieces // num_planes]
-    return (pages * piece_rows + rows % piece_rows).view(rule.sizes[1], -1)
+    return pages * piece_rows + rows % piece_rows
 
 
 def _by_value_head(qkv: Tensor, rule: DeltaRule) -> Tensor:

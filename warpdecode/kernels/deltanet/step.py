@@ -1,0 +1,125 @@
+"""DeltaNet for decode, in one launch: the convolution, the state's update and the gated norm."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from warpdecode.kernels.deltanet.layer import (
+    Layer,
+    channel_of,
+    inputs_of,
+    inverse_length,
+    load_decay,
+    load_gates,
+    matrix_runs,
+    normed,
+    past_rows,
+    silu,
+)
+from warpdecode.kernels.gemm.loops import narrow
+from warpdecode.kernels.ops import Batch, State
+from warpdecode.kernels.runtime.launch import Launcher, release, wait
+from warpdecode.kernels.runtime.tiles import Tile, bucket
+
+
+@triton.jit
+def _count_rows(slots, accepted, t, end):
+    """How many rows a sequence takes if it starts at row t, and otherwise none."""
+    slot, count = tl.load(slots + t), 0
+    goes_on = (t < end) & (tl.load(slots + t - 1, t > 0, -1) != slot)
+    while goes_on:
+        goes_on = tl.load(slots + t + count, t + count < end, -1) == slot
+        if accepted is not None:
+            goes_on &= tl.load(accepted + t + count, goes_on, 0) != 0
+        count += goes_on.to(tl.int32)
+    return count
+
+
+@triton.jit
+def _by_run(vector, S):
+    return vector.reshape(S.shape[1], S.shape[0]).T[:, :, None]
+
+
+@triton.jit
+def _convolve(layer, head, t, past, taps, gain):
+    """Return q, k, v and the gate as the rows of a small tile, and the next token's past."""
+    part, d = tl.arange(0, 4)[:, None], tl.arange(0, layer.D)[None, :]
+    now = tl.load(inputs_of(layer, t) + channel_of(layer, head, part) + d).to(tl.float32)
+    mixed = past[0] * taps[0] + past[1] * taps[1] + past[2] * taps[2] + now * taps[3]
+    mixed = silu(tl.where(part < 3, mixed, now))
+    mixed *= tl.where(part < 2, inverse_length(mixed, 1), gain)
+    return mixed, [past[1], past[2], now]
+
+
+@triton.jit
+def _advance(layer, S, mixed, beta, g):
+    """Return the new S, and the head's output."""
+    qv, k_gate = mixed.T.reshape(layer.D, 2, 2).split()
+    q, v = qv.split()
+    k, gate = k_gate.split()
+    S, k = S * tl.exp(g), _by_run(k, S)
+    S += k * (beta * (v - tl.sum(tl.sum(S * k, 0), 0)))[None, None, :]
+    read = tl.sum(tl.sum(S * _by_run(q, S), 0), 0, keep_dims=True) * layer.D**-0.5
+    return S, normed(layer, read) * gate[None, :]
+
+
+@triton.jit(
+    do_not_specialize=["positions", "slots", "num_live", "accepted", "first_row", "num_pages"]
+)
+def _deltanet_step_kernel(
+    layer, out, positions, slots, num_live, accepted, first_row, num_pages,
+    DRAFTS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Program (head, t) owns that head's state for the sequence that starts at row t.
+
+    An earlier step wrote the state, so it loads while the projection before this still runs.
+    """
+    release(PDL)
+    D: tl.constexpr = layer.D
+    WRITES: tl.constexpr = not DRAFTS or accepted is not None
+    head, t, end = tl.program_id(0), tl.program_id(1), tl.load(num_live)
+    part, d = tl.arange(0, 4)[:, None], tl.arange(0, D)[None, :]
+    end, qkv = tl.minimum(end, tl.num_programs(1)), tl.minimum(part, 2)
+    count = _count_rows(slots, accepted, t, end) if DRAFTS else (t < end).to(tl.int32)
+    if count > 0:
+        state, has_past = (tl.load(slots + t), first_row, num_pages), tl.load(positions + t) > 0
+        matrix = matrix_runs(layer, state, head) + d[None, :, :]
+        S = tl.load(matrix, has_past, 0.0, eviction_policy="evict_first")
+        places = [past_rows(layer, state, head, age, qkv) + d for age in (0, 1, 2)]
+        past = [tl.load(at, has_past, 0.0) for at in places]
+        conv = layer.conv + 4 * (channel_of(layer, head, qkv) + d)
+        taps = [tl.load(conv + tap).to(tl.float32) for tap in (0, 1, 2, 3)]
+        decay = load_decay(layer, head)
+        gain = tl.load(layer.gain + d + 0 * part, part == 3, 1.0).to(tl.float32)
+        wait(PDL)
+        for i in range(count if DRAFTS else 1):
+            beta, g = load_gates(layer, head, decay, t + i, True)
+            mixed, past = _convolve(layer, head, t + i, past, taps, gain)
+            if WRITES:  # Not last, when it would have held registers that S needs.
+                for age in tl.static_range(3):
+                    tl.store(places[age], past[age], part < 3)
+            S, result = _advance(layer, S, mixed, beta, g)
+            tl.store(out + ((t + i) * layer.HEADS + head) * D + d, narrow(result, out))
+        if WRITES:
+            tl.store(matrix, S)
+    else:
+        wait(PDL)
+        tl.store(out + (t * layer.HEADS + head) * D + d, 0.0, t >= end)
+
+
+def deltanet_step(num_tokens: int, num_heads: int, head_dim: int, has_drafts: bool) -> Tile:
+    """A thread holds 64 values of S. With two programs on an SM, one loads while one computes."""
+    warps = bucket(head_dim**2 // 2048, 1, 16)
+    return Tile(warps=warps, registers=None if has_drafts else 128, early=True)
+
+
+def decode(launch: Launcher, layer: Layer, state: State, batch: Batch, out: Tensor) -> None:
+    _, num_heads, D = out.shape
+    tile = launch.tile(
+        deltanet_step, bucket(batch.num_decode, 1, 8), num_heads, D, batch.has_drafts
+    )
+    launch(
+        _deltanet_step_kernel, (num_heads, batch.num_decode), tile,
+        layer, out, batch.positions, batch.slots, batch.num_live, batch.accepted,
+        state.first_row, state.pool.shape[1], DRAFTS=batch.has_drafts,
+    )  # fmt: skip
