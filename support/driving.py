@@ -46,11 +46,12 @@ def tokens_of(deltas):
     return [token for delta in deltas for token in delta.token_ids]
 
 
-def forced_logits(engine, rows, prompt_length):
+def forced_logits(engine, rows, prompt_length, cache_salt=None):
     """Feed fixed tokens: a prompt each, then one decode step for every other token of `rows`.
 
     Returns [len(rows), positions, V]: the logits from the prompt's last token onwards. Only the
     choice of token is replaced, so the scheduler, the cache and any graphs are the real ones.
+    With no salt, the run is cold.
     """
     sampler, device = engine.runner.sampler, engine.runner.device
     num_steps = len(rows[0]) - prompt_length + 1
@@ -65,7 +66,7 @@ def forced_logits(engine, rows, prompt_length):
         return kernels.sample(forced, samples, sampler.state)
 
     sampler.sample = sample
-    request = Request("", [], num_steps, GREEDY, cache_salt=uuid.uuid4().hex)  # Always cold.
+    request = Request("", [], num_steps, GREEDY, cache_salt=cache_salt or uuid.uuid4().hex)
     try:
         run(
             engine,

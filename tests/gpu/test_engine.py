@@ -1,4 +1,4 @@
-"""Graphs, dependent launch, compilation and memory, on two layers of the Qwen3-30B-A3B shape."""
+"""Graphs, dependent launch, compilation and memory, on a few layers of real models' shapes."""
 
 import gc
 import random
@@ -9,16 +9,28 @@ import pytest
 import torch
 
 from support.checkpoints import CONFIGS
-from support.driving import GREEDY, drain, forced_logits, random_tokens, run, tokens_of
+from support.driving import (
+    GREEDY,
+    drain,
+    forced_logits,
+    median_error,
+    random_tokens,
+    run,
+    tokens_of,
+)
+from tests.gpu.test_grammar import without_waiting
 from tests.kernels.cards import with_card
 from warpdecode.engine.startup.build import start_engine
 from warpdecode.engine.startup.warmup import precompile
+from warpdecode.kernels.check.compare import TOLERANCE
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request, Sampling, StartupError
 
 pytestmark = pytest.mark.gpu
 VOCAB_SIZE = 151936
 PACKED = {"quantization": "nvfp4", "kv_cache_dtype": "fp8"}
+HYBRID = {"model": "Qwen3.6-35B-A3B", "hf_overrides": {"num_hidden_layers": 4}}
+HYBRID |= {"max_total_tokens": 2**19}  # Room for a state in every slot.
 SAMPLINGS = [
     GREEDY,
     Sampling(temperature=0.7, top_k=20, top_p=0.8, repetition_penalty=1.05),
@@ -26,10 +38,10 @@ SAMPLINGS = [
 ]
 
 
-def gpu_engine(**options):
+def gpu_engine(model="Qwen3-30B-A3B", **options):
     defaults = {"load_format": "dummy", "hf_overrides": {"num_hidden_layers": 2}}
     options = defaults | {"max_total_tokens": 32768, "enable_prefix_caching": False} | options
-    return start_engine(EngineOptions(CONFIGS / "Qwen3-30B-A3B", **options))
+    return start_engine(EngineOptions(CONFIGS / model, **options))
 
 
 def rows(count, length):
@@ -107,7 +119,11 @@ def test_dependent_launch_changes_no_bit_over_a_thousand_steps(options):
     assert torch.equal(fast, logit_bits_of_changing_batches(engine, 1100))
 
 
-@pytest.mark.parametrize("options", [{}, {"moe_kernel": "grouped"}, PACKED], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"moe_kernel": "grouped"}, PACKED, HYBRID | {"enable_prefix_caching": True}],
+    ids=str,
+)
 def test_nothing_compiles_or_waits_for_the_gpu_once_ready(options, monkeypatch):
     import triton
 
@@ -118,19 +134,10 @@ def test_nothing_compiles_or_waits_for_the_gpu_once_ready(options, monkeypatch):
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_cache_hook", lambda **c: compiled.append(c["repr"])
     )
-    engine = gpu_engine(max_total_tokens=20000, **options)
+    engine = gpu_engine(**{"max_total_tokens": 20000} | options)
     assert compiled
     compiled.clear()
-    launch = engine.runner.launch
-
-    def launch_without_waiting(plan):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return launch(plan)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    engine.runner.launch = launch_without_waiting
+    engine.runner.launch = without_waiting(engine.runner.launch)
     mixed_traffic(engine)
     assert not compiled
 
@@ -164,6 +171,19 @@ def test_preempted_requests_all_finish_and_a_seed_repeats():
     first, second = ([tokens_of(d) for d in run(engine, *requests)] for _ in range(2))
     assert first == second and engine.scheduler.num_preemptions
     assert all(len(tokens) == 200 for tokens in first)
+
+
+def test_snapshots_give_the_logits_of_a_cold_run():
+    engine, [tokens] = gpu_engine(**HYBRID, enable_prefix_caching=True), rows(1, 300)
+    engine.runner.cache.fill_(torch.nan)
+    engine.runner.launch = without_waiting(engine.runner.launch)
+    # The first run leaves snapshots at 208, in its prompt, and at 256, in its reply.
+    cold = forced_logits(engine, [tokens], 250, cache_salt="shared")
+    for length, position in ((250, 208), (270, 256)):
+        probe = Request("probe", tokens[:length], 0, cache_salt="shared")
+        assert run(engine, probe)[0][0].num_cached_tokens == position
+        warm = forced_logits(engine, [tokens], length, cache_salt="shared")
+        assert median_error(warm, cold[:, length - 250 :]) < 2 * TOLERANCE, position
 
 
 def test_a_pool_that_takes_all_the_memory_leaves_room_to_serve():

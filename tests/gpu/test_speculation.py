@@ -1,4 +1,4 @@
-"""Drafts through the kernels and CUDA graphs, on two layers of the Qwen3-30B-A3B shape."""
+"""Drafts through the kernels and CUDA graphs, on a few layers of real models' shapes."""
 
 import gc
 from dataclasses import replace
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support.driving import drain, forced_logits, median_error, run, tokens_of
-from tests.gpu.test_engine import PACKED, SAMPLINGS, gpu_engine, rows
+from tests.gpu.test_engine import HYBRID, PACKED, SAMPLINGS, gpu_engine, rows
 from tests.gpu.test_grammar import without_waiting
 from warpdecode.kernels.check.compare import TOLERANCE
 from warpdecode.protocol import Request, Sampling
@@ -26,8 +26,9 @@ def drafting(engine, tokens, length):
     return engine
 
 
-def test_drafts_give_the_logits_of_plain_decode_and_graphs_those_of_eager_steps():
-    engine = gpu_engine()
+@pytest.mark.parametrize("options", [{}, HYBRID], ids=["attention", "hybrid"])
+def test_drafts_give_the_logits_of_plain_decode_and_graphs_those_of_eager_steps(options):
+    engine = gpu_engine(**options)
     for layer in engine.runner.cache:
         layer.fill_(torch.nan)
     graphs, speculator = engine.runner.graphs, engine.speculator
@@ -49,7 +50,19 @@ def test_drafts_give_the_logits_of_plain_decode_and_graphs_those_of_eager_steps(
         assert torch.equal(replayed, forced_logits(engine, tokens, PROMPT_LENGTH)), (count, length)
 
 
-@pytest.mark.parametrize("options", [{}, PACKED], ids=["bf16", "packed"])
+def test_rejected_drafts_leave_no_trace_in_a_state():
+    engine, tokens = gpu_engine(**HYBRID), rows(3, PROMPT_LENGTH + 70)
+    speculator, engine.speculator = engine.speculator, None
+    plain = forced_logits(engine, tokens, PROMPT_LENGTH)
+    engine.speculator = speculator
+    wrong = [[t ^ (i % (n + 1) == 0) for i, t in enumerate(row)] for n, row in enumerate(tokens)]
+    drafted = forced_logits(drafting(engine, wrong, 5), tokens, PROMPT_LENGTH)
+    stats = engine.scheduler.stats
+    assert 50 < stats.num_accepted_tokens < stats.num_draft_tokens / 2
+    assert median_error(drafted, plain) < 2 * TOLERANCE
+
+
+@pytest.mark.parametrize("options", [{}, PACKED, HYBRID], ids=["bf16", "packed", "hybrid"])
 def test_predictions_change_no_token_compile_nothing_and_never_wait(options, monkeypatch):
     import triton
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from support.checkpoints import CONFIGS, change_tensors, edit_config, write_tiny
+from support.checkpoints import CONFIGS, HYBRIDS, change_tensors, edit_config, write_tiny
 from support.driving import (
     GREEDY,
     forced_logits,
@@ -25,6 +25,7 @@ from support.driving import (
     tokens_of,
 )
 from tests.engine.masks.test_grammar import constrained, free
+from tests.engine.test_hybrid import asking, assert_matches_transformers
 from tests.weights.test_checkpoints import FIXTURES, FORMAT_OF
 from warpdecode.engine.process import group
 from warpdecode.engine.process.pipes import NO_PEERS, connect_ranks
@@ -201,6 +202,29 @@ def test_ranks_verify_drafts_as_one_does(on_ranks, qwen, with_graphs):
     (plain, predicted, stats), (alone, *_) = (on_ranks(n, job, qwen)[0] for n in (2, 1))
     assert predicted == plain == alone
     assert 20 <= stats.num_accepted_tokens < stats.num_draft_tokens
+
+
+def hybrid_turns(with_graphs, options, peers):
+    engine = start_engine(options, peers=peers)
+    if with_graphs:
+        replay_on_cpu(engine)
+    if peers.rank:
+        return engine.runner.follow(peers)
+    request = asking(random_tokens(70), 14, Sampling(1e6, seed=1))
+    [plain] = run(engine, request)
+    prediction = [token ^ (i == 8) for i, token in enumerate(tokens_of(plain))]
+    [again] = run(engine, replace(request, prediction=[token % 256 for token in prediction]))
+    return request, plain, again, engine.scheduler.stats
+
+
+@pytest.mark.parametrize(("family", "with_graphs"), [*zip(HYBRIDS, [False, True], strict=True)])
+def test_ranks_load_snapshots_and_verify_drafts_on_states(on_ranks, tmp_path, family, with_graphs):
+    folder, job = write_tiny(tmp_path, family), partial(hybrid_turns, with_graphs)
+    request, plain, again, stats = on_ranks(2, job, folder, max_num_batched_tokens=27)[0]
+    assert_matches_transformers(folder, request, plain)
+    assert_matches_transformers(folder, request, again)
+    assert again[0].num_cached_tokens == 32
+    assert 0 < stats.num_accepted_tokens < stats.num_draft_tokens
 
 
 def capacity_with_uneven_memory(options, peers):

@@ -6,6 +6,7 @@ from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, ChunkResult, pages_f
 from warpdecode.engine.runner.pending import accepted
 from warpdecode.engine.scheduler.prefix_cache import KVCacheManager
 from warpdecode.engine.scheduler.scheduler import Scheduler
+from warpdecode.engine.scheduler.snapshots import HybridCacheManager
 from warpdecode.protocol import Logprobs
 
 NAN_TOKEN = 99
@@ -38,6 +39,7 @@ class Device:
         table = {(slot, index): page for slot, index, page in plan.new_pages}
         assert len(table) == len(plan.new_pages), "a scatter to one place twice has no order"
         self.table |= table
+        self.last_before = dict(self.last)
         return [self.compute(chunk) for chunk in plan.chunks]
 
     def locate(self, slot, position):
@@ -69,13 +71,58 @@ class Device:
                 assert entry == (state := absorb(state, token))
 
 
+class HybridDevice(Device):
+    """States and KV overwrite each other. A state must hold just the tokens before its next row."""
+
+    def __init__(self):
+        super().__init__()
+        self.states, self.saves, self.row = {}, [], 0
+
+    def run(self, plan):
+        self.states |= plan.states.assigned
+        for source, target in plan.states.copies:
+            self.write(target, *self.read(source))
+        self.saves, self.row = plan.states.saves, 0
+        written = [page for _, pages in self.saves for page in pages]
+        assert len(set(written)) == len(written), "writes within one launch have no order"
+        return super().run(plan)
+
+    def write(self, pages, *state):
+        self.cache |= {(page, 0): (index, state) for index, page in enumerate(pages)}
+
+    def read(self, pages):
+        _, state = self.cache[pages[0], 0]
+        assert all(self.cache[page, 0] == (index, state) for index, page in enumerate(pages))
+        return state
+
+    def after(self, slot, num_tokens):
+        return num_tokens, self.cache[self.locate(slot, num_tokens - 1)]
+
+    def compute(self, chunk):
+        slot, rows = chunk.slot, chunk.positions
+        assert not rows.start or self.read(self.states[slot]) == self.after(slot, rows.start)
+        result = super().compute(chunk)
+        for row, pages in self.saves:
+            if 0 < row - self.row <= len(rows):
+                self.write(pages, *self.after(slot, rows.start + row - self.row))
+        self.row += len(rows)
+        end = rows.start + len(result.tokens) if chunk.drafts else rows.stop
+        self.write(self.states[slot], *self.after(slot, end))
+        return result
+
+
 class Simulation:
     """Plans step N + 1 before step N commits, as the engine does."""
 
-    def __init__(self, num_pages, num_slots=4, max_step_tokens=64, caches_prefixes=True):
-        self.cache = KVCacheManager(num_pages, caches_prefixes)
+    def __init__(
+        self, num_pages, num_slots=4, max_step_tokens=64, caches_prefixes=True, state_size=0
+    ):
+        manager, device = (
+            (HybridCacheManager, HybridDevice) if state_size else (KVCacheManager, Device)
+        )
+        self.cache = manager(num_pages, caches_prefixes, state_size)
         self.scheduler = Scheduler(self.cache, num_slots, max_step_tokens)
-        self.num_slots, self.device, self.pending = num_slots, Device(), None
+        self.num_slots, self.device, self.pending = num_slots, device(), None
         self.deltas = defaultdict(list)
 
     def step(self, guess=None):
@@ -93,13 +140,26 @@ class Simulation:
         self.commit(previous)
         return {chunk.seq.request.id: len(chunk.positions) for chunk in plan.chunks}
 
+    def pause(self, choose):
+        """The mask of one of the newest step's chunks comes late, if any samples."""
+        plan, _ = self.pending
+        if chunks := [c for c in plan.chunks if c.sample is not None and not c.seq.ended]:
+            self.scheduler.pause(chunk := choose(chunks), plan)
+            self.device.last[chunk.slot] = self.device.last_before.get(chunk.slot)
+
+    def resume(self):
+        for name, seq in self.scheduler.sequences.items():
+            if seq.is_paused:
+                self.scheduler.resume(name)
+
     def commit(self, step):
         for delta in self.scheduler.commit(*step) if step else ():
             assert not self.has_ended(delta.id)
             self.deltas[delta.id].append(delta)
         self.check_state()
         if step and step[0].has_drafts:
-            assert all(len(s.pages) == pages_for(s.num_planned) for s in self.scheduler.running)
+            running = (seq for seq in self.scheduler.running if not seq.is_paused)
+            assert all(len(seq.pages) == pages_for(seq.num_planned) for seq in running)
 
     def run(self, *requests):
         """Finish everything, and return the cached tokens of each of these."""
@@ -126,11 +186,24 @@ class Simulation:
             assert all(self.cache._num_holders[page] == 1 for page in written)
             assert self.cache._key_of.keys().isdisjoint(written)
 
+    def check_snapshots(self):
+        """Return the pages of every state and snapshot."""
+        cache, running = self.cache, self.scheduler.running
+        if not cache.state_size:
+            return []
+        assert set(cache._writers.values()) <= set(running)
+        usable = cache._snapshots.keys() - cache._writers.keys()
+        assert cache._superseded.keys() <= usable <= cache._page_of.keys()
+        states = [seq.state for seq in running] + [s.pages for s in cache._snapshots.values()]
+        assert all(len(state) == cache.state_size for state in states)
+        return [page for state in states for page in state]
+
     def check_state(self):
         scheduler, cache = self.scheduler, self.cache
         held = Counter(page for seq in scheduler.running for page in seq.pages)
         assert held == {page: n for page, n in enumerate(cache._num_holders) if n}
-        assert sorted([*held, *cache._idle, *cache._empty]) == list(range(1, cache.num_pages + 1))
+        pages = [*held, *cache._idle, *cache._empty, *self.check_snapshots()]
+        assert sorted(pages) == list(range(1, cache.num_pages + 1))
         assert cache._page_of == {key: page for page, key in cache._key_of.items()}
         assert cache._idle.keys() == cache._key_of.keys() - held.keys()
         slots = scheduler.free_slots + [seq.slot for seq in scheduler.running]

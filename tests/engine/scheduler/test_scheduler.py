@@ -49,10 +49,11 @@ def random_drafts(rng, limit, seq):
     return tuple(drafts)
 
 
-def random_traffic(seed, draft_rate=0.0):
+def random_traffic(seed, draft_rate=0.0, pause_rate=0.0, state_size=0):
     """Check every reply, and return a count of what happened on the way."""
     rng, seen = random.Random(seed), Counter()
-    sim = Simulation(rng.choice([8, 12]), 4, rng.choice([4, 17, 64]), caches_prefixes=seed % 5 > 0)
+    num_pages = rng.choice([8, 12]) + state_size * (1, 2, 4, 12)[seed % 4]
+    sim = Simulation(num_pages, 4, rng.choice([4, 17, 64]), seed % 5 > 0, state_size)
     requests, aborted = [], set()
     guess = partial(random_drafts, rng, sim.scheduler.max_step_tokens // 4 - 1)
     for step in range(600):
@@ -67,8 +68,16 @@ def random_traffic(seed, draft_rate=0.0):
             sim.scheduler.abort(victim.request.id)
         cached = set(sim.cache._page_of)
         sim.step(guess if draft_rate and rng.random() < draft_rate else None)
+        if pause_rate and rng.random() < pause_rate:
+            sim.pause(rng.choice)
+        elif pause_rate and rng.random() < 0.2:
+            sim.resume()
+        seen["paused in the queue"] += any(seq.is_paused for seq in sim.scheduler.waiting)
+        seen["copied state"] += len(sim.pending[0].states.copies)
+        seen["saved state"] += len(sim.pending[0].states.saves)
         seen["eviction"] += bool(cached - sim.cache._page_of.keys())
         seen["sharing"] += max(sim.cache._num_holders) > 1
+    sim.resume()
     sim.run()
     for request in requests:
         deltas, expected = sim.deltas[request.id], continuation(request)
@@ -100,6 +109,11 @@ def test_random_drafts_keep_every_invariant_and_every_reply():
     seen = sum((random_traffic(seed, draft_rate=0.3) for seed in range(30)), Counter())
     assert all(seen[event] >= 5 for event in ["abort among drafts", "eviction", "preemption"]), seen
     assert all(seen[event] >= 100 for event in ["accepted", "rejected", "hit"]), seen
+
+
+def test_late_masks_keep_every_invariant_and_every_reply():
+    seen = sum((random_traffic(seed, pause_rate=0.2) for seed in range(3)), Counter())
+    assert seen["paused in the queue"] >= 20, seen
 
 
 def test_drafts_take_only_free_pages_and_give_way_to_prefill():

@@ -16,10 +16,9 @@ _PAGE_TOKENS = struct.Struct(f"<{PAGE_SIZE}I")
 class KVCacheManager:
     """Owns pages 1 to `num_pages`. A page that it gives to a sequence is listed in the plan."""
 
-    num_state_pages = 0  # What a running sequence holds besides its tokens' pages.
-
-    def __init__(self, num_pages: int, caches_prefixes: bool = True) -> None:
+    def __init__(self, num_pages: int, caches_prefixes: bool = True, state_size: int = 0) -> None:
         self.num_pages, self.caches_prefixes = num_pages, caches_prefixes
+        self.state_size = state_size  # The pages of a running sequence's recurrent state.
         self._num_holders = [0] * (num_pages + 1)
         self._empty = list(range(num_pages, PADDING_PAGE, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
@@ -46,7 +45,7 @@ class KVCacheManager:
         """Whether a waiting sequence can start, counting the pages of `without` as free."""
         num_shared = sum(page not in self._idle for page in matched)  # Those take no free page.
         num_freed = sum(len(other.pages) + len(other.state) for other in without)
-        num_wanted = pages_for(seq.length) - num_shared + self.num_state_pages
+        num_wanted = pages_for(seq.length) - num_shared + self.state_size
         return num_wanted <= self.num_free + num_freed
 
     def match(self, seq: Sequence, position: int) -> list[int]:

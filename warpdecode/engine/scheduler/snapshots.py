@@ -22,16 +22,15 @@ class Snapshot(NamedTuple):
 
 
 class HybridCacheManager(KVCacheManager):
-    def __init__(self, num_pages: int, caches_prefixes: bool, num_state_pages: int) -> None:
-        super().__init__(num_pages, caches_prefixes)
-        self.num_state_pages = num_state_pages
+    def __init__(self, num_pages: int, caches_prefixes: bool, state_size: int) -> None:
+        super().__init__(num_pages, caches_prefixes, state_size)
         self._snapshots: OrderedDict[bytes, Snapshot] = OrderedDict()  # Least recently used first.
         self._writers: dict[bytes, Sequence] = {}  # Of those that no logits vouch for yet.
         self._superseded: dict[bytes, None] = {}
 
     @property
     def num_idle(self) -> int:
-        return len(self._idle) + len(self._snapshots) * self.num_state_pages
+        return len(self._idle) + len(self._snapshots) * self.state_size
 
     def max_drafts(self, seq: Sequence) -> int:
         """Drafts stop at the next snapshot's position, so that a step starts there."""
@@ -55,7 +54,7 @@ class HybridCacheManager(KVCacheManager):
             seq.resumed_at, source = end, self._snapshots[_key_at(seq, end)].pages
             self._rank_path(seq, end)
         if not seq.state:
-            seq.state = self._take(self.num_state_pages)  # It may evict the source, and overlap it.
+            seq.state = self._take(self.state_size)  # It may evict the source, and overlap it.
             plan.states.assigned.append((seq.slot, seq.state))
         if source:
             plan.states.copies.append((source, seq.state))
@@ -63,13 +62,13 @@ class HybridCacheManager(KVCacheManager):
 
     def plan_snapshots(self, plan: StepPlan) -> None:
         """Take only as many as fit together: two that one step writes must not share a page."""
-        room, first_row = self.num_free // self.num_state_pages, 0
+        room, first_row = self.num_free // self.state_size, 0
         for chunk in plan.chunks:
             seq, rows = chunk.seq, chunk.positions
             for position in _positions(chunk) if self._shares(seq) else ():
                 if not room or (key := _key_at(seq, position)) in self._snapshots:
                     continue
-                pages, room = self._take(self.num_state_pages), room - 1
+                pages, room = self._take(self.state_size), room - 1
                 self._snapshots[key] = Snapshot(position, pages, position == seq.observed_branch)
                 self._writers[key] = seq
                 if chunk.ids is None:

@@ -82,7 +82,8 @@ def start_engine(
     if rank.index == 0:
         runner.followers = peers
     info = EngineInfo(context, config.vocab_size, capacity, describe(device), _kernel_path(runner))
-    cache = _cache_manager(num_pages, runner.num_state_pages, options.enable_prefix_caching)
+    manager = HybridCacheManager if runner.states else KVCacheManager
+    cache = manager(num_pages, options.enable_prefix_caching, runner.num_state_pages)
     grammars = Grammars(options.model / "tokenizer.json", config.vocab_size)
     scheduler = Scheduler(cache, num_slots, max_step_tokens)
     return Engine(info, scheduler, runner, grammars, _speculator(options, runner))
@@ -95,12 +96,6 @@ def _prepare_kernels(runner: Runner, max_step_tokens: int) -> None:
         check_kernels(runner, max_step_tokens)
         torch.cuda.empty_cache()  # The KV cache takes what is left after the warm-up's peak alone.
         warm_up(runner, max_step_tokens)
-
-
-def _cache_manager(num_pages: int, num_state_pages: int, caches_prefixes: bool) -> KVCacheManager:
-    if num_state_pages:
-        return HybridCacheManager(num_pages, caches_prefixes, num_state_pages)
-    return KVCacheManager(num_pages, caches_prefixes)
 
 
 def _speculator(options: EngineOptions, runner: Runner) -> Speculator | None:
