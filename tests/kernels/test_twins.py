@@ -20,6 +20,7 @@ PLAIN = replace(AWKWARD, num_heads=3, num_kv_heads=1, qk_norm=False, renormalize
 PACKED = Shape(
     "ragged blocks", 160, 2, 1, 32, num_experts=3, top_k=2, expert_width=32, vocab_size=22
 )
+HYBRID = replace(AWKWARD, hidden_size=48, expert_width=16, rotary_dim=8, deltanet=(1, 2, 16))
 CASES = {
     "one token": (EVEN, Step((0,))),
     "one token, every split, two tiles each": (AWKWARD, Step((700,))),
@@ -58,6 +59,24 @@ def test_each_op_matches_its_twin(case, triton_kernels, triton_device):
 @pytest.mark.parametrize("format", sorted(FORMATS.keys() - {"bf16"}))
 def test_each_op_matches_its_twin_on_packed_weights(format, step, triton_kernels, triton_device):
     assert not failures(rig_for(PACKED, triton_device, format), triton_kernels, step)
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "rotary_dim", "step", "format"),
+    [
+        (256, 64, Step((250,)), "bf16"),
+        (256, 64, Step((17,), ((0, 3), (70, 45), (0, 30))), "fp8"),
+        (16, 4, Step((70, 3), num_drafts=2), "bf16"),
+    ],
+    ids=["a token", "prefills that share tiles", "drafts"],
+)
+def test_gated_attention_turns_part_of_a_head(
+    head_dim, rotary_dim, step, format, triton_kernels, triton_device
+):
+    shape = replace(HYBRID, head_dim=head_dim, rotary_dim=rotary_dim)
+    attend = rig_for(shape, triton_device, format).ops(step)["rope + attention"]
+    pairs = zip(attend(triton_kernels), attend(ReferenceKernels()), strict=True)
+    assert all(row_error(*pair) <= TOLERANCE for pair in pairs)
 
 
 def test_the_merge_reads_only_the_splits_that_were_not_empty(

@@ -109,8 +109,7 @@ class TritonKernels:
     def attend(
         self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, gated: bool = False
     ) -> Tensor:
-        assert not gated
-        return paged.attend(self.launch, qkv, rope, cache, batch, scale)
+        return paged.attend(self.launch, qkv, rope, cache, batch, scale, gated)
 
     def deltanet(
         self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: State, batch: Batch

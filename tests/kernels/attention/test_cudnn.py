@@ -1,6 +1,7 @@
 """The blocks, padding and folding around cuDNN, shrunk, with PyTorch's CPU attention for it."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from warpdecode.kernels.attention import cudnn
 from warpdecode.kernels.check.compare import TOLERANCE, Rig, row_error
 from warpdecode.kernels.check.inputs import Shape, Step
 from warpdecode.kernels.reference import ReferenceKernels
+from warpdecode.kernels.runtime.card import make_card
 
 SHAPE = Shape("long", 64, 2, 1, 64, num_experts=2, top_k=1, expert_width=16, vocab_size=16)
+GATED = replace(SHAPE, rotary_dim=16, deltanet=(1, 1, 16))
 UNIT = 32
 
 
@@ -34,13 +37,15 @@ def shapes(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("prefills", "fp8_cache"),
+    ("prefills", "fp8_cache", "shape"),
     [
-        ([(0, 97)], False),
-        ([(0, 97)], True),
-        ([(5, 3), (862, 131), (0, 2)], False),
-        ([(1310, 33)], False),
-        ([(256, 33)], True),
+        ([(0, 97)], False, SHAPE),
+        ([(0, 97)], True, SHAPE),
+        ([(5, 3), (862, 131), (0, 2)], False, SHAPE),
+        ([(1310, 33)], False, SHAPE),
+        ([(256, 33)], True, SHAPE),
+        ([(7, 97)], True, GATED),
+        ([(330, 33)], False, GATED),
     ],
     ids=[
         "no prefix",
@@ -48,13 +53,15 @@ def shapes(monkeypatch):
         "the largest and smallest blocks, between short prefills",
         "two large blocks",
         "an FP8 cache",
+        "gates and no prefix",
+        "gates and two blocks",
     ],
 )
 def test_blocks_fold_into_the_twins_result(
-    prefills, fp8_cache, shapes, triton_kernels, triton_device
+    prefills, fp8_cache, shape, shapes, triton_kernels, triton_device
 ):
     torch.manual_seed(0)
-    rig = Rig(SHAPE, triton_device, fp8_cache=fp8_cache)
+    rig = Rig(shape, triton_device, fp8_cache=fp8_cache)
     attention = rig.ops(Step((), tuple(prefills)))["rope + attention"]
     pairs = zip(attention(triton_kernels), attention(ReferenceKernels()), strict=True)
     assert all(row_error(*pair) <= TOLERANCE for pair in pairs)
@@ -63,3 +70,9 @@ def test_blocks_fold_into_the_twins_result(
     longest = max(length for _, length in prefills)
     cudnn.plan(triton_kernels.launch.card, longest, 2, torch.empty(2, 1, 64, device=triton_device))
     assert used and used <= shapes
+
+
+@pytest.mark.parametrize(("capability", "suits"), [((9, 0), True), ((10, 0), False)])
+def test_heads_of_256_go_to_cudnn_only_on_hopper(capability, suits):
+    card = make_card("", capability, 132, 2**17)
+    assert cudnn.suits(card, range(8192), 128) and cudnn.suits(card, range(8192), 256) == suits

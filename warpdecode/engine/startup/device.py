@@ -121,16 +121,22 @@ def choose_kernels(
 ) -> Kernels:
     if device.type == "cpu":
         return ReferenceKernels(dtype)
-    if config.head_dim not in (16, 32, 64, 128):
+    if config.head_dim not in (16, 32, 64, 128, 256):
         raise StartupError(
-            f"The GPU kernels need a head_dim of 16, 32, 64 or 128, not {config.head_dim}."
+            f"The GPU kernels need a head_dim of 16, 32, 64, 128 or 256, not {config.head_dim}."
         )
+    if config.rotary_dim.bit_count() != 1:
+        raise StartupError(
+            f"The GPU kernels rotate a power of two of a head's elements, not {config.rotary_dim}."
+        )
+    if config.deltanet and (size := config.deltanet.head_dim) not in (16, 32, 64, 128):
+        raise StartupError(f"The GPU kernels need DeltaNet heads of 16, 32, 64 or 128, not {size}.")
     if config.hidden_size % 8:
         raise StartupError(
             f"The GPU kernels need a hidden_size that 8 divides, not {config.hidden_size}."
         )
-    if config.num_heads > 128 * config.num_kv_heads:
-        raise StartupError("The GPU kernels need at most 128 query heads for each KV head.")
+    if config.num_heads > (most := 128 if config.head_dim <= 128 else 64) * config.num_kv_heads:
+        raise StartupError(f"The GPU kernels need at most {most} query heads for each KV head.")
     packed = options.quantization or config.quantization.format != "bf16"
     if (packed or options.kv_cache_dtype == "fp8") and not read_card(device).has_fp8:
         raise StartupError(

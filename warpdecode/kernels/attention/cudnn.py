@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels.attention.rope import rope_and_cache
+from warpdecode.kernels.attention.rope import is_gated, load_gates, rope_and_cache
 from warpdecode.kernels.gemm.loops import narrow
 from warpdecode.kernels.ops import Batch, Cache, Rope
 from warpdecode.kernels.runtime.card import Card
@@ -44,16 +44,18 @@ def _copy_out_kernel(
     do_not_specialize=["logs", "log_total", "num_rows", "logs_stride", "is_first", "is_last"]
 )
 def _fold_kernel(
-    part, logs, own, total, log_total, value_scale, num_rows, logs_stride, is_first, is_last,
-    HEADS: tl.constexpr, D: tl.constexpr, TILE_M: tl.constexpr, PDL: tl.constexpr,
+    part, logs, own, total, log_total, gates, value_scale, num_rows, logs_stride,
+    is_first, is_last, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr,
+    TILE_M: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Fold a block's result into the running one, which begins and ends in `own`.
 
     Between, it is `total`, in FP32. They are [T * HEADS, D], logs [HEADS, T] and log_total
-    [T * HEADS].
+    [T * HEADS]. `gates` is qkv, if it holds any.
     """
     row = tl.program_id(0) * TILE_M + tl.arange(0, TILE_M)[:, None]
-    at, live = row.to(tl.int64) * D + tl.arange(0, D)[None, :], row < num_rows
+    d = tl.arange(0, D)[None, :]
+    at, live = row.to(tl.int64) * D + d, row < num_rows
     wait(PDL)
     result = tl.load(part + at, live).to(tl.float32)
     log = tl.load(logs + row % HEADS * logs_stride + row // HEADS, live)
@@ -65,6 +67,8 @@ def _fold_kernel(
     fraction = tl.sigmoid(log - earlier_log)
     result = fraction * result + (1 - fraction) * earlier
     if is_last == 1:
+        if gates is not None:
+            result *= load_gates(gates, row, d, live, HEADS, KV_HEADS, D)
         tl.store(own + at, narrow(result * value_scale, own), live)
     else:
         log = tl.maximum(log, earlier_log) + tl.log(1 + tl.exp(-tl.abs(log - earlier_log)))
@@ -76,7 +80,8 @@ def _fold_kernel(
 def suits(card: Card, positions: range, head_dim: int) -> bool:
     """With less work than this, the copies and the padding would cost what cuDNN saves."""
     enough = len(positions) >= _UNIT and len(positions) * positions.stop >= 8 * _UNIT**2
-    return enough and head_dim >= 64 and card.has_cudnn_attention
+    widest = 256 if card.is_hopper else 128  # PyTorch's own limits for cuDNN.
+    return enough and 64 <= head_dim <= widest and card.has_cudnn_attention
 
 
 def plan(card: Card, max_rows: int, num_heads: int, cache: Tensor) -> None:
@@ -120,23 +125,28 @@ def attend(
         return block
 
     own, logs = _attend_block(q[:causal], copy_out(prefix, causal), True, scale)
-    own = own[lead : lead + T]
-    if not prefix:
+    own, logs = own[lead : lead + T], logs[:, lead : lead + T]
+    gated = is_gated(qkv, num_heads, cache)
+    if not prefix and not gated:
         return own if cache.scales.value == 1 else own.mul_(cache.scales.value)
-    total, tile = torch.empty_like(own, dtype=torch.float32), _FOLD_TILE
-    log_total = logs[:, lead : lead + T].T.contiguous()
+    total, log_total = torch.empty_like(own, dtype=torch.float32), logs.T.contiguous()
+
+    def fold(part: Tensor, logs: Tensor, row: int, is_first: bool, is_last: bool) -> None:
+        num_rows, tile = min(len(part), T - row) * num_heads, _FOLD_TILE
+        launch(
+            _fold_kernel, (cdiv(num_rows, tile.rows),), tile,
+            part, logs, own[row:], total[row:], log_total[row:], qkv[row:] if gated else None,
+            cache.scales.value, num_rows, logs.stride(0), int(is_first), int(is_last),
+            HEADS=num_heads, KV_HEADS=len(cache.entries) // 2, D=D, TILE_M=tile.rows,
+        )  # fmt: skip
+
+    if not prefix:  # A result that is folded into itself only gains its gates.
+        fold(own, logs, 0, True, True)
     for start, size in _blocks(prefix, _PREFIX_UNITS):
         block = copy_out(start, size)
         for row, count in _blocks(padded, _QUERY_UNITS):
-            part, logs = _attend_block(q[lead + row :][:count], block, False, scale)
-            num_rows = min(count, T - row) * num_heads
-            launch(
-                _fold_kernel, (cdiv(num_rows, tile.rows),), tile,
-                part, logs, own[row:], total[row:], log_total[row:], cache.scales.value,
-                num_rows, logs.stride(0), int(start == 0), int(start + size == prefix),
-                HEADS=num_heads, D=D, TILE_M=tile.rows,
-            )  # fmt: skip
-            del part  # Before the next one takes as much memory again.
+            queries, is_last = q[lead + row :][:count], start + size == prefix
+            fold(*_attend_block(queries, block, False, scale), row, start == 0, is_last)
         del block
     return own
 

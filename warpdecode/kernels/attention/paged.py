@@ -1,7 +1,8 @@
 """Paged causal attention. Few rows split their context over programs, then merge the results.
 
-qkv [T, HEADS + 2 * KV_HEADS, D], q and out [T, HEADS, D], cache [2 * KV_HEADS, capacity, D],
+qkv is as in `rope.py`. q and out [T, HEADS, D], cache [2 * KV_HEADS, capacity, D],
 parts [T, HEADS, splits, D] fp32, log_totals [T, HEADS, splits] fp32.
+The merge takes qkv as `gates`, if it holds any.
 """
 
 import math
@@ -15,7 +16,15 @@ import triton.language as tl
 from torch import Tensor
 
 from warpdecode.kernels.attention import cudnn
-from warpdecode.kernels.attention.rope import apply_rope, cache_token, load_rope, rope_and_cache
+from warpdecode.kernels.attention.rope import (
+    apply_rope,
+    cache_token,
+    heads_of,
+    is_gated,
+    load_gates,
+    load_rope,
+    rope_and_cache,
+)
 from warpdecode.kernels.attention.softmax import (
     absorb,
     absorb_token,
@@ -44,6 +53,7 @@ def _attend_token_kernel(
     qkv, q_gain, k_gain, rotary, cache, positions, slots, page_table, parts, log_totals,
     scale, eps, key_scale, value_scale, capacity, table_width,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
+    R: tl.constexpr, GATED: tl.constexpr,
     TILE_M: tl.constexpr, TILE_KV: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Program (kv head, t, split) attends token t's heads of that group over a split of context.
@@ -59,24 +69,24 @@ def _attend_token_kernel(
     m, d, num_splits = tl.arange(0, TILE_M), tl.arange(0, D)[None, :], tl.num_programs(2)
     position, slot = tl.load(positions + t), tl.load(slots + t)
     context = context_of(qkv, cache, page_table, slot, kv_head, capacity, table_width, KV_HEADS, D)
-    heads = qkv + t * (HEADS + 2 * KV_HEADS) * D
     head = kv_head * GROUP + tl.minimum(m, GROUP - 1)
+    query, key = heads_of(qkv, t, head[:, None], kv_head, HEADS, KV_HEADS, D, GATED)
     at = (t * HEADS + head) * num_splits + split
     start, end = _split_range(position, split, num_splits, TILE_KV)
     if split == 0:
-        q_rope = load_rope(rotary, position, q_gain, D)
-        k_rope = load_rope(rotary, position, k_gain, D)
-        entry, key = entry_of(context, position, D, PAGE), heads + (HEADS + kv_head) * D
+        q_rope = load_rope(rotary, position, q_gain, D, R)
+        k_rope = load_rope(rotary, position, k_gain, D, R)
+        entry = entry_of(context, position, D, PAGE)
         wait(PDL)
-        q = narrow(apply_rope(heads + head[:, None] * D, q_rope, eps), qkv)
+        q = narrow(apply_rope(query, q_rope, eps), qkv)
         k, v = cache_token(context, entry, key, k_rope, eps, key_scale, value_scale, KV_HEADS)
         tl.store(parts + at[:, None] * D + d, v.to(tl.float32), m[:, None] < GROUP)
         tl.store(log_totals + at, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, m < GROUP)
     elif start < end:
-        q_rope = load_rope(rotary, position, q_gain, D)
+        q_rope = load_rope(rotary, position, q_gain, D, R)
         entries = load_entries(context, start, end, D, PAGE, TILE_KV, True, "evict_first")
         wait(PDL)
-        queries = narrow(apply_rope(heads + head[:, None] * D, q_rope, eps), qkv)
+        queries = narrow(apply_rope(query, q_rope, eps), qkv)
         state = absorb_token(queries, context, entries, start, end, scale, PAGE)
         store_part(parts, log_totals, at, m < GROUP, state)
 
@@ -121,17 +131,23 @@ def _attend_rows_kernel(
         state = absorb(
             state, queries, row_positions, context, seen_by_all, end, scale, PAGE, TILE_KV, True
         )
+        own = row
+        if D > 128:  # The same rows, found late: there are no registers to keep them meanwhile.
+            i = m - first % TOKENS * GROUP
+            own = (first + i // GROUP) * HEADS + kv_head * GROUP + i % GROUP
+            mine = (i >= 0) & (i < count * GROUP)
         if log_totals is None:
             result = narrow(state[0] * (value_scale / state[2][:, None]), out)
-            tl.store(out + row.to(tl.int64)[:, None] * D + d, result, mine[:, None])
+            tl.store(out + own.to(tl.int64)[:, None] * D + d, result, mine[:, None])
         else:
-            store_part(out, log_totals, row * num_splits + split, mine, state)
+            store_part(out, log_totals, own * num_splits + split, mine, state)
         first += count
 
 
 @triton.jit(do_not_specialize=["positions"])
 def _merge_kernel(
-    parts, log_totals, out, value_scale, positions, HEADS: tl.constexpr, D: tl.constexpr,
+    parts, log_totals, out, gates, value_scale, positions,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr,
     SPLITS: tl.constexpr, TILE_KV: tl.constexpr, TILE_D: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Program (i, j) merges the splits of TILE_D elements of one (token, head).
@@ -148,6 +164,8 @@ def _merge_kernel(
     wait(PDL)
     logs = tl.load(log_totals + at, written, -float("inf"))
     part = tl.load(parts + at * D + d, written, 0.0)
+    if gates is not None:
+        value_scale *= load_gates(gates, row, d, None, HEADS, KV_HEADS, D)
     weights = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
     merged = tl.sum(part * weights, 0, keep_dims=True)
     merged *= value_scale / tl.sum(weights, 0, keep_dims=True)
@@ -155,28 +173,44 @@ def _merge_kernel(
 
 
 def rows_attention(
-    num_tokens: int, num_kv_heads: int, group: int, itemsize: int, card: Card
+    num_tokens: int, num_kv_heads: int, group: int, head_dim: int, itemsize: int, card: Card
 ) -> Tile:
+    if head_dim > 128:
+        tile = _wide_rows(itemsize, card)
+        room = card.num_sms // (num_kv_heads * cdiv(num_tokens * group, tile.rows))
+        return replace(tile, splits=at_most(room, 64))
     splits = at_most(card.num_sms // (num_kv_heads * cdiv(num_tokens * group, 128)), 32)
     # The wide slice only just fits in Hopper's registers. It spills elsewhere, and for FP8.
     depth = 128 if card.is_hopper and itemsize == 2 and splits == 1 else 64
     return Tile(rows=128, depth=depth, splits=splits, warps=8, stages=5 if depth == 128 else 3)
 
 
+def _wide_rows(itemsize: int, card: Card) -> Tile:
+    """The largest tile of heads of 256 that fits in the card's registers and shared memory."""
+    if card.is_hopper:
+        return Tile(rows=128, depth=32 * itemsize, warps=8, stages=3)
+    if card.has_tensor_memory:
+        return Tile(rows=64, depth=64, warps=8, stages=3)
+    return Tile(rows=64, depth=32, stages=2)
+
+
 def token_attention(
-    num_tokens: int, num_kv_heads: int, group: int, itemsize: int, card: Card
+    num_tokens: int, num_kv_heads: int, group: int, head_dim: int, itemsize: int, card: Card
 ) -> Tile:
     # At least 8 splits, or one long context among short ones would hold up the whole batch.
-    splits = bucket(3 * card.num_sms // (num_tokens * num_kv_heads), 8, 64)
-    tile = Tile(rows=bucket(group, 8), depth=32, splits=splits, early=True)
+    most = 64 if head_dim <= 128 else 128  # Models with wide heads have only two KV heads.
+    splits = bucket(3 * card.num_sms // (num_tokens * num_kv_heads), 8, most)
+    depth = 32 if head_dim <= 128 else 16
+    registers = 128 if head_dim > 128 and group <= 8 else None  # Four programs fit on an SM.
+    tile = Tile(rows=bucket(group, 8), depth=depth, splits=splits, early=True)
     programs = num_tokens * num_kv_heads * splits
     if programs > 2 * card.num_sms:
         # Many rounds of programs gain more from L1 than the first one does from an early start.
-        return replace(tile, alone=programs > 12 * card.num_sms)
+        return replace(tile, alone=programs > 12 * card.num_sms, registers=registers)
     # Few programs need wide slices to keep memory busy. With many heads, FP8 would then spill.
     if itemsize == 1 and group > 8:
         return replace(tile, splits=2 * splits)
-    return replace(tile, depth=64)
+    return replace(tile, depth=2 * depth)
 
 
 def merge_tile(num_rows: int, num_splits: int, head_dim: int, card: Card) -> Tile:
@@ -186,11 +220,11 @@ def merge_tile(num_rows: int, num_splits: int, head_dim: int, card: Card) -> Til
 
 
 def attend(
-    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float
+    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, gated: bool
 ) -> Tensor:
     num_cached_heads, _, D = cache.entries.shape
     T = len(qkv)
-    out = qkv.new_empty(T, qkv.shape[1] // D - num_cached_heads, D)
+    out = qkv.new_empty(T, (qkv.shape[1] // D - num_cached_heads) // (1 + gated), D)
     scale *= math.log2(math.e) * cache.scales.key
     for form, start, stop in _forms(launch, batch, T, D):
         if stop - start == T:
@@ -222,16 +256,20 @@ def _attend_tokens(
 ) -> Tensor:
     (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
     group, itemsize = num_heads // num_kv, cache.entries.itemsize
-    tile = launch.tile(token_attention, bucket(T), num_kv, group, itemsize, launch.card)
+    tile = launch.tile(token_attention, bucket(T), num_kv, group, D, itemsize, launch.card)
     parts, log_totals = _new_parts(out, tile.splits)
+    gated = is_gated(qkv, num_heads, cache)
     launch(
         _attend_token_kernel, (num_kv, T, tile.splits), tile,
         qkv, *rope.gains, rope.table, cache.entries, batch.positions, batch.slots, batch.page_table,
         parts, log_totals, scale, rope.eps, cache.scales.key, cache.scales.value,
         cache.entries.shape[1], batch.page_table.shape[1], HEADS=num_heads, KV_HEADS=num_kv, D=D,
-        PAGE=batch.page_size, TILE_M=tile.rows, TILE_KV=tile.depth,
+        PAGE=batch.page_size, R=rope.table.shape[1], GATED=gated,
+        TILE_M=tile.rows, TILE_KV=tile.depth,
     )  # fmt: skip
-    _merge(launch, parts, log_totals, out, cache, batch.positions, tile.depth)
+    _merge(
+        launch, parts, log_totals, out, qkv if gated else None, cache, batch.positions, tile.depth
+    )
     return out
 
 
@@ -241,8 +279,10 @@ def _attend_rows(
     (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
     q, group, itemsize = torch.empty_like(out), num_heads // num_kv, cache.entries.itemsize
     rope_and_cache(launch, qkv, rope, cache, batch, q)
-    tile = launch.tile(rows_attention, bucket(T, 1, 1024), num_kv, group, itemsize, launch.card)
-    parts, log_totals = _new_parts(out, tile.splits) if tile.splits > 1 else (out, None)
+    tile = launch.tile(rows_attention, bucket(T, 1, 1024), num_kv, group, D, itemsize, launch.card)
+    gates = qkv if is_gated(qkv, num_heads, cache) else None
+    merges = tile.splits > 1 or gates is not None  # The kernel has no registers for the gates.
+    parts, log_totals = _new_parts(out, tile.splits) if merges else (out, None)
     launch(
         _attend_rows_kernel, (num_kv, cdiv(T, tile.rows // group), tile.splits), tile,
         q, cache.entries, batch.positions, batch.slots, batch.page_table, parts, log_totals,
@@ -251,7 +291,7 @@ def _attend_rows(
         TILE_M=tile.rows, TILE_KV=tile.depth,
     )  # fmt: skip
     if log_totals is not None:
-        _merge(launch, parts, log_totals, out, cache)
+        _merge(launch, parts, log_totals, out, gates, cache)
     return out
 
 
@@ -266,6 +306,7 @@ def _merge(
     parts: Tensor,
     log_totals: Tensor,
     out: Tensor,
+    gates: Tensor | None,
     cache: Cache,
     positions: Tensor | None = None,
     tile_kv: int = 0,
@@ -274,6 +315,7 @@ def _merge(
     tile = launch.tile(merge_tile, bucket(T) * num_heads, num_splits, D, launch.card)
     launch(
         _merge_kernel, (T * num_heads, D // tile.depth), tile,
-        parts, log_totals, out, cache.scales.value, positions,
-        HEADS=num_heads, D=D, SPLITS=num_splits, TILE_KV=tile_kv, TILE_D=tile.depth,
+        parts, log_totals, out, gates, cache.scales.value, positions,
+        HEADS=num_heads, KV_HEADS=len(cache.entries) // 2, D=D,
+        SPLITS=num_splits, TILE_KV=tile_kv, TILE_D=tile.depth,
     )  # fmt: skip

@@ -1,4 +1,8 @@
-"""The q and k norms, the rotary embedding and the KV write."""
+"""The q and k norms, the rotary embedding, the KV write and the output gate.
+
+A row of qkv holds HEADS queries, then KV_HEADS keys and as many values, each of D elements. If
+GATED, D gate logits follow each query. The first R elements of a query or a key turn.
+"""
 
 import triton
 import triton.language as tl
@@ -12,30 +16,49 @@ from warpdecode.kernels.runtime.tiles import Tile, bucket
 
 
 @triton.jit
-def _other_half(D: tl.constexpr):
-    d = tl.arange(0, D)[None, :]
-    return tl.max_contiguous(tl.multiple_of(d ^ (D // 2), [1, D // 2]), [1, D // 2])
+def heads_of(
+    qkv, t, head, kv_head,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, GATED: tl.constexpr,
+):  # fmt: skip
+    """Return pointers to token t's numbered queries, and to one of its keys."""
+    row = qkv + t * ((1 + GATED) * HEADS + 2 * KV_HEADS) * D
+    return row + head * ((1 + GATED) * D), row + ((1 + GATED) * HEADS + kv_head) * D
 
 
 @triton.jit
-def load_rope(rotary, position, gain, D: tl.constexpr):
+def load_gates(qkv, row, d, mask, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr):
+    """Return the factors of elements d of the result, whose rows count every token's heads."""
+    query, _ = heads_of(qkv, (row // HEADS).to(tl.int64), row % HEADS, 0, HEADS, KV_HEADS, D, 1)
+    return tl.sigmoid(tl.load(query + D + d, mask).to(tl.float32))
+
+
+@triton.jit
+def _partners(D: tl.constexpr, R: tl.constexpr):
+    d = tl.arange(0, D)[None, :]
+    return tl.max_contiguous(tl.multiple_of(d ^ (R // 2), [1, R // 2]), [1, R // 2])
+
+
+@triton.jit
+def load_rope(rotary, position, gain, D: tl.constexpr, R: tl.constexpr):
     """Return the factors, [1, D], of each element of a head and of its partner, gains included."""
     d = tl.arange(0, D)[None, :]
-    angles = rotary + position.to(tl.int64) * D + d % (D // 2)
-    own, other = tl.load(angles), tl.load(angles + D // 2) * tl.where(d < D // 2, -1.0, 1.0)
+    angles = rotary + position.to(tl.int64) * R + d % (R // 2)
+    own, other = tl.load(angles), tl.load(angles + R // 2) * tl.where(d < R // 2, -1.0, 1.0)
+    if R < D:
+        own, other = tl.where(d < R, own, 1.0), tl.where(d < R, other, 0.0)
     if gain is not None:
         own *= tl.load(gain + d).to(tl.float32)
-        other *= tl.load(gain + _other_half(D)).to(tl.float32)
-    return own, other
+        other *= tl.load(gain + _partners(D, R)).to(tl.float32)
+    return own, other, _partners(D, R)
 
 
 @triton.jit
 def apply_rope(heads, factors, eps):
     """Load and rotate heads, from pointers [n, 1]. With an `eps`, they are normed first."""
-    own, other = factors
+    own, other, partners = factors
     D: tl.constexpr = own.shape[1]
     values = tl.load(heads + tl.arange(0, D)[None, :]).to(tl.float32)
-    turned = values * own + tl.load(heads + _other_half(D)).to(tl.float32) * other
+    turned = values * own + tl.load(heads + partners).to(tl.float32) * other
     if eps is not None:
         turned *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / D + eps)
     return turned
@@ -67,11 +90,11 @@ def _rope_kernel(
     qkv, q_gain, k_gain, rotary, positions, slots, page_table, q, cache,
     eps, key_scale, value_scale, capacity, table_width,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    PDL: tl.constexpr,
+    R: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Program (t, kv head) owns token t's q heads of that group, and its k and v.
 
-    qkv [T, HEADS + 2 * KV_HEADS, D], q [T, HEADS, D], cache [2 * KV_HEADS, capacity, D].
+    q [T, HEADS, D], cache [2 * KV_HEADS, capacity, D].
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     t, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
@@ -79,16 +102,23 @@ def _rope_kernel(
     position, slot = tl.load(positions + t), tl.load(slots + t)
     context = context_of(qkv, cache, page_table, slot, kv_head, capacity, table_width, KV_HEADS, D)
     entry = entry_of(context, position, D, PAGE)
-    q_rope, k_rope = load_rope(rotary, position, q_gain, D), load_rope(rotary, position, k_gain, D)
-    heads, head = qkv + t * (HEADS + 2 * KV_HEADS) * D, kv_head * GROUP + tl.minimum(m, GROUP - 1)
+    q_rope = load_rope(rotary, position, q_gain, D, R)
+    k_rope = load_rope(rotary, position, k_gain, D, R)
+    head = kv_head * GROUP + tl.minimum(m, GROUP - 1)
+    query, key = heads_of(qkv, t, head, kv_head, HEADS, KV_HEADS, D, GATED)
     wait(PDL)
-    queries, key = apply_rope(heads + head * D, q_rope, eps), heads + (HEADS + kv_head) * D
+    queries = apply_rope(query, q_rope, eps)
     cache_token(context, entry, key, k_rope, eps, key_scale, value_scale, KV_HEADS)
     tl.store(q + (t * HEADS + head) * D + d, narrow(queries, q), m < GROUP)
 
 
-def rope_tile(group: int) -> Tile:
-    return Tile(warps=bucket(group // 8, 1, 8))
+def rope_tile(group: int, head_dim: int) -> Tile:
+    return Tile(warps=bucket(group * max(head_dim, 128) // 1024, 1, 8))
+
+
+def is_gated(qkv: Tensor, num_heads: int, cache: Cache) -> bool:
+    num_cached_heads, _, D = cache.entries.shape
+    return qkv.shape[1] > (num_heads + num_cached_heads) * D
 
 
 def rope_and_cache(
@@ -98,8 +128,9 @@ def rope_and_cache(
     num_cached_heads, capacity, D = cache.entries.shape
     T, num_heads, num_kv = len(q), q.shape[1], num_cached_heads // 2
     launch(
-        _rope_kernel, (T, num_kv), launch.tile(rope_tile, num_heads // num_kv),
+        _rope_kernel, (T, num_kv), launch.tile(rope_tile, num_heads // num_kv, D),
         qkv, *rope.gains, rope.table, batch.positions, batch.slots, batch.page_table, q,
         cache.entries, rope.eps, cache.scales.key, cache.scales.value, capacity,
         batch.page_table.shape[1], HEADS=num_heads, KV_HEADS=num_kv, D=D, PAGE=batch.page_size,
+        R=rope.table.shape[1], GATED=is_gated(qkv, num_heads, cache),
     )  # fmt: skip

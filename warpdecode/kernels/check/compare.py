@@ -93,7 +93,7 @@ class Rig(RandomInputs):
         self.format = format
         H, D, E, I = shape.hidden_size, shape.head_dim, shape.num_experts, shape.expert_width
         self.norm = self.random_norm(H)
-        self.qkv = self.random_weight(format, (shape.num_heads + 2 * shape.num_kv_heads) * D, H)
+        self.qkv = self.random_weight(format, shape.qkv_size, H)
         self.output = self.random_weight(format, H, shape.num_heads * D)
         self.head = self.random_weight(format, shape.vocab_size, H)
         self.router = Router(self.random_weight(PLAIN, E, H), shape.top_k, shape.renormalize)
@@ -115,7 +115,7 @@ class Rig(RandomInputs):
 
         def attention(k: Kernels) -> tuple[Tensor, Tensor]:
             after = replace(cache, entries=cache.entries.clone())
-            out = k.attend(qkv, rope, after, batch, 2 * shape.head_dim**-0.5)
+            out = k.attend(qkv, rope, after, batch, 2 * shape.head_dim**-0.5, shape.is_hybrid)
             return out, cached_rows(after)
 
         return {

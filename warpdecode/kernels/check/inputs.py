@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from warpdecode.kernels.ops import Batch, Cache, Kernels, KvScales, Norm, Rope, Routing
-from warpdecode.kernels.reference import rotated_heads
+from warpdecode.kernels.reference import rotated_heads, without_gates
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState, Settings
 from warpdecode.weights.formats import E4M3, Format, Weight
 from warpdecode.weights.quantize import fill_random
@@ -36,6 +36,17 @@ class Shape:
     vocab_size: int
     qk_norm: bool = True
     renormalize: bool = True
+    rotary_dim: int | None = None  # By default, the whole head.
+    # Key heads, value heads and their size. With them come gated attention and a shared expert.
+    deltanet: tuple[int, int, int] | None = None
+
+    @property
+    def is_hybrid(self) -> bool:
+        return self.deltanet is not None
+
+    @property
+    def qkv_size(self) -> int:
+        return ((1 + self.is_hybrid) * self.num_heads + 2 * self.num_kv_heads) * self.head_dim
 
     def num_bytes(self, format: Format) -> int:
         """About what checking this shape takes: the experts, and the twin's FP32 head."""
@@ -70,18 +81,19 @@ class Step:
         return decode + list(self.prefill)
 
 
-def _avoid_ties(qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> None:
+def _avoid_ties(qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, gated: bool) -> None:
     """Zero the few queries and keys that FP32's last bits could round either way.
 
     Both ways are right, yet in a long context they can move a row by more than the tolerance.
     """
-    q, k, _ = rotated_heads(qkv, rope, cache, batch)
+    q, k, _ = rotated_heads(without_gates(qkv, cache)[0] if gated else qkv, rope, cache, batch)
 
     def has_tie(heads: Tensor, dtype: torch.dtype) -> Tensor:
         low, high = ((heads * factor).to(dtype).float() for factor in (1 - 1e-6, 1 + 1e-6))
         return (low != high).any(-1)
 
-    tied = torch.cat([has_tie(q, qkv.dtype), has_tie(k / cache.scales.key, cache.entries.dtype)], 1)
+    queries = has_tie(q, qkv.dtype).repeat_interleave(1 + gated, dim=1)
+    tied = torch.cat([queries, has_tie(k / cache.scales.key, cache.entries.dtype)], 1)
     qkv.unflatten(1, (-1, q.shape[2]))[:, : tied.shape[1]][tied] = 0
 
 
@@ -108,10 +120,12 @@ class RandomInputs:
         return weight
 
     def random_norm(self, size: int) -> Norm:
-        return Norm(self.random(size, std=0.3) + 1, eps=0.25)
+        dtype = torch.float32 if self.shape.is_hybrid else torch.bfloat16
+        return Norm(self.random(size, std=0.3, dtype=dtype) + 1, eps=0.25)
 
     def rope(self, batch: Batch) -> Rope:
-        table = self.random(batch.page_table.shape[1] * _PAGE_SIZE, self.shape.head_dim, std=0.7)
+        width = self.shape.rotary_dim or self.shape.head_dim
+        table = self.random(batch.page_table.shape[1] * _PAGE_SIZE, width, std=0.7)
         return Rope(table.float(), self.qk_norms)
 
     def batch(self, step: Step) -> tuple[Batch, Cache]:
@@ -139,9 +153,8 @@ class RandomInputs:
 
     def for_attention(self, step: Step) -> tuple[Tensor, Rope, Cache, Batch]:
         (batch, cache), shape = self.batch(step), self.shape
-        num_heads = shape.num_heads + 2 * shape.num_kv_heads
-        qkv, rope = self.random(len(batch.slots), num_heads * shape.head_dim), self.rope(batch)
-        _avoid_ties(qkv, rope, cache, batch)
+        qkv, rope = self.random(len(batch.slots), shape.qkv_size), self.rope(batch)
+        _avoid_ties(qkv, rope, cache, batch, shape.is_hybrid)
         return qkv, rope, cache, batch
 
     def routing(self, num_tokens: int) -> Routing:
