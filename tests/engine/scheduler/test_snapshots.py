@@ -84,10 +84,11 @@ def test_superseded_snapshots_go_first_then_idle_pages_and_last_those_of_busy_pa
 
 
 def test_a_snapshot_that_no_logits_vouch_for_is_not_used():
-    sim, healthy = Simulation(40, max_step_tokens=128, state_size=2), fresh("healthy", 80)
-    sim.scheduler.add(Request("sick", [*healthy.prompt, NAN_TOKEN], 1))
+    sim, first = Simulation(200, max_step_tokens=512, state_size=2), fresh("first", 600)
+    sim.run(first)  # It vouches for the pages under the next prompt's snapshot.
+    sim.scheduler.add(Request("sick", [*first.prompt[:300], NAN_TOKEN], 1))
     sim.step()
-    assert sim.run(healthy) == [0]
+    assert sim.run(healthy := branch(first, "healthy", 300)) == [0]
     assert sim.tokens("healthy") == continuation(healthy)
 
 
