@@ -1,6 +1,6 @@
 """Times decode, prefill and start-up beside vLLM, on one card, with random weights.
 
-python -m benchmarks.decode tests/data/configs/Qwen3-30B-A3B
+python -m benchmarks.decode tests/data/configs/Qwen3.6-35B-A3B
 python -m benchmarks.decode MODEL --engines warpdecode --formats fp8 --rows decode-16x1k --profile
 
 Each engine and format runs in a process of its own, one after the other. A figure goes into the
@@ -44,7 +44,7 @@ _VLLM_SETTINGS = {
 
 def plan(args: argparse.Namespace) -> Iterator[tuple[str, Job]]:
     """Yield each process's module and job, with those that the ratios need first."""
-    chosen = {format: choose(format, args.rows) for format in args.formats}
+    chosen = {f: choose(args.model.resolve().name, f, args.rows) for f in args.formats}
     timed = {f: [name for name in chosen[f] if name not in START_LIMITS_S] for f in chosen}
     starts = [name for name in START_LIMITS_S if name in chosen.get("bf16", ())]
     parts = [("starting", "warpdecode", "bf16", [*START_LIMITS_S] if starts else [])]

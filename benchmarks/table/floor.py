@@ -42,11 +42,16 @@ def uniform_experts(model: Transformer, batch: int) -> float:
     return count * (1 - (1 - model.config.top_k / count) ** batch)
 
 
-def step_bytes(model: Transformer, num_experts: float, num_cached: float) -> float:
-    """Every dense matrix, `num_experts` of each layer, and the KV of `num_cached` tokens."""
-    dense, experts = model.weights.matrices()
-    total = size_of(*dense) + num_cached * sum(kv.nbytes for kv in model.new_cache(1))
-    return total + size_of(*experts) * num_experts / model.config.num_experts
+def step_bytes(model: Transformer, num_experts: float, batch: int, context: int) -> float:
+    """The dense matrices, each layer's `num_experts` and shared one, and each sequence's cache.
+
+    A recurrent state is written as well as read.
+    """
+    (dense, experts), ffn = model.weights.matrices(), model.weights.layers[0].ffn
+    is_stacked = ffn.router.has_shared and not ffn.experts.shared
+    fraction = (num_experts + is_stacked) / (model.config.num_experts + is_stacked)
+    num_tokens = batch * (context + 2 * model.num_state_pages(1))
+    return size_of(*dense) + size_of(*experts) * fraction + num_tokens * model.new_cache(1).nbytes
 
 
 def size_of(*weights: Weight) -> int:

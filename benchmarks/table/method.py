@@ -19,6 +19,7 @@ from benchmarks.table.rows import Row
 
 SHORT = 16  # Tokens in the short reply.
 _PAGE = 16  # Both engines cache whole pages of this size, and compute a prompt's last token.
+_SNAPSHOT_SLACK = 2048  # A recurrent model's hit ends at a snapshot, which may be this far back.
 _ENOUGH_S, _MOST_RUNS = 1.0, 5  # Runs differ by a few milliseconds, whatever their length.
 
 
@@ -42,8 +43,8 @@ def num_steps(batch: int) -> int:
 
 
 class Method:
-    def __init__(self, generate: Generate, vocab_size: int) -> None:
-        self._generate, self._vocab_size = generate, vocab_size
+    def __init__(self, generate: Generate, vocab_size: int, has_states: bool = False) -> None:
+        self._generate, self._vocab_size, self._has_states = generate, vocab_size, has_states
         self._random = random.Random()
         self.has_failed = False
 
@@ -73,7 +74,7 @@ class Method:
 
     def _decode(self, row: Row) -> dict[str, Any]:
         prompts, steps = self.cache(row), num_steps(row.batch)
-        hit = (row.num_cached - 1) // _PAGE * _PAGE
+        hit = self._hit(prompts, row.num_cached - 1)
         first_s, _ = self._run(prompts, SHORT, hit)
         long = _repeat(lambda: self._run(prompts, SHORT + steps, hit))
         # This one would miss the cache if the pool had been too small for the long reply.
@@ -89,13 +90,23 @@ class Method:
         }
 
     def _prefill(self, row: Row) -> dict[str, Any]:
-        prefixes, hit = self.cache(row), row.num_cached // _PAGE * _PAGE
+        prefixes = self.cache(row)
+        hit = self._hit(self.extend(row, prefixes), row.num_cached)
 
         def run() -> tuple[float, list[Reply]]:
             return self._run(self.extend(row, prefixes), 1, hit)
 
         runs = [run(), *_repeat(run)]  # The first may compile.
         return {"ms": min(seconds for seconds, _ in runs) * 1e3, "num_runs": len(runs)}
+
+    def _hit(self, prompts: list[list[int]], num_reusable: int) -> int:
+        """The cached tokens that every timed run must report."""
+        if not self._has_states or not num_reusable:
+            return num_reusable // _PAGE * _PAGE
+        hit = min(reply.num_cached for reply in self._generate(prompts, 1))
+        if hit < num_reusable - _SNAPSHOT_SLACK:
+            raise InvalidRun(f"only {hit} tokens were cached. The KV cache may be too small.")
+        return hit
 
     def _run(self, prompts: list[list[int]], length: int, hit: int) -> tuple[float, list[Reply]]:
         start = time.perf_counter()

@@ -65,7 +65,7 @@ class RoutingCounter:
 
     def route(self, *args: Any, **named: Any) -> Routing:
         routing = self._kernels.route(*args, **named)
-        self.counts.append(len(routing.ids.unique()))
+        self.counts.append(len(routing.ids[:, : args[2].top_k].unique()))  # Less a shared one.
         return routing
 
 
@@ -88,12 +88,12 @@ def traffic(engine: Engine, method: Method, row: Row, timed: Record, rate: float
     model, position = engine.runner.model, SHORT + timed["num_steps"] // 2
     active = distinct_experts(engine, method.cache(row), position)
     uniform = floor.uniform_experts(model, row.batch)
-    num_cached = row.batch * (row.num_cached + position)
+    sizes = row.batch, row.num_cached + position
     return {
         "experts": active,
         "uniform_experts": uniform,
-        "floor_ms": floor.step_bytes(model, uniform, num_cached) / rate * 1e3,
-        "tb_per_s": floor.step_bytes(model, active, num_cached) / timed["ms"] / 1e9,
+        "floor_ms": floor.step_bytes(model, uniform, *sizes) / rate * 1e3,
+        "tb_per_s": floor.step_bytes(model, active, *sizes) / timed["ms"] / 1e9,
         "read_tb_per_s": rate / 1e12,
     }
 
@@ -123,7 +123,8 @@ def run(job: Job) -> bool:
     engine = start_engine(options)
     card, records = engine.info.device, {}
     print(f"{engine.info.kernel_path}, {engine.info.kv_capacity_tokens} tokens of KV", flush=True)
-    method = Method(partial(generate, engine), engine.info.vocab_size)
+    has_states = engine.runner.model.config.deltanet is not None
+    method = Method(partial(generate, engine), engine.info.vocab_size, has_states)
     for row, figures in method.measure([*map(Row.parse, job.rows)]):
         if row.is_decode and job.engine == "warpdecode":
             figures |= traffic(engine, method, row, figures, rate)

@@ -16,32 +16,37 @@ from benchmarks.table.method import Method, Reply
 from benchmarks.table.results import MEMORY_FRACTION, Job
 from benchmarks.table.rows import START_LIMITS_S, Row
 
-_CONTEXT = 34_000  # Holds the table's longest row.
+_REPLY_ROOM = 1024  # Of context, past the longest prompt.
 # The table's batches, and the largest step for which vLLM has a graph by default.
 _GRAPH_SIZES = {1, 2, 4, 8, 16, 32, 64, 512}
 _FP8_SCALE = 2.0**-14
 
 
 def fp8_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Those of Qwen's own FP8 checkpoints. Their routers stay in BF16, as ours do."""
-    routers = [f"model.layers.{index}.mlp.gate" for index in range(config["num_hidden_layers"])]
+    """Those of Qwen's own FP8 checkpoints. Routers and gates stay in BF16, as ours do."""
+    kept = ("mlp.gate", "mlp.shared_expert_gate", "linear_attn.in_proj_a", "linear_attn.in_proj_b")
+    prefix = "model.language_model" if "text_config" in config else "model"
+    layers = range(config.get("text_config", config)["num_hidden_layers"])
+    unquantized = [f"{prefix}.layers.{index}.{name}" for index in layers for name in kept]
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
         "weight_block_size": [128, 128],
-        "modules_to_not_convert": ["lm_head", *routers],
+        "modules_to_not_convert": ["lm_head", *unquantized],
     }
 
 
-def spread_routing(model: torch.nn.Module, hidden_size: int) -> None:
+def spread_routing(model: torch.nn.Module, hidden_size: int, is_hybrid: bool) -> None:
     """Give weights the scales of our dummy ones. vLLM's send all tokens to the same experts."""
     unit = hidden_size**-0.5
     for name, parameter in model.named_parameters():
         tensor = parameter.data
         if "norm" in name:
-            tensor.fill_(1)
-        elif "embed" in name:
+            tensor.fill_(not is_hybrid or "linear_attn" in name)  # The others store gain - 1.
+        elif name.endswith("A_log"):
+            tensor.uniform_(-6, -1)
+        elif name.endswith("conv1d.weight") or "embed" in name:
             tensor.normal_()
         elif tensor.dtype == torch.bfloat16:
             tensor.normal_(0, unit if name.endswith(("gate.weight", "head.weight")) else unit / 5)
@@ -65,24 +70,28 @@ def run(job: Job, folder: Path) -> bool:
         config["quantization_config"] = fp8_settings(config)
     (folder / "config.json").write_text(json.dumps(config))
     rows = [Row.parse(name) for name in job.rows if name not in START_LIMITS_S]
-    batches = {row.batch for row in rows}
+    batches, text = {row.batch for row in rows}, config.get("text_config", config)
+    context = max((row.num_cached + row.num_new for row in rows), default=0) + _REPLY_ROOM
+    is_hybrid = "linear_num_value_heads" in text
+    hybrid = {"language_model_only": True, "gdn_prefill_backend": "triton"} if is_hybrid else {}
     llm = LLM(
         str(folder),
         load_format="dummy",
         skip_tokenizer_init=True,
-        max_model_len=min(_CONTEXT, config["max_position_embeddings"]),
+        max_model_len=min(context, text["max_position_embeddings"]),
         max_num_seqs=max({64, *batches}),
         max_num_batched_tokens=8192,
         gpu_memory_utilization=MEMORY_FRACTION,
         enable_prefix_caching=True,
         compilation_config={"cudagraph_capture_sizes": sorted(_GRAPH_SIZES | batches)},
+        **hybrid,
     )
     ready_s = time.time() - job.launch_time_s
     card = torch.cuda.get_device_name() if job.device == "cuda" else "CPU"
     if "start-cold" in job.rows:
         job.save("start-cold", card, {"ms": ready_s * 1e3})
-    llm.apply_model(partial(spread_routing, hidden_size=config["hidden_size"]))
-    method = Method(partial(generate, llm), config["vocab_size"])
+    llm.apply_model(partial(spread_routing, hidden_size=text["hidden_size"], is_hybrid=is_hybrid))
+    method = Method(partial(generate, llm), text["vocab_size"], is_hybrid)
     for row, figures in method.measure(rows):
         job.save(row.name, card, figures)
     return not method.has_failed

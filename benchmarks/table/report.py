@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from benchmarks.table.results import Record, key
-from benchmarks.table.rows import START_LIMITS_S, TARGETS, Row, peer_format
+from benchmarks.table.rows import START_LIMITS_S, Row, peer_format, targets
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +21,7 @@ class Line:
 
     @property
     def target(self) -> float | None:
-        return TARGETS.get(self.ours["format"], {}).get(self.ours["row"])
+        return targets(self.ours["model"], self.ours["format"]).get(self.ours["row"])
 
     @property
     def format(self) -> str:

@@ -7,8 +7,9 @@ from fnmatch import fnmatch
 START_LIMITS_S = {"start-cold": 30, "start-warm": 15}
 _PREFILL = {"prefill-1k": 1.5, "prefill-8k": 1.0, "prefill-32k": 1.0, "prefill-512+32k": 1.0}
 
-# vLLM's time over ours.
-TARGETS = {
+# vLLM's time over ours, in each format. None is a row with no target.
+Targets = dict[str, dict[str, float | None]]
+TARGETS: Targets = {
     "bf16": {
         "decode-1x1k": 1.84,
         "decode-4x1k": 1.35,
@@ -29,6 +30,29 @@ TARGETS = {
     },
     "nvfp4": {"decode-1x1k": 2.9, "decode-8x1k": 2.0},
 }
+_HYBRID_TARGETS: Targets = {
+    "bf16": {
+        "decode-1x1k": 1.84,
+        "decode-8x1k": 1.3,
+        "decode-32x1k": 1.1,
+        "decode-1x100k": 1.7,
+        "prefill-1k": None,
+        "prefill-8k": 1.0,
+        "prefill-32k": 1.0,
+    },
+    "fp8": {
+        "decode-1x1k": 2.5,
+        "decode-8x1k": 1.5,
+        "decode-32x1k": 1.2,
+        "decode-1x100k": 2.1,
+        **dict.fromkeys(["prefill-1k", "prefill-8k", "prefill-32k"]),
+    },
+}
+
+
+def targets(model: str, format: str) -> dict[str, float | None]:
+    """By the name of the model's folder."""
+    return (_HYBRID_TARGETS if model == "Qwen3.6-35B-A3B" else TARGETS).get(format, {})
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,13 +87,13 @@ def peer_format(format: str) -> str:
     return "bf16" if format == "bf16" else "fp8"
 
 
-def choose(format: str, wanted: list[str]) -> list[str]:
+def choose(model: str, format: str, wanted: list[str]) -> list[str]:
     """A pattern with `*` chooses among the table's rows. A name need not be in the table."""
     starts = [*START_LIMITS_S] if format == "bf16" else []
     names = []
     for word in wanted:
         if "*" in word or word in START_LIMITS_S:
-            names += [name for name in [*starts, *TARGETS.get(format, ())] if fnmatch(name, word)]
+            names += [name for name in [*starts, *targets(model, format)] if fnmatch(name, word)]
         else:
             names.append(Row.parse(word).name)
     return list(dict.fromkeys(names))

@@ -14,7 +14,7 @@ import torch
 from benchmarks import chart, decode
 from benchmarks.table import floor, method, ours, profiling, report
 from benchmarks.table.rows import TARGETS, Row
-from support.checkpoints import CONFIGS
+from support.checkpoints import CONFIGS, write_tiny
 from support.driving import cpu_engine
 from warpdecode.kernels.runtime.tuned import save_tuned, tuned_path
 from warpdecode.model.config import load_config
@@ -84,6 +84,21 @@ def test_the_slope_is_a_step_of_the_whole_batch_though_prefill_is_chunked(qwen, 
     assert [figures["ms"] for _, figures in timed] == pytest.approx([1005, 2064, 1020])
 
 
+def test_a_recurrent_models_slope_leaves_out_what_follows_its_snapshot(tmp_path, monkeypatch):
+    engine, clock = cpu_engine(write_tiny(tmp_path, "qwen3_next"), max_draft_tokens=0), [0]
+
+    def counting(plan):
+        clock[0] += sum(len(chunk.positions) for chunk in plan.chunks)
+        return launch(plan)
+
+    launch, engine.runner.launch = engine.runner.launch, counting
+    monkeypatch.setattr(method, "time", SimpleNamespace(perf_counter=lambda: clock[0] / 1e3))
+    monkeypatch.setattr(method, "num_steps", lambda batch: 4)
+    rows = [Row.parse("decode-2x96"), Row.parse("prefill-64")]
+    timed = method.Method(partial(ours.generate, engine), 256, has_states=True).measure(rows)
+    assert [figures["ms"] for _, figures in timed] == pytest.approx([2, 64])
+
+
 def test_a_row_that_outgrows_the_cache_is_refused_and_the_rest_go_on(qwen, capsys):
     engine = cpu_engine(qwen, max_total_tokens=256, max_draft_tokens=0)
     timing = method.Method(partial(ours.generate, engine), 256)
@@ -98,7 +113,17 @@ def test_a_step_reads_the_active_parameters_and_the_cache():
     model = Transformer(config, weights, None, None)
     layer = 2048 * (5120 + 4096 + 128) + 8 * 3 * 768 * 2048
     expected = 2 * (48 * layer + 151_936 * 2048) + 1000 * 96 * 1024
-    assert floor.step_bytes(model, floor.uniform_experts(model, 1), 1000) == expected
+    assert floor.step_bytes(model, floor.uniform_experts(model, 1), 1, 1000) == expected
+
+
+def test_a_hybrid_step_also_reads_the_shared_expert_and_rewrites_the_state():
+    config = load_config(CONFIGS / "Qwen3.6-35B-A3B")
+    weights = dummy_weights(config, torch.bfloat16, torch.device("meta"))
+    model = Transformer(config, weights, None, None)
+    mixers = 2048 * (30 * (12288 + 64 + 4096) + 10 * (9216 + 4096))
+    matrices = mixers + 2048 * (40 * (257 + 9 * 3 * 512) + 248_320)
+    expected = 2 * matrices + 1000 * 20 * 1024 + 2 * 30 * 32 * 137 * 128 * 4
+    assert floor.step_bytes(model, 8, 1, 1000) == pytest.approx(expected, rel=1e-5)
 
 
 def test_overlapping_kernels_are_charged_from_the_end_of_the_one_before():
