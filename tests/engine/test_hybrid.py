@@ -30,7 +30,10 @@ def frequent_snapshots(monkeypatch):
     monkeypatch.setattr(snapshots, "DECODE_INTERVAL", 32)
 
 
-def poisoned_engine(folder, with_graphs=False, **options):
+def poisoned_engine(folder, with_graphs=False, is_tight=False, **options):
+    if is_tight:  # Three sequences with six pages among them fill the pool.
+        num_pages = 6 + 2 * cpu_engine(folder).runner.num_state_pages
+        options |= {"max_total_tokens": 16 * num_pages, "max_model_len": None}
     engine = cpu_engine(folder, **{"max_model_len": 224} | options)
     if with_graphs:
         replay_on_cpu(engine)
@@ -67,8 +70,8 @@ def checked_run(folder, engine, *requests):
         {"max_num_seqs": 1},
         {"with_graphs": True, "max_num_seqs": 16},
         {"max_num_batched_tokens": 13},
-        {"max_total_tokens": 224, "max_num_batched_tokens": 37},
-        {"max_total_tokens": 224, "enable_prefix_caching": False},
+        {"is_tight": True, "max_num_batched_tokens": 37},
+        {"is_tight": True, "enable_prefix_caching": False},
     ],
     ids=["alone", "batched", "chunked", "preempted", "preempted with no cache"],
 )
@@ -80,7 +83,7 @@ def test_every_way_to_share_steps_matches_transformers(hybrid, options):
     ]
     engine = poisoned_engine(hybrid, **options)
     checked_run(hybrid, engine, *requests)
-    assert bool(engine.scheduler.num_preemptions) == ("max_total_tokens" in options)
+    assert bool(engine.scheduler.num_preemptions) == ("is_tight" in options)
 
 
 def test_every_kind_of_snapshot_is_hit_and_matches_transformers(hybrid):
