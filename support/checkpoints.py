@@ -69,7 +69,7 @@ def write_tiny(folder, family, save=None, **changes):
     model = AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         if family in HYBRIDS:
-            _fill_hybrid(name, parameter.data)
+            fill_hybrid(name, parameter.data)
         elif "norm" in name:
             parameter.data.uniform_(0.5, 1.5)
         else:
@@ -79,7 +79,7 @@ def write_tiny(folder, family, save=None, **changes):
     return folder
 
 
-def _fill_hybrid(name, values):
+def fill_hybrid(name, values):
     """Transformers' own initial values forget so fast that a wrong state would go unnoticed."""
     if name.endswith("A_log"):
         values.copy_(torch.linspace(math.log(0.002), math.log(0.3), len(values)))
