@@ -152,9 +152,10 @@ class Routing:
     hidden: Tensor  # [T, H], normed: the experts' input
     ids: Tensor  # [T, K] int32. Valid and distinct in each row, even for NaN input.
     gates: Tensor  # [T, K] fp32
+    has_shared: bool = False  # As in `Router`.
 
     def rows(self, part: slice) -> "Routing":
-        return Routing(self.hidden[part], self.ids[part], self.gates[part])
+        return Routing(self.hidden[part], self.ids[part], self.gates[part], self.has_shared)
 
 
 def by_format(routing: Routing, experts: Experts) -> list[tuple[Routing, Experts]]:

@@ -154,7 +154,7 @@ class ReferenceKernels:
         if router.has_shared:
             ids = F.pad(ids, (0, 1), value=logits.shape[1])
             gates = torch.cat([gates, shared.sigmoid()], dim=1)
-        return Routing(hidden.to(self.dtype), ids.int(), gates)
+        return Routing(hidden.to(self.dtype), ids.int(), gates, router.has_shared)
 
     def experts_add(
         self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float

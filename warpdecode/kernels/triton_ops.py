@@ -29,6 +29,7 @@ from warpdecode.kernels.ops import (
     Router,
     Routing,
     State,
+    by_format,
 )
 from warpdecode.kernels.runtime.card import read_card
 from warpdecode.kernels.runtime.launch import Launcher
@@ -135,9 +136,10 @@ class TritonKernels:
         num_warp = batch.num_decode if self.moe_kernel == "warp" else 0
         if num_warp < len(x):
             rest = slice(num_warp, None)
-            rows = (x[rest], routing.rows(rest)) if num_warp else (x, routing)
-            form = grouped_tma if grouped_tma.suits(self.launch.card, rows[1], experts) else grouped
-            form.experts_add(self.launch, *rows, experts, scale)
+            out, chosen = (x[rest], routing.rows(rest)) if num_warp else (x, routing)
+            for layer in by_format(chosen, experts):
+                form = grouped_tma if grouped_tma.suits(self.launch.card, *layer) else grouped
+                form.experts_add(self.launch, out, *layer, scale)
         if num_warp:
             rows = x[:num_warp], routing.rows(slice(num_warp))
             warp_decode(self.launch, *rows, experts, scale, batch.num_live)

@@ -57,10 +57,12 @@ def norm(width: int) -> Tile:
 
 
 def projection(num_tokens: int, num_rows: int, width: int, format: Format, card: Card) -> Tile:
-    is_router = num_rows <= 2 * card.num_sms
+    # The largest have 512 routed experts and a shared one.
+    is_router = num_rows <= 2 * card.num_sms or (num_rows % 2 == 1 and num_rows <= 513)
     if num_tokens == 1 or (is_router and num_tokens <= 8):
         tile = in_registers(width, slice_of(width, 4096), 64 if format.bits == 16 else 128)
-        rows = min(max(tile.rows, 2), bucket(num_rows // card.num_sms))
+        per_sm = round(num_rows / card.num_sms) if is_router else num_rows // card.num_sms
+        rows = min(max(tile.rows, 2), bucket(per_sm))
         # FP4 is bound by decoding, not by memory, and a prefetch only gets in its way.
         ahead = 0 if is_router or format.bits == 4 else 4
         return replace(tile, rows=rows, early=is_router, ahead=ahead)

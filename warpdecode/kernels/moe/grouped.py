@@ -134,7 +134,7 @@ def experts_add(
     def grid(tile: Tile, width: int) -> tuple[int, int]:
         return cdiv(width, tile.rows), most_tiles(T * K, E, tile.tokens)
 
-    group_size = mean_group(T, K, E)
+    group_size = mean_group(routing, E)
     tile = launch.tile(grouped_gate_up, group_size, H, experts.gate_up.format)
     launch(
         _grouped_gate_up_kernel, grid(tile, I), tile,

@@ -120,9 +120,9 @@ def tma_down(mean: int, hidden_size: int, width: int, format: Format) -> Tile:
 
 def suits(card: Card, routing: Routing, experts: Experts) -> bool:
     """With smaller groups, memory is the limit anyway. The tiles have no mask on their rows."""
-    (T, K), (E, H, I) = routing.ids.shape, experts.sizes
+    E, H, I = experts.sizes
     rows = tma_gate_up(H, I, experts.gate_up.format, card).rows
-    return card.has_tma and mean_group(T, K, E) >= 128 and H % 128 == I % rows == 0
+    return card.has_tma and mean_group(routing, E) >= 128 and H % 128 == I % rows == 0
 
 
 def experts_add(
@@ -138,7 +138,7 @@ def experts_add(
         routing.hidden, *_with_boxes(launch, experts.gate_up, I, tile), routing.gates, groups,
         schedule, act, H=H, I=I, K=K, TILE_T=tile.tokens, TAIL_T=tile.tail, TILE_K=tile.depth,
     )  # fmt: skip
-    tile = launch.tile(tma_down, mean_group(T, K, E), H, I, experts.down.format)
+    tile = launch.tile(tma_down, mean_group(routing, E), H, I, experts.down.format)
     if tile.tokens != tile_tokens:
         schedule = make_schedule(launch, counts, routing.ids, tile.tokens)
     launch(

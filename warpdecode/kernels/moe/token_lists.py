@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warpdecode.kernels.gemm.loops import dot
+from warpdecode.kernels.ops import Routing
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
 from warpdecode.kernels.runtime.tiles import Tile, bucket, cdiv
 
@@ -41,7 +42,8 @@ def _padded_lists_kernel(
     release(PDL)
     expert, end = tl.program_id(0), tl.minimum(num_tokens, tl.load(num_live))
     PAIRS: tl.constexpr = max(TILE_T * triton.next_power_of_2(K), 16)
-    high = tl.arange(0, max(triton.next_power_of_2(E) // 16, 16))[:, None]
+    # No program needs the last expert's count.
+    high = tl.arange(0, max(triton.next_power_of_2(E - 1) // 16, 16))[:, None]
     low = tl.arange(0, 16)[None, :]
     counts = tl.zeros((high.shape[0], 16), tl.float32)
     wait(PDL)
@@ -125,8 +127,10 @@ def group(num_tokens: int) -> Tile:
     return Tile(tokens=128) if num_tokens <= 128 else Tile(tokens=512, warps=8)
 
 
-def mean_group(num_tokens: int, top_k: int, num_experts: int) -> int:
-    return bucket(bucket(num_tokens) * top_k // num_experts, 8, 512)
+def mean_group(routing: Routing, num_experts: int, low: int = 8, high: int = 512) -> int:
+    """About how many tokens a routed expert gets."""
+    (T, K), shared = routing.ids.shape, routing.has_shared
+    return bucket(bucket(T) * (K - shared) // (num_experts - shared), low, high)
 
 
 def make_padded_lists(

@@ -17,10 +17,12 @@ _TILE = Tile(warps=1, early=True)
 @triton.jit(do_not_specialize=["num_live"])
 def _top_k_kernel(
     logits, num_live, ids, gates,
-    E: tl.constexpr, K: tl.constexpr, RENORMALIZE: tl.constexpr, PDL: tl.constexpr,
+    E: tl.constexpr, K: tl.constexpr, RENORMALIZE: tl.constexpr, SHARED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program t writes ids[t] and gates[t], best first, from logits [T, E] fp32.
+    """Program t writes ids[t] and gates[t], best first, from logits [T, E + SHARED] fp32.
 
+    E and K count only the routed experts. A SHARED one follows them in all three tensors.
     A padding row copies the last live row's choice, so it makes no further expert active.
     """
     release(PDL)
@@ -29,7 +31,9 @@ def _top_k_kernel(
     rank = tl.arange(0, triton.next_power_of_2(K))
     source = tl.minimum(t, tl.load(num_live) - 1)
     wait(PDL)
-    scores = tl.load(logits + source * E + e, e < E, -float("inf"))
+    scores = tl.load(logits + source * (E + SHARED) + e, e < E, -float("inf"))
+    if SHARED:
+        shared_logit = tl.load(logits + source * (E + 1) + E)
     # Integers in the floats' order. NaN has a place in it too, so the ids are always valid.
     TAKEN: tl.constexpr = -(2**31)
     keys = tl.where(e < E, tl.maximum(_flip(scores.to(tl.int32, bitcast=True)), TAKEN + 1), TAKEN)
@@ -46,8 +50,11 @@ def _top_k_kernel(
         total = tl.sum(tl.where(rank < K, weights, 0.0))
     else:
         total = tl.sum(tl.exp(scores - peak))
-    tl.store(ids + t * K + rank, chosen, rank < K)
-    tl.store(gates + t * K + rank, weights / total, rank < K)
+    tl.store(ids + t * (K + SHARED) + rank, chosen, rank < K)
+    tl.store(gates + t * (K + SHARED) + rank, weights / total, rank < K)
+    if SHARED:
+        tl.store(ids + t * (K + 1) + K, E)
+        tl.store(gates + t * (K + 1) + K, tl.sigmoid(shared_logit))
 
 
 @triton.jit
@@ -59,12 +66,13 @@ def _flip(bits):
 def route(
     launch: Launcher, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None
 ) -> Routing:
-    T, E, K = len(x), router.weight.shape[0], router.top_k
+    shared = router.has_shared
+    T, E, K = len(x), router.weight.shape[0], router.top_k + shared
     hidden, logits = torch.empty_like(x, dtype=torch.bfloat16), x.new_empty(T, E)
-    routing = Routing(hidden, x.new_empty(T, K, dtype=torch.int32), x.new_empty(T, K))
+    routing = Routing(hidden, x.new_empty(T, K, dtype=torch.int32), x.new_empty(T, K), shared)
     project(launch, x, router.weight, logits, norm=norm, normed=hidden, upcoming=upcoming)
     launch(
         _top_k_kernel, (T,), _TILE, logits, batch.num_live, routing.ids, routing.gates,
-        E=E, K=K, RENORMALIZE=router.renormalize,
+        E=E - shared, K=K - shared, RENORMALIZE=router.renormalize, SHARED=int(shared),
     )  # fmt: skip
     return routing

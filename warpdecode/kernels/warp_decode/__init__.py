@@ -14,4 +14,7 @@ per_expert_tiled.py   the most: the same for all of them, with the weights in sh
 A pair is a token and one of its K experts. The weights are gate_up [E * 2 * I, H] and down
 [E * H, I]. The kernels read hidden [T, H] bf16, ids [T, K] int32 and gates [T, K] fp32, and add to
 x [T, H] fp32. Between the two is act [T * K, I] bf16: each pair's SwiGLU times its routing gate.
+
+A shared expert is the last of each token's K. The kernels take its own weights as `shared`, which
+may have another format, so it needs no launch of its own.
 """

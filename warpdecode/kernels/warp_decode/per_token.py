@@ -16,21 +16,14 @@ _EVICT = tl.constexpr("evict_first")
 
 
 @triton.jit
-def _per_token_gate_up_kernel(
-    hidden, gate_up, ids, gates, act, H: tl.constexpr, I: tl.constexpr, K: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
+def _neurons(
+    hidden, gate_up, rows, gates, act, pair, n,
+    H: tl.constexpr, I: tl.constexpr, K: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program (pair, j) owns TILE_N neurons of one (token, expert) pair.
-
-    Pairs are the fastest grid axis, so tokens that share an expert read its rows together, from L2.
-    Never `release` here: the down kernel reads `ids` early, and relies on this wait for them.
-    """
-    pair = tl.program_id(0)
-    n, safe_n = row_tile(tl.program_id(1), I, TILE_N)
-    wait(PDL)
-    rows = tl.load(ids + pair).to(tl.int64) * 2 * I + safe_n
+    """Write one pair's neurons n, whose gate rows are `rows`. They load before the wait."""
     gate_rows = load_rows(gate_up, rows, H, TILE_K, _EVICT)
     up_rows = load_rows(gate_up, rows + I, H, TILE_K, _EVICT)
+    wait(PDL)
     pair_gate = tl.load(gates + pair)
     gate, up = scale_rows(gate_up, rows, 1.0), scale_rows(gate_up, rows + I, 1.0)
     inputs = load_inputs(hidden + tl.full((1, 1), H, tl.int32) * (pair // K), H, TILE_K)
@@ -40,39 +33,103 @@ def _per_token_gate_up_kernel(
 
 
 @triton.jit
-def _per_token_down_kernel(
-    act, down, ids, x, scale, H: tl.constexpr, I: tl.constexpr, K: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
+def _per_token_gate_up_kernel(
+    hidden, gate_up, shared, ids, gates, act, H: tl.constexpr, I: tl.constexpr, K: tl.constexpr,
+    SHARED: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program (t, j) owns TILE_N outputs of token t. It sums K experts, and writes once."""
+    """Program (pair, j) owns TILE_N neurons of one (token, expert) pair.
+
+    Pairs are the fastest grid axis, so tokens that share an expert read its rows together, from L2.
+    A SHARED expert's rows load while the router still runs. They must wait in registers, so its
+    pair takes TILE_N places on that axis, of one neuron each.
+    Never `release` here: the down kernel reads `ids` early, and relies on this wait for them.
+    """
+    pair = tl.program_id(0)
+    if SHARED:
+        place = pair % (K - 1 + TILE_N)
+        pair = pair // (K - 1 + TILE_N) * K + tl.minimum(place, K - 1)
+    if SHARED and place >= K - 1:
+        neuron = tl.program_id(1) * TILE_N + place - (K - 1) + tl.arange(0, 1)
+        row = tl.minimum(neuron, I - 1).to(tl.int64)
+        _neurons(hidden, shared, row, gates, act, pair, neuron, H, I, K, TILE_K, PDL)
+    else:
+        n, safe_n = row_tile(tl.program_id(1), I, TILE_N)
+        wait(PDL)
+        rows = tl.load(ids + pair).to(tl.int64) * 2 * I + safe_n
+        _neurons(hidden, gate_up, rows, gates, act, pair, n, H, I, K, TILE_K, 0)
+
+
+@triton.constexpr_function
+def _depth(num_pairs, width, tile_k):
+    """One or two pairs need the widest slice, to give every thread its run of columns."""
+    return max(min(width & -width, 1024), tile_k) if num_pairs <= 2 else tile_k
+
+
+@triton.jit
+def _load_part(down, pair, rows, scale, I: tl.constexpr, TILE_K: tl.constexpr):
+    """Begin to load the rows [pairs, n] of `pair` [pairs, 1]."""
+    loaded = load_rows(down, rows, I, _depth(pair.shape[0], I, TILE_K), _EVICT)
+    if pair.shape[0] <= 2:  # Threads then lie along n too, and each loads its own inputs.
+        pair = pair.broadcast_to(rows.shape)
+    return pair, loaded, scale_rows(down, rows, scale)
+
+
+@triton.jit
+def _per_token_down_kernel(
+    act, down, shared, ids, x, scale, H: tl.constexpr, I: tl.constexpr, K: tl.constexpr,
+    SHARED: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Program (t, j) owns TILE_N outputs of token t. It sums K experts, and writes once.
+
+    An axis is a power of two, so ten routed experts are taken as parts of two and eight.
+    """
     release(PDL)
+    ROUTED: tl.constexpr = K - SHARED
     t = tl.program_id(0)
     n, safe_n = row_tile(tl.program_id(1), H, TILE_N)
-    rank = tl.arange(0, triton.next_power_of_2(K))[:, None]
-    pair = t * K + tl.minimum(rank, K - 1)
-    rows = tl.load(ids + pair).to(tl.int64) * H + safe_n[None, :]
-    loaded, factor = load_rows(down, rows, I, TILE_K, _EVICT), scale_rows(down, rows, scale)
+    parts = ()  # type: tuple[tl.tensor, ...]
+    for bit in tl.static_range(16):
+        if ROUTED >> bit & 1:
+            pair = t * K + ROUTED % 2**bit + tl.arange(0, 2**bit)[:, None]
+            rows = tl.load(ids + pair).to(tl.int64) * H + safe_n[None, :]
+            parts += (_load_part(down, pair, rows, scale, I, TILE_K),)
+    if SHARED:
+        pair = t * K + tl.full((1, 1), ROUTED, tl.int32)
+        parts += (_load_part(shared, pair, safe_n[None, :], scale, I, TILE_K),)
     wait(PDL)
-    inputs = load_inputs(act + pair[:, :, None] * I, I, TILE_K)
-    residual = tl.load(x + t * H + n, n < H)
-    by_expert = tl.where(rank < K, factor * dot_rows(down, loaded, inputs), 0.0)
-    tl.store(x + t * H + n, residual + tl.sum(by_expert, 0), n < H)
+    inputs = ()  # type: tuple[tl.tensor, ...]
+    for i in tl.static_range(len(parts)):
+        at = act + parts[i][0][:, :, None] * I
+        inputs += (load_inputs(at, I, _depth(at.shape[0], I, TILE_K)),)
+    total = tl.load(x + t * H + n, n < H)
+    for i in tl.static_range(len(parts) - SHARED):
+        total += tl.sum(parts[i][2] * dot_rows(down, parts[i][1], inputs[i]), 0)
+    if SHARED:
+        total += tl.sum(parts[-1][2] * dot_rows(shared, parts[-1][1], inputs[-1]), 0)
+    tl.store(x + t * H + n, total, n < H)
 
 
 def experts_add(
-    launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float
+    launch: Launcher,
+    x: Tensor,
+    routing: Routing,
+    experts: Experts,
+    shared: Experts | None,
+    scale: float,
 ) -> None:
     (T, K), (_, H, I) = routing.ids.shape, experts.sizes
     act = routing.hidden.new_empty(T * K, I)
+    sizes = {"H": H, "I": I, "K": K, "SHARED": int(shared is not None)}
     tile = launch.tile(tiles.per_token_gate_up, min(T, 2), H, experts.gate_up.format, launch.card)
+    num_places = K - 1 + tile.rows if shared else K
     launch(
-        _per_token_gate_up_kernel, (T * K, cdiv(I, tile.rows)), tile,
-        routing.hidden, packed(launch, experts.gate_up), routing.ids, routing.gates, act,
-        H=H, I=I, K=K, TILE_N=tile.rows, TILE_K=tile.depth,
+        _per_token_gate_up_kernel, (T * num_places, cdiv(I, tile.rows)), tile,
+        routing.hidden, packed(launch, experts.gate_up), shared and packed(launch, shared.gate_up),
+        routing.ids, routing.gates, act, **sizes, TILE_N=tile.rows, TILE_K=tile.depth,
     )  # fmt: skip
     tile = launch.tile(tiles.per_token_down, I, K, experts.down.format)
     launch(
         _per_token_down_kernel, (T, cdiv(H, tile.rows)), tile,
-        act, packed(launch, experts.down), routing.ids, x, scale,
-        H=H, I=I, K=K, TILE_N=tile.rows, TILE_K=tile.depth,
+        act, packed(launch, experts.down), shared and packed(launch, shared.down), routing.ids, x,
+        scale, **sizes, TILE_N=tile.rows, TILE_K=tile.depth,
     )  # fmt: skip

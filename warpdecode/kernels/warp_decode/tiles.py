@@ -5,7 +5,7 @@ from dataclasses import replace
 from warpdecode.kernels.gemm.tiles import in_one_block, in_registers, piece, slice_of
 from warpdecode.kernels.runtime.card import Card
 from warpdecode.kernels.runtime.tiles import Tile, bucket, cdiv
-from warpdecode.weights.formats import Format
+from warpdecode.weights.formats import Format, Weight
 
 
 def warp_form(num_tokens: int, width: int, format: Format) -> Tile:
@@ -32,7 +32,7 @@ def per_token_gate_up(num_tokens: int, hidden_size: int, format: Format, card: C
 
 
 def per_token_down(width: int, top_k: int, format: Format) -> Tile:
-    tile = in_registers(bucket(top_k) * width, slice_of(width, 256), 96)
+    tile = in_registers(top_k * width, slice_of(width, 256), 96)
     if format.bits < 16 and tile.warps == 4:
         return replace(tile, rows=2 * tile.rows, warps=8)
     return tile
@@ -51,6 +51,12 @@ def mma_down(num_tokens: int, width: int, format: Format, card: Card) -> Tile:
     # Given no limit on Blackwell, ptxas spills FP4 to stay within 128 registers.
     registers = 168 if format.bits == 4 and card.is_blackwell else None
     return Tile(depth=depth, warps=2, registers=registers, form="mma")
+
+
+def shared_depth(tile: Tile, routed: Weight, shared: Weight) -> int:
+    """A slice of the shared expert that takes no more shared memory than one of the others."""
+    depth = max(tile.depth * routed.format.bits // shared.format.bits, 32)
+    return in_one_block(min(depth, tile.depth), shared.format)
 
 
 def _tiled(mean_group: int, format: Format, depth: int, stages: int) -> Tile:
