@@ -12,8 +12,14 @@ from warpdecode.weights.formats import FORMATS
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.name)
+@pytest.mark.parametrize(
+    ("shape", "format"),
+    [
+        pytest.param(shape, format, id=f"{shape.name}-{format}")
+        for shape in SHAPES
+        for format in (("bf16", "fp8", "nvfp4") if shape.is_hybrid else FORMATS)  # As published.
+    ],
+)
 def test_every_kernel_matches_its_twin_at_full_size(shape, format, triton_kernels, triton_device):
     worst = check_shape(triton_kernels, shape, FORMATS[format], triton_device).values()
     assert not [(str(step), result) for step, result in worst if not result.passed]

@@ -71,7 +71,7 @@ def layer(rig, step):
 
 
 @pytest.mark.parametrize("format", ["bf16", "fp8", "nvfp4"])
-@pytest.mark.parametrize("shape", SHAPES[2:], ids=lambda shape: shape.name)
+@pytest.mark.parametrize("shape", SHAPES[2:4], ids=lambda shape: shape.name)
 def test_the_shards_sum_to_the_whole_layer(shape, format, triton_kernels, triton_device):
     torch.manual_seed(0)
     rig = Rig(replace(shape, vocab_size=128), triton_device, FORMATS[format])

@@ -3,7 +3,8 @@
 Usage, without TRITON_INTERPRET: python -m tests.kernels.compile_offline ARCH:SHAPE:FORMAT:EXTENT...
 
 An extent of `all` takes every step, `few` enough steps to reach each kernel, and `once` only the
-first variant of each kernel in those.
+first variant of each kernel in those. Of a hybrid shape, `new` takes `few` of the kernels that
+differ from the other shapes'.
 """
 
 import gc
@@ -12,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import cache, partial
 from unittest import mock
 
@@ -23,7 +25,7 @@ from triton.compiler import make_backend
 from warpdecode.kernels.check.compare import SHAPES, STEPS, Rig
 from warpdecode.kernels.check.inputs import Step
 from warpdecode.kernels.gemm import dequant
-from warpdecode.kernels.ops import Batch, Cache, Rope
+from warpdecode.kernels.ops import Batch, Cache, Rope, State
 from warpdecode.kernels.runtime.card import make_card
 from warpdecode.kernels.runtime.launch import Launcher
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
@@ -53,18 +55,33 @@ def launch_everything(kernels, rig, step):
     rows = torch.empty(T, dtype=torch.int32)
     table, has_drafts = rows.new_empty(2, 9), step.num_drafts > 0
     batch = Batch(rows, rows, table, 16, rows[:1], step.num_decode, has_drafts, step.prefills)
-    x, rotary = torch.empty(T, shape.hidden_size), torch.empty(1, shape.head_dim)
+    x, rotary = (
+        torch.empty(T, shape.hidden_size),
+        torch.empty(1, shape.rotary_dim or shape.head_dim),
+    )
     dtype = torch.bfloat16 if rig.format is PLAIN else E4M3
     cache = Cache(torch.empty(2 * shape.num_kv_heads, 16, shape.head_dim, dtype=dtype))
     qkv = kernels.norm_project(x, rig.norm, rig.qkv, torch.bfloat16, 1.0, rig.output)
-    attended = kernels.attend(qkv, Rope(rotary, rig.qk_norms), cache, batch, 1.0)
+    attended = kernels.attend(qkv, Rope(rotary, rig.qk_norms), cache, batch, 1.0, shape.is_hybrid)
     kernels.project_add(x, attended, rig.output, 1.0, rig.qkv)
     routing = kernels.route(x, rig.norm, rig.router, batch, rig.experts.gate_up)
-    kernels.experts_add(x, routing, rig.experts, batch, 1.0)
+    kernels.experts_add(x, routing, rig.mixed, batch, 1.0)
+    if shape.deltanet:
+        launch_deltanet(kernels, rig, x, batch)
     logits = kernels.norm_project(x[:256], rig.norm, rig.head, torch.float32)
     kernels.sample(
         logits, SampleRows(*[rows] * 4), SamplerState.empty(1, shape.vocab_size, x.device)
     )
+
+
+def launch_deltanet(kernels, rig, x, batch):
+    """On pages as the 35B model has them, whose pieces are half as long in FP8."""
+    pool = torch.empty(40, 2, 16 if rig.format is PLAIN else 8, rig.rule.sizes[2])
+    batch = replace(batch, state_table=batch.slots.new_empty(2, 206))
+    update = partial(kernels.deltanet, *rig.deltanet_inputs(x, kernels), rig.rule, State(pool, 0))
+    kernels.project_add(x, update(batch), rig.deltanet_output, 1.0, rig.qkv)
+    if batch.has_drafts:
+        update(replace(batch, accepted=batch.slots))
 
 
 def describe(binary, cubin, options):

@@ -1,7 +1,7 @@
 """Every Triton kernel against its twin, at sizes that fit no tile."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -20,7 +20,7 @@ PLAIN = replace(AWKWARD, num_heads=3, num_kv_heads=1, qk_norm=False, renormalize
 PACKED = Shape(
     "ragged blocks", 160, 2, 1, 32, num_experts=3, top_k=2, expert_width=32, vocab_size=22
 )
-HYBRID = replace(AWKWARD, hidden_size=48, expert_width=16, rotary_dim=8, deltanet=(1, 2, 16))
+HYBRID = replace(AWKWARD, hidden_size=32, expert_width=32, rotary_dim=8, deltanet=(1, 2, 16))
 CASES = {
     "one token": (EVEN, Step((0,))),
     "one token, every split, two tiles each": (AWKWARD, Step((700,))),
@@ -77,6 +77,47 @@ def test_gated_attention_turns_part_of_a_head(
     attend = rig_for(shape, triton_device, format).ops(step)["rope + attention"]
     pairs = zip(attend(triton_kernels), attend(ReferenceKernels()), strict=True)
     assert all(row_error(*pair) <= TOLERANCE for pair in pairs)
+
+
+@pytest.mark.parametrize(
+    ("format", "top_k", "step"),
+    [
+        ("bf16", 4, Step((0, 0))),
+        ("bf16", 2, Step((0,) * 10, num_padding=1)),
+        ("bf16", 1, Step((0,) * 70, num_padding=7)),
+        ("fp8", 3, Step((0,), ((0, 9),))),
+        ("fp8", 1, Step((0,) * 9)),
+        ("nvfp4", 2, Step((0,))),
+        ("nvfp4", 2, Step((0,) * 20, num_padding=5)),
+    ],
+    ids=str,
+)
+def test_a_shared_expert_joins_each_form_in_the_same_format_or_in_bf16(
+    format, top_k, step, triton_kernels, triton_device
+):
+    ops = rig_for(replace(HYBRID, top_k=top_k), triton_device, format).ops(step)
+    assert error_of(ops["experts"], triton_kernels) <= TOLERANCE
+    assert format == "bf16" or error_of(ops["mixed experts"], triton_kernels) <= TOLERANCE
+
+
+@pytest.mark.parametrize("num_decode", [1, 6, 9])
+def test_a_shared_expert_in_another_format_takes_no_further_launch(num_decode, triton_kernels):
+    def launches(op):
+        names = []
+        launch = replace(triton_kernels.launch, run=lambda kernel, *_, **__: names.append(kernel))
+        op(replace(triton_kernels, launch=launch))
+        return names
+
+    ops = rig_for(HYBRID, torch.device("cpu"), "nvfp4").ops(Step((0,) * num_decode))
+    assert launches(ops["mixed experts"]) == launches(ops["experts"]) != []
+
+
+@pytest.mark.parametrize("step", [Step((7, 0), num_drafts=2), Step((9,), ((3, 5),))], ids=str)
+def test_routing_and_deltanet_match_their_twins(step, triton_kernels, triton_device):
+    ops = rig_for(replace(HYBRID, num_experts=4), triton_device).ops(step)
+    for op in (ops["routing"], ops["deltanet"]):
+        pairs = zip(op(triton_kernels), op(ReferenceKernels()), strict=True)
+        assert all(row_error(*pair) <= TOLERANCE for pair in pairs)
 
 
 def test_the_merge_reads_only_the_splits_that_were_not_empty(
@@ -263,3 +304,31 @@ def test_the_comparison_catches_faults():
     results = rig_for(EVEN, torch.device("cpu")).compare(Faulty(), Step(tuple(range(40))))
     failed = {result.op for result in results if not result.passed}
     assert failed == {"rope + attention", "routing", "output + residual"}
+
+
+@dataclass(frozen=True)
+class Forgetful(ReferenceKernels):
+    """Right outputs, from a step that leaves the wrong states."""
+
+    change: object = None
+
+    def deltanet(self, qkvz, ba, rule, state, batch):
+        out = super().deltanet(qkvz, ba, rule, replace(state, pool=state.pool.clone()), batch)
+        super().deltanet(qkvz, ba, rule, state, self.change(batch))
+        return out
+
+
+@pytest.mark.parametrize(
+    ("step", "change"),
+    [
+        (Step((), ((9, 30),)), lambda batch: replace(batch, snapshots=())),
+        (Step((), ((9, 30),)), lambda batch: replace(batch, snapshots=((30, 1),))),
+        (Step((9,), num_drafts=2), lambda batch: replace(batch, has_drafts=False)),
+        (Step((9,), num_drafts=2), lambda batch: replace(batch, accepted=None)),
+        (Step((9, 0), num_padding=1), lambda batch: replace(batch, num_live=batch.num_live + 1)),
+    ],
+    ids=["no snapshot", "a late snapshot", "drafts taken", "none accepted", "padding taken"],
+)
+def test_the_comparison_catches_a_wrong_state(step, change):
+    results = rig_for(HYBRID, torch.device("cpu")).compare(Forgetful(change=change), step, 1)
+    assert [result.op for result in results if not result.passed] == ["deltanet"]

@@ -18,7 +18,9 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768
 @pytest.mark.parametrize("shape", SHAPES[1:], ids=lambda shape: shape.name)
 def test_published_configs_have_the_shapes_that_the_kernels_are_checked_at(shape):
     config = load_config(min(CONFIGS.glob(f"{shape.name}*")))
-    sizes = set(shape.__slots__) - {"name"}
+    sizes, own = set(shape.__slots__) - {"name", "rotary_dim", "deltanet"}, config.deltanet
+    assert config.rotary_dim == (shape.rotary_dim or shape.head_dim)
+    assert shape.deltanet == (own and (own.num_key_heads, own.num_value_heads, own.head_dim))
     assert {n: getattr(config, n) for n in sizes} == {n: getattr(shape, n) for n in sizes}
 
 

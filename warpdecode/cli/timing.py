@@ -37,6 +37,8 @@ class RandomLayers:
         fp8_cache: bool = False,
     ) -> None:
         config, rank = replace(config, num_layers=self.num_layers), _LoneRank(0, num_ranks)
+        if config.deltanet:  # Three to one, as in the whole model.
+            config = replace(config, deltanet=replace(config.deltanet, layers=frozenset(range(3))))
         weights = load.dummy_weights(config, torch.bfloat16, device, format, rank)
         rotary = rotary_table(config, 2**16, device)
         self.model = Transformer(config, weights, rotary, kernels, fp8_cache, rank)
@@ -53,7 +55,10 @@ class RandomLayers:
         pages = torch.arange(num_seqs * width, dtype=torch.int32, device=device).view(-1, width)
         batch = Batch(positions, slots, pages, PAGE_SIZE, rows[-1:] + 1, 0 if prefill else num_rows)
         batch = replace(batch, prefills=(range(context, context + num_rows),) * prefill)
-        cache = model.new_cache(pages.numel() * PAGE_SIZE)
+        total = pages.numel() + num_seqs * model.num_state_pages(PAGE_SIZE)
+        states = torch.arange(pages.numel(), total, dtype=torch.int32, device=device)
+        batch = replace(batch, state_table=states.view(num_seqs, len(states) // num_seqs))
+        cache = model.new_cache(total * PAGE_SIZE)
         for layer in cache:
             layer.copy_(torch.randn_like(layer, dtype=torch.bfloat16))
         ids = torch.randint(model.config.vocab_size, (num_rows,), device=device)

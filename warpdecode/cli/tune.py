@@ -40,6 +40,8 @@ _SIZES = {
     **dict.fromkeys(["tiled", "tma"], ("rows", "tokens", "depth", "splits", "warps", "stages")),
     "token_attention": ("depth", "splits", "warps"),
     "rows_attention": ("depth", "warps", "stages"),
+    "deltanet_step": ("warps",),
+    "deltanet_scan": ("rows", "warps", "stages"),
     "per_token_gate_up": ("rows", "depth", "warps"),
     "per_token_down": ("rows", "warps"),
     **dict.fromkeys(["mma_gate_up", "mma_down"], ("depth", "warps")),
@@ -60,6 +62,8 @@ def neighbours(name: str, tile: Tile) -> Iterator[Tile]:
         low = {"ahead": 0, "depth": 16, "tokens": 16, "stages": 2}.get(size, 1)
         low = 8 if (rule, size) == ("token_attention", "splits") else low
         high = {"warps": 16, "tokens": 256}.get(size, 4096)
+        if (rule, size) == ("deltanet_scan", "rows"):
+            low, high = 16, int(args[1])  # Columns of a head.
         for value in values:
             if value != now and low <= value <= high:
                 yield replace(tile, **{size: value})  # type: ignore[arg-type]
@@ -147,12 +151,14 @@ def run_tune(options: EngineOptions, row_counts: list[int]) -> None:
 
 def _verify(layers: RandomLayers, kernels: TritonKernels, step: Step) -> None:
     """No tile is kept until its kernel has matched the twin, on this rank's shapes."""
-    model, layer = layers.model, layers.model.weights.layers[0]
+    model, (first, *_, layer) = layers.model, layers.model.weights.layers
     shape = replace(rank_shape(model), vocab_size=1024)
     rig = Rig(shape, model.rotary.device, fp8_cache=model.fp8_cache)
     rig.output, rig.experts = layer.mixer.output, layer.ffn.experts  # Each in its own format.
     if len(layer.mixer.inputs) == 1:
         [rig.qkv] = layer.mixer.inputs
+    if shape.deltanet and len(first.mixer.inputs) == 1:
+        [rig.qkvz] = first.mixer.inputs
     if failed := [result.op for result in rig.compare(kernels, step) if not result.passed]:
         raise StartupError(
             f"With the fastest tiles at {step}, {' and '.join(failed)} did not match the twin, so "

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
+import triton.language as tl
 
 from support.checkpoints import write_tiny
 from support.driving import cpu_engine
@@ -54,11 +55,14 @@ class Faulty(ReferenceKernels):
         super().project_add(x, *args)
         self.spoil("output", x)
 
-    def attend(self, qkv, rope, cache, batch, scale):
-        out = self.spoil("attention", super().attend(qkv, rope, cache, batch, scale))
+    def attend(self, qkv, rope, cache, batch, *args):
+        out = self.spoil("attention", super().attend(qkv, rope, cache, batch, *args))
         if self.op == "cache":
             cache.entries[0, 0] = 0
         return out
+
+    def deltanet(self, *args):
+        return self.spoil("deltanet", super().deltanet(*args))
 
     def route(self, *args):
         routing = super().route(*args)
@@ -92,6 +96,17 @@ def test_one_wrong_row_is_named_with_its_op_size_and_card(qwen, op, num_rows, me
     runner = runner_of(qwen, Faulty(op=op, num_rows=num_rows), max_rows_with_drafts=9)
     with pytest.raises(StartupError, match=f"wrong on the CPU: {message} differs from its"):
         check_kernels(runner, 20)
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("hybrid"), "qwen3_5_moe")
+
+
+def test_a_hybrid_model_passes_unless_deltanet_is_wrong(hybrid):
+    check_kernels(runner_of(hybrid, ROUNDING, max_rows_with_drafts=9), 20)
+    with pytest.raises(StartupError, match=r"deltanet at 7 decode \+ 0 prefill differs"):
+        check_kernels(runner_of(hybrid, Faulty(op="deltanet", num_rows=7), 4, 9), 20)
 
 
 @pytest.mark.parametrize(
@@ -149,13 +164,17 @@ def specialized(value):
     """What Triton compiles into a kernel, of an argument that is no constant."""
     if isinstance(value, tuple):
         return tuple(map(specialized, value))
+    if isinstance(value, tl.constexpr):
+        return value.value
     return str(getattr(value, "dtype", type(value)))
 
 
 @interpreted
-@pytest.mark.parametrize("quantization", [None, "nvfp4"])
+@pytest.mark.parametrize(
+    ("family", "quantization"), [("qwen3_moe", None), ("qwen3_moe", "nvfp4"), ("qwen3_next", "fp8")]
+)
 def test_the_check_and_the_warm_up_launch_the_same_variants(
-    tmp_path, quantization, triton_kernels, monkeypatch
+    tmp_path, family, quantization, triton_kernels, monkeypatch
 ):
     launched = set()
 
@@ -164,7 +183,7 @@ def test_the_check_and_the_warm_up_launch_the_same_variants(
 
     monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)  # No kernel runs.
     kernels = replace(triton_kernels, launch=replace(triton_kernels.launch, run=record))
-    folder = write_tiny(tmp_path, "qwen3_moe", moe_intermediate_size=32)
+    folder = write_tiny(tmp_path, family, moe_intermediate_size=32)
     runner = runner_of(folder, kernels, 20, 70, quantization=quantization)
     warm_up(runner, 300)
     warmed = set(launched)

@@ -2,7 +2,7 @@
 
 The projections and the experts use the model's own weights, on random inputs. They treat each token
 on its own, so the slow twin runs once, on a few hundred tokens that steps of every size then reuse.
-Attention, routing and sampling use random values throughout.
+Attention, DeltaNet, routing and sampling use random values throughout.
 """
 
 import logging
@@ -20,10 +20,11 @@ from warpdecode.engine.runner.runner import Runner
 from warpdecode.engine.startup.device import describe
 from warpdecode.engine.startup.warmup import most_decode_rows, most_head_rows
 from warpdecode.kernels.check.compare import TOLERANCE, Result, cached_rows, routed, row_error
+from warpdecode.kernels.check.deltanet import DeltaNetCase, random_rule
 from warpdecode.kernels.check.inputs import RandomInputs, SamplingCase, Shape, Step
-from warpdecode.kernels.ops import Batch, Experts, Kernels, Norm, Router, Routing
-from warpdecode.kernels.reference import ReferenceKernels
-from warpdecode.model.transformer import Transformer
+from warpdecode.kernels.ops import Batch, Experts, Kernels, Norm, Router, Routing, State
+from warpdecode.kernels.reference import ReferenceKernels, without_gates
+from warpdecode.model.transformer import DeltaNet, Transformer
 from warpdecode.protocol import StartupError
 from warpdecode.weights.formats import Weight
 
@@ -37,6 +38,7 @@ _NUM_TOKENS = 251  # A prime, so that no tile's size is a multiple of it.
 _TWIN_ROWS = 16  # Of a step's attention. The twin takes its sequences in turn, on the host.
 _DEQUANTIZED_ROWS = 8192  # Of a weight at a time, which bounds the twin's memory.
 _MOST_DECODE_ROWS, _MOST_PREFILL_ROWS = 512, 1024  # Past these, attention's tiles stay the same.
+_MOST_DELTANET_ROWS = 8  # Of decode, likewise.
 _CONTEXT = 4500  # No split of the context is empty.
 _LONG_PREFIX, _LONG_ROWS = 12350, 8192  # For cuDNN: a causal block, and three of the prefix.
 
@@ -75,6 +77,8 @@ def comparisons(runner: Runner, max_step_tokens: int) -> Iterator[Result]:
     mixers, ffns = [ly.mixer for ly in weights.layers], [ly.ffn for ly in weights.layers]
     for weight, mixer in {_form(w, m.output): (w, m) for m in mixers for w in m.inputs}.values():
         yield from check.norm_project("qkv", mixer.norm, weight, mixer.output, sizes)
+    for mixer in {_form(m.ba): m for m in mixers if isinstance(m, DeltaNet)}.values():
+        yield from check.norm_project("ba", mixer.norm, mixer.ba, None, sizes)
     outputs = zip((mixer.output for mixer in mixers), weights.upcoming, strict=True)
     for output, upcoming in {_form(*pair): pair for pair in outputs}.values():
         yield from check.project_add(output, upcoming, sizes)
@@ -82,9 +86,11 @@ def comparisons(runner: Runner, max_step_tokens: int) -> Iterator[Result]:
         yield from check.route(ffn.router, ffn.experts.gate_up, sizes)
     steps = [Step((0,) * size) for size in _ragged_sizes(most_decode_rows(runner))]
     steps += _prefills(sizes)
-    for ffn in {_form(f.experts.gate_up, f.experts.down): f for f in ffns}.values():
+    for ffn in {_experts_form(f.experts): f for f in ffns}.values():
         yield from check.experts(ffn.experts, steps)
     yield from map(check.attention, _attention_steps(runner.num_slots, max_step_tokens))
+    if model.config.deltanet:
+        yield from check.deltanet(model, _deltanet_steps(runner, max_step_tokens))
     head_sizes = _ragged_sizes(most_head_rows(runner, max_step_tokens))
     yield from check.norm_project("head", weights.final_norm, weights.head, None, head_sizes)
     sample = SamplingCase(model.config.vocab_size, runner.device)
@@ -92,14 +98,21 @@ def comparisons(runner: Runner, max_step_tokens: int) -> Iterator[Result]:
 
 
 def rank_shape(model: Transformer) -> Shape:
-    config, (E, H, I) = model.config, model.weights.layers[0].ffn.experts.sizes
+    config, (_, H, I) = model.config, model.weights.layers[0].ffn.experts.sizes
     heads, kv_heads = (len(model.rank.shard(n)) for n in (config.num_heads, config.num_kv_heads))
     D, K, V = config.head_dim, config.top_k, config.vocab_size
-    return Shape("", H, heads, kv_heads, D, E, K, I, V, config.qk_norm)
+    mixers = (layer.mixer for layer in model.weights.layers)
+    sizes = next((mixer.rule.sizes for mixer in mixers if isinstance(mixer, DeltaNet)), None)
+    shape = Shape("", H, heads, kv_heads, D, config.num_experts, K, I, V, config.qk_norm)
+    return replace(shape, rotary_dim=config.rotary_dim, deltanet=sizes)
 
 
 def _form(*weights: Weight) -> tuple[object, ...]:
     return tuple((weight.shape, weight.format) for weight in weights)
+
+
+def _experts_form(experts: Experts) -> tuple[object, ...]:
+    return _form(experts.gate_up, experts.down), experts.shared and _experts_form(experts.shared)
 
 
 def _ragged_sizes(largest: int) -> list[int]:
@@ -116,6 +129,16 @@ def _attention_steps(num_slots: int, max_step_tokens: int) -> Iterator[Step]:
         prefills = ((_CONTEXT, size - size // 3), (5, size // 3))
         yield Step((), tuple((start, length) for start, length in prefills if length))
     yield Step((), ((_LONG_PREFIX, min(max_step_tokens, _LONG_ROWS)),))
+
+
+def _deltanet_steps(runner: Runner, max_step_tokens: int) -> Iterator[Step]:
+    """Only the numbers of rows matter, and whether a sequence starts at position 0."""
+    for size in _ragged_sizes(min(runner.num_slots, _MOST_DELTANET_ROWS)):
+        yield Step(tuple(range(size, 0, -1)), num_padding=size // 3)
+    for size in _ragged_sizes(min(max(runner.max_rows_with_drafts, 1), _MOST_DELTANET_ROWS))[1:]:
+        yield Step((1, 0)[: size - 1], num_drafts=max(size - 2, 1))
+    size = min(max_step_tokens, _MOST_PREFILL_ROWS // 4)
+    yield Step((1,), ((5, size), (0, size // 2 + 1)))
 
 
 def _twice(op: str, run: Callable[[], Outputs], expected: Outputs, floor: float = 0.0) -> Result:
@@ -135,7 +158,7 @@ class _Check:
     def norm_project(
         self, name: str, norm: Norm, weight: Weight, upcoming: Weight | None, sizes: list[int]
     ) -> Iterator[Result]:
-        """Only the head has nothing after it."""
+        """Only those with FP32 results, such as the head, prefetch nothing."""
         dtype, scale = torch.bfloat16, 1.0
         if upcoming is None:
             dtype, scale = torch.float32, self._config.logit_scale
@@ -170,7 +193,8 @@ class _Check:
 
         def run(tokens: Tensor, batch: Batch) -> Outputs:
             x = self._x[tokens]
-            chosen = Routing(routing.hidden[tokens], routing.ids[tokens], routing.gates[tokens])
+            rows = routing.hidden[tokens], routing.ids[tokens], routing.gates[tokens]
+            chosen = Routing(*rows, routing.has_shared)
             self._kernels.experts_add(x, chosen, experts, batch, scale)
             return (x.sub_(self._x[tokens]),)
 
@@ -207,20 +231,30 @@ class _Check:
     def attention(self, step: Step) -> Result:
         """The twin gives the whole cache, and the output of a few rows."""
         qkv, rope, cache, batch = self._inputs.for_attention(step)
+        gated = self._shape.is_hybrid
         scale, last = 2 * self._shape.head_dim**-0.5, len(qkv) - 1
         places = sorted({last * i // (_TWIN_ROWS - 1) for i in range(_TWIN_ROWS)})
         rows = torch.tensor(places, device=self._device)
 
         def run(kernels: Kernels) -> Outputs:
             after = replace(cache, entries=cache.entries.clone())
-            out = kernels.attend(qkv, rope, after, batch, scale)
+            out = kernels.attend(qkv, rope, after, batch, scale, gated)
             return out[rows], cached_rows(after), out
 
         written = replace(cache, entries=cache.entries.clone())
-        _TWIN.rope_and_cache(qkv, rope, written, batch)
+        _TWIN.rope_and_cache(without_gates(qkv, cache)[0] if gated else qkv, rope, written, batch)
         few = replace(batch, positions=batch.positions[rows], slots=batch.slots[rows])
-        expected = _TWIN.attend(qkv[rows], rope, written, few, scale), cached_rows(written)
+        expected = _TWIN.attend(qkv[rows], rope, written, few, scale, gated), cached_rows(written)
         return _twice(f"rope + attention at {step}", partial(run, self._kernels), expected)
+
+    def deltanet(self, model: Transformer, steps: Iterator[Step]) -> Iterator[Result]:
+        """The kernels are compiled for the model's own layout of pages."""
+        rule = random_rule(self._inputs)
+        pool = State.within(model.new_cache(PAGE_SIZE), PAGE_SIZE, rule.sizes[2], 0).pool
+        layout = len(pool), pool.shape[2], model.num_state_pages(PAGE_SIZE)
+        for step in steps:
+            case = DeltaNetCase(self._inputs, rule, step, self._inputs.batch(step)[0], layout)
+            yield _twice(f"deltanet at {step}", partial(case, self._kernels), case(_TWIN))
 
 
 def _prefills(sizes: list[int]) -> list[Step]:

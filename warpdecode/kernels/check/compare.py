@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from warpdecode.kernels.check.deltanet import DeltaNetCase, random_rule
 from warpdecode.kernels.check.inputs import RandomInputs, SamplingCase, Shape, Step
 from warpdecode.kernels.ops import Batch, Cache, Experts, Kernels, Norm, Router
 from warpdecode.kernels.reference import ReferenceKernels
@@ -33,6 +35,7 @@ SHAPES = (
     Shape("Qwen3-30B-A3B", 2048, 32, 4, 128, 128, 8, 768, 151936),
     Shape("Qwen3-235B-A22B", 4096, 64, 4, 128, 128, 8, 1536, 151936),
     Shape("Qwen3-Coder-480B-A35B", 6144, 96, 8, 128, 160, 8, 2560, 151936),
+    Shape("Qwen3.6-35B-A3B", 2048, 16, 2, 256, 256, 8, 512, 248320, True, True, 64, (16, 32, 128)),
 )
 # A row count in every power of two up to where the tiles stop changing, so every variant runs.
 STEPS = (
@@ -71,11 +74,13 @@ def routed(
 
     Ids are judged by the probability that the twin gives them, and a repeated id by their count.
     """
-    full = _TWIN.route(x, norm, replace(router, top_k=router.weight.shape[0]), batch)
+    every = replace(router, top_k=router.weight.shape[0] - router.has_shared)
+    full = _TWIN.route(x, norm, every, batch)
     ours = kernels.route(x, norm, router, batch, upcoming)
     by_id = torch.zeros_like(full.gates).scatter_(1, full.ids.long(), full.gates)
     distinct = torch.zeros_like(by_id).scatter_(1, ours.ids.long(), 1.0).sum(1, keepdim=True)
-    return ours.hidden, ours.gates, by_id.gather(1, ours.ids.long()), distinct
+    chosen = by_id.gather(1, ours.ids.long())  # A shared expert's gate would drown the others.
+    return ours.hidden, ours.gates, chosen, chosen[:, : router.top_k], distinct
 
 
 class Rig(RandomInputs):
@@ -91,15 +96,29 @@ class Rig(RandomInputs):
         """By default the cache is FP8 if the weights are packed."""
         super().__init__(shape, device, format is not PLAIN if fp8_cache is None else fp8_cache)
         self.format = format
-        H, D, E, I = shape.hidden_size, shape.head_dim, shape.num_experts, shape.expert_width
+        H, D, I = shape.hidden_size, shape.head_dim, shape.expert_width
+        E = shape.num_experts + shape.is_hybrid
         self.norm = self.random_norm(H)
         self.qkv = self.random_weight(format, shape.qkv_size, H)
         self.output = self.random_weight(format, H, shape.num_heads * D)
         self.head = self.random_weight(format, shape.vocab_size, H)
-        self.router = Router(self.random_weight(PLAIN, E, H), shape.top_k, shape.renormalize)
+        router = self.random_weight(PLAIN, E, H)
+        self.router = Router(router, shape.top_k, shape.renormalize, shape.is_hybrid)
         self.experts = Experts(
             self.random_weight(format, I, H, 2 * E), self.random_weight(format, H, I, E)
         )
+        self.mixed = self.experts  # The same, but with any shared expert in BF16.
+        if shape.is_hybrid and format is not PLAIN:
+            gate_up, down = self.experts.gate_up, self.experts.down
+            shared = Experts(self.random_weight(PLAIN, 2 * I, H), self.random_weight(PLAIN, H, I))
+            self.mixed = Experts(
+                gate_up.rows(0, (E - 1) * 2 * I), down.rows(0, (E - 1) * H), shared
+            )
+        if shape.deltanet:
+            num_keys, num_heads, size = shape.deltanet
+            self.rule, self.ba = random_rule(self), self.random_weight(PLAIN, 2 * num_heads, H)
+            self.qkvz = self.random_weight(format, 2 * (num_keys + num_heads) * size, H)
+            self.deltanet_output = self.random_weight(format, H, num_heads * size)
 
     def ops(self, step: Step) -> dict[str, Callable[[Kernels], tuple[Tensor, ...]]]:
         """Return each op as a function of the implementation, on inputs that stay fixed."""
@@ -118,7 +137,7 @@ class Rig(RandomInputs):
             out = k.attend(qkv, rope, after, batch, 2 * shape.head_dim**-0.5, shape.is_hybrid)
             return out, cached_rows(after)
 
-        return {
+        ops: dict[str, Callable[[Kernels], tuple[Tensor, ...]]] = {
             "norm + qkv": lambda k: (k.norm_project(x, self.norm, self.qkv, torch.bfloat16),),
             "rope + attention": attention,
             "output + residual": lambda k: added(k.project_add, attended, self.output, 0.7),
@@ -127,21 +146,42 @@ class Rig(RandomInputs):
             "norm + head": lambda k: (
                 k.norm_project(x[:256], self.norm, self.head, torch.float32, 0.3),
             ),
-        } | ({"sample": SamplingCase(shape.vocab_size, self.device)} if T == 1 else {})
+        }
+        if T == 1:
+            ops["sample"] = SamplingCase(shape.vocab_size, self.device)
+        if self.mixed.shared:
+            ops["mixed experts"] = lambda k: added(k.experts_add, routing, self.mixed, batch, 0.7)
+        if shape.deltanet:
+            ops["norm + qkvz and ba"] = partial(self.deltanet_inputs, x)
+            ops["deltanet"] = DeltaNetCase(self, self.rule, step, batch)
+        return ops
+
+    def deltanet_inputs(self, x: Tensor, k: Kernels) -> tuple[Tensor, Tensor]:
+        ba = k.norm_project(x, self.norm, self.ba, torch.float32)
+        return k.norm_project(x, self.norm, self.qkvz, torch.bfloat16, 1.0, self.output), ba
 
     def layers(self, step: Step) -> Callable[[Kernels], Tensor]:
-        """Return three whole layers as a function of the implementation."""
+        """Return three whole layers as a function of the implementation.
+
+        Of a hybrid shape, the second has DeltaNet and the mixed experts.
+        """
         batch, cache = self.batch(step)
         start = self.random(len(batch.slots), self.shape.hidden_size, dtype=torch.float32)
-        rope = self.rope(batch)
+        rope, gated = self.rope(batch), self.shape.is_hybrid
+        case = DeltaNetCase(self, self.rule, step, batch) if gated else None
 
         def run(k: Kernels) -> Tensor:
-            x = start.clone()
-            for _ in range(3):
-                qkv = k.norm_project(x, self.norm, self.qkv, torch.bfloat16, 1.0, self.output)
-                k.project_add(x, k.attend(qkv, rope, cache, batch, 0.1), self.output, 1.0, self.qkv)
+            x, state = start.clone(), case.fresh_state() if case else None
+            for i in range(3):
+                if case and state and i == 1:
+                    out = k.deltanet(*self.deltanet_inputs(x, k), self.rule, state, case.batch)
+                    k.project_add(x, out, self.deltanet_output, 1.0, self.qkv)
+                else:
+                    qkv = k.norm_project(x, self.norm, self.qkv, torch.bfloat16, 1.0, self.output)
+                    out = k.attend(qkv, rope, cache, batch, 0.1, gated)
+                    k.project_add(x, out, self.output, 1.0, self.qkv)
                 routing = k.route(x, self.norm, self.router, batch, self.experts.gate_up)
-                k.experts_add(x, routing, self.experts, batch, 1.0)
+                k.experts_add(x, routing, self.mixed if i == 1 else self.experts, batch, 1.0)
             return x
 
         return run

@@ -160,8 +160,10 @@ class RandomInputs:
     def routing(self, num_tokens: int) -> Routing:
         shape = self.shape
         ids = self.random(num_tokens, shape.num_experts).topk(shape.top_k).indices.int()
-        gates = self.random(num_tokens, shape.top_k, dtype=torch.float32).softmax(-1)
-        return Routing(self.random(num_tokens, shape.hidden_size), ids, gates)
+        if shape.is_hybrid:
+            ids = torch.nn.functional.pad(ids, (0, 1), value=shape.num_experts)
+        gates = self.random(*ids.shape, dtype=torch.float32).softmax(-1)
+        return Routing(self.random(num_tokens, shape.hidden_size), ids, gates, shape.is_hybrid)
 
 
 class SamplingCase:

@@ -1,0 +1,79 @@
+"""A random step of a DeltaNet layer, whose states lie on shuffled pages."""
+
+import math
+from dataclasses import replace
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from warpdecode.kernels.check.inputs import RandomInputs, Step
+from warpdecode.kernels.deltanet.reference import state_rows
+from warpdecode.kernels.ops import CONV_WIDTH, Batch, DeltaRule, Kernels, State
+
+_FIRST_ROW = 48  # As if after another layer's rows.
+
+
+def random_rule(inputs: RandomInputs) -> DeltaRule:
+    """Its heads remember from three tokens to five hundred, or a wrong state would soon fade."""
+    assert inputs.shape.deltanet
+    num_keys, num_heads, D = inputs.shape.deltanet
+    conv = inputs.random((2 * num_keys + num_heads) * D, CONV_WIDTH, std=0.5)
+    rates = torch.linspace(math.log(0.002), math.log(0.3), num_heads, device=inputs.device)
+    bias = inputs.random(num_heads, std=0.5, dtype=torch.float32)
+    return DeltaRule(conv, rates, bias, replace(inputs.random_norm(D), eps=1e-4))
+
+
+def _random_state(inputs: RandomInputs, rule: DeltaRule) -> Tensor:
+    """Value heads that share a key head hold the same past q and k."""
+    num_keys, num_heads, D = rule.sizes
+    past = inputs.random(num_keys, num_heads // num_keys, CONV_WIDTH - 1, 3, D)
+    past[:, 1:, :, :2] = past[:, :1, :, :2]
+    S = inputs.random(num_heads, D, D, std=0.2, dtype=torch.float32)
+    return torch.cat([S, past.view(num_heads, -1, D).float()], dim=1)
+
+
+class DeltaNetCase:
+    """Each prefill has a snapshot part of the way through. Half of any drafts are accepted."""
+
+    def __init__(
+        self,
+        inputs: RandomInputs,
+        rule: DeltaRule,
+        step: Step,
+        batch: Batch,
+        layout: tuple[int, int, int] = (40, 16, 0),
+    ) -> None:
+        """`layout` is the pool's planes, the rows in a piece, and the table's least width."""
+        (num_planes, piece_rows, width), (num_keys, num_heads, D) = layout, rule.sizes
+        T, num_seqs, lengths = len(batch.slots), len(step.runs), [n for _, n in step.prefill]
+        ends = list(accumulate(lengths, initial=step.num_decode))[1:]
+        snapshots = [(ends[i] - n // 3, num_seqs + i) for i, n in enumerate(lengths)]
+        count = math.ceil((_FIRST_ROW + rule.num_state_rows) / (num_planes * piece_rows))
+        table = batch.slots.new_zeros(num_seqs + len(snapshots), max(width, count))
+        table[:, :count] = torch.randperm(len(table) * count).view(-1, count) + 1
+        size = (num_planes, len(table) * count + 1, piece_rows, D)
+        self.state = State(torch.full(size, math.nan, device=inputs.device), _FIRST_ROW)
+        self.batch = replace(batch, state_table=table, snapshots=tuple(snapshots))
+        for slot in (slot for slot, (start, _) in enumerate(step.runs) if start):
+            rows = state_rows(self.state, rule, self.batch, slot)
+            self.state.pool.view(-1, D)[rows] = _random_state(inputs, rule)
+        self.rule, self.qkvz = rule, inputs.random(T, 2 * (num_keys + num_heads) * D)
+        self.ba = inputs.random(T, 2 * num_heads, dtype=torch.float32)
+        t = torch.arange(T, device=inputs.device)
+        self._accepted = ((t <= step.num_drafts // 2) | (t > step.num_drafts)).int()
+        self._is_padding = (t >= batch.num_live)[:, None]
+
+    def fresh_state(self) -> State:
+        return replace(self.state, pool=self.state.pool.clone())
+
+    def __call__(self, kernels: Kernels) -> tuple[Tensor, ...]:
+        """Return the output, and the pool's pieces after each pass. Ones stand for nothing."""
+        state = self.fresh_state()
+        out = kernels.deltanet(self.qkvz, self.ba, self.rule, state, self.batch)
+        results = [out + self._is_padding, state.pool.nan_to_num(1).flatten(0, 1)]
+        if self.batch.has_drafts:
+            again = replace(self.batch, accepted=self._accepted)
+            kernels.deltanet(self.qkvz, self.ba, self.rule, state, again)
+            results.append(state.pool.nan_to_num(1).flatten(0, 1))
+        return tuple(results)
