@@ -3,8 +3,8 @@
 Usage, without TRITON_INTERPRET: python -m tests.kernels.compile_offline ARCH:SHAPE:FORMAT:EXTENT...
 
 An extent of `all` takes every step, `few` enough steps to reach each kernel, and `once` only the
-first variant of each kernel in those. Of a hybrid shape, `new` takes `few` of the kernels that
-differ from the other shapes'.
+first variant of each kernel in those. For a hybrid shape, `mixers` and `experts` take only the
+kernels of those, whose code differs from the other shapes'.
 """
 
 import gc
@@ -48,6 +48,12 @@ FEW_STEPS = [
     Step((0,) * 100),
     Step((0,), ((0, 600),)),  # Too short for the TMA expert kernels.
 ]
+STEPS_BY_EXTENT = {
+    "all": STEPS,
+    "mixers": [Step((0,), ((9000, 2000),)), Step((0,), num_drafts=3)],
+    "experts": [Step((0,) * count) for count in (1, 8, 32)],
+}
+KERNELS_BY_EXTENT = {"mixers": "attend|merge|rope|fold|deltanet", "experts": "top_k|_per_"}
 
 
 def launch_everything(kernels, rig, step):
@@ -129,7 +135,9 @@ def add_variant(variants, arch, format, extent, kernel, grid, *args, **options):
     once = (name, format if name in IN_EACH_FORMAT else None)
     if extent == "once" and once in variants:
         return
-    first = 100 if (arch, extent) == (103, "few") else arch
+    if not re.search(KERNELS_BY_EXTENT.get(extent, ""), name):
+        return
+    first = 100 if arch == 103 and extent != "all" else arch
     binary = compile_for(first, kernel, grid, args, options)
     if arch == 103 and re.search(r"redux\.\S+\.f32", binary.asm["ptx"]):
         binary = compile_for(arch, kernel, grid, args, options)
@@ -147,7 +155,7 @@ def compile_case(variants, arch, name, format, extent):
     # cuBLAS has no meta twin.
     with torch.device("meta"), mock.patch.object(torch, "addmm", lambda *args, **named: None):
         rig = Rig(shape, torch.device("meta"), FORMATS[format])
-        for step in STEPS if extent == "all" else FEW_STEPS:
+        for step in STEPS_BY_EXTENT.get(extent, FEW_STEPS):
             launch_everything(kernels, rig, step)
     decode = {(1,): partial(add, dequant._decode_kernel, (1,))}
     with mock.patch.object(dequant, "_decode_kernel", decode):

@@ -20,18 +20,22 @@ from warpdecode.weights.formats import FORMATS
 
 ARCHITECTURES = [90, 100, 103]
 OLDER_ARCHITECTURES = [80, 89]
+HYBRID_CASES = ["bf16:mixers", "nvfp4:experts"]  # The second has a BF16 shared expert.
 # One process for each list. sm_103 starts from the PTX that sm_100 has left in its process.
 USUAL_CASES = [
     [
         *(f"90:30B:{format}:few" for format in FORMATS),
         "80:30B:bf16:once",
         *(f"89:30B:{format}:once" for format in reversed(FORMATS)),
+        *(f"90:3.6:{case}" for case in HYBRID_CASES),
+        *(f"{arch}:3.6:bf16:once" for arch in OLDER_ARCHITECTURES),
     ],
     [
         "100:30B:bf16:all",
         "100:480B:bf16:few",
         *(f"100:30B:{format}:few" for format in FORMATS),
         *(f"103:30B:{format}:few" for format in ("bf16", "nvfp4")),
+        *(f"{arch}:3.6:{case}" for arch in (100, 103) for case in HYBRID_CASES),
     ],
 ]
 EVERY_CASE = [

@@ -1,5 +1,6 @@
 """`warpdecode check`: runs the kernel comparison on the GPU in hand, and prints its findings."""
 
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,8 @@ _WORKING_BYTES = 6 << 30  # For the longest prefill's activations, in the kernel
 
 def run_check(shape_name: str | None = None, format_name: str | None = None) -> bool:
     """Return whether every kernel matched. What the card cannot run is named and left out."""
-    shapes = [shape for shape in SHAPES if (shape_name or "").lower() in shape.name.lower()]
+    part = rf"(?<!\d){re.escape(shape_name or '')}"  # 35B is no part of 235B.
+    shapes = [shape for shape in SHAPES if re.search(part, shape.name, re.IGNORECASE)]
     formats = [format for format in FORMATS.values() if format_name in (None, format.name)]
     if not shapes or not formats:
         known = FORMATS if shapes else [shape.name for shape in SHAPES]
