@@ -38,6 +38,7 @@ class Sequence:
     drafter: Drafter | None = None  # From the end of its prefill, if speculation is on.
     # The rest is for models with recurrent states.
     state: list[int] = field(default_factory=list)  # Its pages, while the sequence runs.
+    snapshots: list[bytes] = field(default_factory=list)  # The keys of those along its tokens.
     resumed_at: int = 0  # The position of the last snapshot that it loaded.
     observed_branch: int = 0  # Where it leaves cached pages that have no snapshot near their end.
     awaits_masks: bool = False  # A mask came late, so now each row waits until its own is ready.

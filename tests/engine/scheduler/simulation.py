@@ -194,6 +194,7 @@ class Simulation:
         assert set(cache._writers.values()) <= set(running)
         usable = cache._snapshots.keys() - cache._writers.keys()
         assert cache._superseded.keys() <= usable <= cache._page_of.keys()
+        assert cache._spare.keys() <= usable - cache._superseded.keys()
         states = [seq.state for seq in running] + [s.pages for s in cache._snapshots.values()]
         assert all(len(state) == cache.state_size for state in states)
         return [page for state in states for page in state]

@@ -83,6 +83,34 @@ def test_superseded_snapshots_go_first_then_idle_pages_and_last_those_of_busy_pa
     assert sim.run(replace(second, id="again")) == [0]
 
 
+def test_sessions_whose_pages_fit_do_not_lose_them_to_each_others_spare_snapshots(monkeypatch):
+    monkeypatch.setattr(snapshots, "KEPT_INTERVAL", 64)
+    sim = Simulation(220, max_step_tokens=128, state_size=8)
+    sessions = [fresh(name, 640) for name in "abc"]
+    assert [sim.run(session) for session in sessions] == [[0]] * 3
+    assert min(sim.run(next_turn(s, f"{s.id} next", 50)) for s in sessions) == [608]
+
+
+def test_short_requests_do_not_push_a_session_out_until_it_is_long_unused(monkeypatch):
+    monkeypatch.setattr(snapshots, "RECENT_REQUESTS", 20)
+    sim, session = Simulation(160, max_step_tokens=512, state_size=10), fresh("session", 400)
+    sim.run(session)
+    for num_requests, num_cached in ((18, 368), (30, 0)):
+        for i in range(num_requests):
+            sim.run(short := fresh(f"{num_requests} {i}", 50))
+        assert sim.run(replace(short, id=f"{num_requests} short again")) == [16]
+        assert sim.run(replace(session, id=f"{num_requests} again")) == [num_cached]
+
+
+def test_a_new_snapshot_ranks_only_those_along_its_own_tokens():
+    sim = Simulation(200, max_step_tokens=512, state_size=1)
+    sim.run(*(fresh(str(i), 50) for i in range(20)))
+    sim.cache._snapshots.items = sim.cache._snapshots.values = None
+    sim.check_state = lambda: None  # It looks at every snapshot.
+    sim.run(fresh("a", 250, max_tokens=10))
+    assert positions(sim)[20:] == [208, 256]
+
+
 def test_a_snapshot_that_no_logits_vouch_for_is_not_used():
     sim, first = Simulation(200, max_step_tokens=512, state_size=2), fresh("first", 600)
     sim.run(first)  # It vouches for the pages under the next prompt's snapshot.

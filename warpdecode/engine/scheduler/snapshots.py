@@ -13,6 +13,10 @@ from warpdecode.engine.scheduler.prefix_cache import KVCacheManager, page_key
 PROMPT_TAIL = 32  # The next turn may rewrite this much of a prompt's end, such as its `<think>`.
 DECODE_INTERVAL = 256
 KEPT_INTERVAL = 8192  # Bounds what a branch at an unforeseen place computes again.
+# A snapshot is as large as the KV of thousands of tokens. So spare ones, which a next turn can do
+# without, may fill only this much of the pool at the cost of pages that a recent request used.
+SPARE_FRACTION = 1 / 16
+RECENT_REQUESTS = 1024
 
 
 class Snapshot(NamedTuple):
@@ -26,7 +30,9 @@ class HybridCacheManager(KVCacheManager):
         super().__init__(num_pages, caches_prefixes, state_size)
         self._snapshots: OrderedDict[bytes, Snapshot] = OrderedDict()  # Least recently used first.
         self._writers: dict[bytes, Sequence] = {}  # Of those that no logits vouch for yet.
-        self._superseded: dict[bytes, None] = {}
+        self._superseded: dict[bytes, None] = {}  # These two are sets in the order of eviction.
+        self._spare: dict[bytes, None] = {}
+        self._max_spare = max(SPARE_FRACTION * num_pages / state_size, 2)
 
     @property
     def num_idle(self) -> int:
@@ -52,7 +58,8 @@ class HybridCacheManager(KVCacheManager):
         end, source = super().reuse(seq, matched, plan), None
         if matched:
             seq.resumed_at, source = end, self._snapshots[_key_at(seq, end)].pages
-            self._rank_path(seq, end)
+            seq.snapshots = [*filter(self._is_usable, seq.page_keys[: end // PAGE_SIZE + 1])]
+            self._rank_path(seq)
         if not seq.state:
             seq.state = self._take(self.state_size)  # It may evict the source, and overlap it.
             plan.states.assigned.append((seq.slot, seq.state))
@@ -80,11 +87,12 @@ class HybridCacheManager(KVCacheManager):
     def commit(self, seq: Sequence, num_tokens: int) -> bool:
         is_shared = super().commit(seq, num_tokens)
         for key in self._written_by(seq):
-            if (position := self._snapshots[key].position) > num_tokens:
+            if self._snapshots[key].position > num_tokens:
                 continue
             if key in self._page_of:
                 del self._writers[key]
-                self._rank_path(seq, position)
+                seq.snapshots.append(key)
+                self._rank_path(seq)
             else:
                 self._drop(key)  # Its page was another sequence's, and has been evicted.
         return is_shared
@@ -103,22 +111,31 @@ class HybridCacheManager(KVCacheManager):
     def _written_by(self, seq: Sequence) -> list[bytes]:
         return [key for key, writer in self._writers.items() if writer is seq]
 
-    def _rank_path(self, seq: Sequence, newest: int) -> None:
-        """Renew the snapshots up to `newest` that a next turn needs, and supersede the rest."""
-        wanted = {newest, seq.resumed_at, *_prompt_positions(seq)}
-        for key, (position, _, is_branch) in list(self._snapshots.items()):
-            if position > newest or key != _key_at(seq, position) or key in self._writers:
-                continue
-            if position in wanted or is_branch or position % KEPT_INTERVAL == 0:
-                self._superseded.pop(key, None)
+    def _rank_path(self, seq: Sequence) -> None:
+        """Sort the snapshots along its tokens into needed, spare and superseded ones."""
+        likely = {seq.resumed_at, *_prompt_positions(seq)}
+        # A prompt that is smaller than a snapshot needs only those whose tokens have come twice.
+        is_long = len(seq.request.prompt) >= self.state_size * PAGE_SIZE
+        for key in filter(self._is_usable, seq.snapshots):
+            position, _, is_branch = self._snapshots[key]
+            self._superseded.pop(key, None)
+            self._spare.pop(key, None)
+            is_lasting = is_branch or position % KEPT_INTERVAL == 0
+            if position in likely and (is_long or position <= seq.resumed_at):
                 self._snapshots.move_to_end(key)
+            elif position in likely or is_lasting or key == seq.snapshots[-1]:
+                self._spare[key] = None
             else:
                 self._superseded[key] = None
 
+    def _has_too_many_spare(self) -> bool:
+        is_recent = self._num_started - next(iter(self._idle.values())) < RECENT_REQUESTS
+        return is_recent and len(self._spare) > self._max_spare
+
     def _evict_next(self) -> None:
-        """Superseded snapshots, then idle pages with their snapshots, then those of busy pages."""
-        if self._superseded or not self._idle:
-            self._drop(next(iter(self._superseded or self._snapshots)))
+        """Superseded snapshots, surplus spare ones, idle pages with theirs, then all the rest."""
+        if self._superseded or not self._idle or self._has_too_many_spare():
+            self._drop(next(iter(self._superseded or self._spare or self._snapshots)))
             return
         if self._is_usable(key := self._key_of[next(iter(self._idle))]):
             self._drop(key)
@@ -126,8 +143,8 @@ class HybridCacheManager(KVCacheManager):
 
     def _drop(self, key: bytes) -> None:
         self._empty += self._snapshots.pop(key).pages
-        self._writers.pop(key, None)
-        self._superseded.pop(key, None)
+        for keys in (self._writers, self._superseded, self._spare):
+            keys.pop(key, None)
 
 
 def _key_at(seq: Sequence, position: int) -> bytes:
