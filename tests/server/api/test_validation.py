@@ -51,6 +51,11 @@ BAD_ON_BOTH = [
     ({"stream_options": True}, "stream_options"),
     ({"best_of": 2}, "best_of"),
     ({"response_format": {"type": "yaml"}}, "response_format.type"),
+    (
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": 1}}},
+        "response_format.json_schema.schema",
+    ),
+    ({"response_format": {"type": "json_schema", "schema": 1}}, "response_format.schema"),
     ({"response_format": {"type": "json_schema"}}, "response_format"),
     ({"response_format": schema_format({"$ref": "#/nowhere"})}, "response_format"),
     ({"response_format": schema_format(CHAIN)}, "response_format"),

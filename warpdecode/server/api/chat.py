@@ -11,10 +11,11 @@ from warpdecode.server.body import Fields
 from warpdecode.server.conversation import Chat, Job, Json, Tool, ToolChoice
 from warpdecode.server.errors import invalid
 from warpdecode.server.events import Event, Writer
-from warpdecode.server.fields.common import ChoicesFields, ToolFields
+from warpdecode.server.fields.common import ChoicesFields
 from warpdecode.server.fields.content import AnyText
-from warpdecode.server.fields.history import Arguments, ToolName, tool_call
+from warpdecode.server.fields.history import Arguments, tool_call
 from warpdecode.server.fields.thinking import ThinkingFields
+from warpdecode.server.fields.tools import Function, ToolFields
 from warpdecode.server.fields.unsupported import validate_supported
 from warpdecode.server.prompt.prepare import prepare
 from warpdecode.server.prompt.served_model import ServedModel
@@ -70,16 +71,9 @@ class _Message(Fields):
         return given | {"role": role, "content": self.content}
 
 
-class _Function(Fields):
-    name: ToolName
-    description: str = ""
-    parameters: Json = Field({})
-    strict: bool = False
-
-
 class _Tool(Fields):
     type: Literal["function"] = "function"
-    function: _Function
+    function: Function
 
     def tool(self, sent: Json) -> Tool:
         """Templates print the definition, so its keys stay as they were sent, and in that order."""

@@ -14,15 +14,9 @@ from warpdecode.server.errors import ApiError
 from warpdecode.server.events import Reasoning, ToolStart, Writer
 from warpdecode.server.fields.common import ReplyFields
 from warpdecode.server.fields.content import AnyText, any_part_text
-from warpdecode.server.fields.history import (
-    Arguments,
-    History,
-    ToolName,
-    function_tool,
-    parse_arguments,
-    tool_call,
-)
+from warpdecode.server.fields.history import Arguments, History, parse_arguments, tool_call
 from warpdecode.server.fields.thinking import ThinkingFields
+from warpdecode.server.fields.tools import Function
 from warpdecode.server.fields.unsupported import validate_supported
 from warpdecode.server.prompt.prepare import MAX_COUNTED_TOKENS, encode, prepare
 from warpdecode.server.prompt.render import render
@@ -108,11 +102,8 @@ class _Turn(Fields):
                     history.add_result(block.tool_use_id, text)
 
 
-class _MessagesTool(Fields):
-    name: ToolName
-    description: str = ""
-    input_schema: Json = Field({})
-    strict: bool = False
+class _MessagesTool(Function):
+    parameters: Json = Field({}, alias="input_schema")
 
 
 def _unless_hosted(tool: Any) -> Any:
@@ -166,10 +157,7 @@ class CountBody(ThinkingFields):
         for turn in self.messages:
             turn.add_to(history)
         messages = history.messages()
-        tools = [
-            function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
-            for tool in filter(None, self.tools)
-        ]
+        tools = [function.tool(function.name) for function in self.tools if function]
         is_prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         chat = self.chat_of(messages, tools, self.tool_choice.choice(), is_prefilled=is_prefilled)
         if effort := self.output_config.effort:

@@ -12,10 +12,12 @@ from warpdecode.server.body import Fields
 from warpdecode.server.conversation import Job, Json, Tool
 from warpdecode.server.errors import invalid
 from warpdecode.server.events import Writer
-from warpdecode.server.fields.common import OutputFormat, ReplyFields, ToolFields
+from warpdecode.server.fields.common import ReplyFields
+from warpdecode.server.fields.constraints import OutputFormat
 from warpdecode.server.fields.content import AnyText, as_json
-from warpdecode.server.fields.history import Arguments, History, ToolName, function_tool, tool_call
+from warpdecode.server.fields.history import Arguments, History, tool_call
 from warpdecode.server.fields.thinking import ThinkingFields
+from warpdecode.server.fields.tools import Function, ToolFields, ToolName
 from warpdecode.server.fields.unsupported import validate_supported
 from warpdecode.server.prompt.prepare import prepare
 from warpdecode.server.prompt.served_model import ServedModel
@@ -30,15 +32,8 @@ _CUSTOM_PARAMETERS = {
 }
 
 
-class _FunctionTool(Fields):
+class _FunctionTool(Function):
     type: Literal["function"]
-    name: ToolName
-    description: str = ""
-    parameters: Json = Field({})
-    strict: bool = False
-
-    def tool(self, name: str) -> Tool:
-        return function_tool(name, self.description, self.parameters, self.strict)
 
 
 class _CustomFormat(Fields):
@@ -60,7 +55,8 @@ class _CustomTool(Fields):
         if grammar := self.format.definition:
             syntax = self.format.syntax
             description += f"\n\nThe input must follow this {syntax} grammar:\n{grammar}"
-        return function_tool(name, description, _CUSTOM_PARAMETERS, is_strict=False)
+        function = Function(name=self.name, description=description, parameters=_CUSTOM_PARAMETERS)
+        return function.tool(name)
 
 
 _CalledTool = _FunctionTool | _CustomTool
@@ -166,7 +162,7 @@ _Item = Annotated[
 
 
 class _TextOptions(Fields):
-    format: OutputFormat = OutputFormat(type="text", schema=None)
+    format: OutputFormat = OutputFormat(type="text", definition=None)
 
 
 class ResponsesBody(ReplyFields, ToolFields, ThinkingFields):

@@ -3,27 +3,11 @@
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    BeforeValidator,
-    Field,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
 from warpdecode.protocol import Sampling
 from warpdecode.server.body import Fields
-from warpdecode.server.conversation import (
-    Chat,
-    Constraint,
-    Conversation,
-    Json,
-    RawPrompt,
-    ToolChoice,
-)
+from warpdecode.server.conversation import Chat, Constraint, Conversation, Json, RawPrompt
 from warpdecode.server.errors import invalid
 from warpdecode.server.fields.constraints import ConstraintFields
 from warpdecode.server.fields.content import part_text
@@ -64,61 +48,6 @@ class SamplingFields(Fields):
         return replace(defaults, **{name: getattr(self, name) for name in given})
 
 
-class _NamedTool(Fields):
-    type: Literal["function", "custom"]
-    name: str
-
-    @model_validator(mode="before")
-    @classmethod
-    def _flatten(cls, value: Any) -> Any:
-        """Chat Completions nests the name, and Responses does not."""
-        match value:
-            case {"function": {"name": name}}:
-                return value | {"name": name}
-        return value
-
-
-class ToolFields(Fields):
-    tool_choice: Literal["auto", "none", "required"] | _NamedTool = "auto"
-    parallel_tool_calls: bool = True
-
-    @field_validator("tool_choice", mode="wrap")
-    @classmethod
-    def _explain(cls, value: Any, check: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return check(value)
-        except ValidationError:
-            raise ValueError('must be "auto", "none", "required" or a named function') from None
-
-    def choice(self) -> ToolChoice:
-        if isinstance(self.tool_choice, _NamedTool):
-            return ToolChoice("required", self.tool_choice.name, self.parallel_tool_calls)
-        return ToolChoice(self.tool_choice, None, self.parallel_tool_calls)
-
-
-class OutputFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"]
-    definition: Json | None = Field(None, alias="schema")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _flatten(cls, value: Any) -> Any:
-        """Chat Completions nests the schema, and Responses does not."""
-        match value:
-            case {"json_schema": {"schema": schema}}:
-                return value | {"schema": schema}
-        return value
-
-    def output_schema(self, param: str) -> Constraint | None:
-        if self.type == "text":
-            return None
-        if self.definition is not None:
-            return Constraint("json", self.definition, param)
-        if self.type == "json_schema":
-            raise invalid(param, "the type json_schema needs a schema.")
-        return Constraint("json", {"type": "object"}, param)
-
-
 class StreamOptions(Fields):
     include_usage: bool = False
 
@@ -150,7 +79,6 @@ class ReplyFields(SamplingFields, ConstraintFields):
     ignore_eos: bool = False
     add_special_tokens: bool = False  # A template writes its own.
     skip_special_tokens: bool = False  # An answer may hold an edit to a file that mentions one.
-    response_format: OutputFormat = OutputFormat(type="text", schema=None)
     prediction: Prediction | None = None
 
     def conversation(
@@ -159,12 +87,9 @@ class ReplyFields(SamplingFields, ConstraintFields):
         """`schema` is from the API's own field, if that is not `response_format`."""
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise invalid("min_tokens", f"must not exceed max_tokens, which is {self.max_tokens}.")
-        shared = self.response_format.output_schema("response_format")
-        if schema and shared:
-            raise invalid("response_format", f"cannot be used together with {schema.param}.")
         return Conversation(
             source=source,
-            constraint=self.constraint(schema or shared),
+            constraint=self.constraint(schema),
             cache_salt=self.cache_salt,
             add_special_tokens=self.add_special_tokens,
             sampling=self.sampling(defaults),

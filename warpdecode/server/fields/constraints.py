@@ -1,9 +1,9 @@
-"""The request fields with which vLLM, SGLang and llama.cpp constrain an answer."""
+"""The request fields that constrain an answer: those of OpenAI, vLLM, SGLang and llama.cpp."""
 
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, AliasPath, BeforeValidator, ConfigDict, Field
 
 from warpdecode.server.body import Fields, parse_json
 from warpdecode.server.conversation import Constraint, ConstraintKind, Json
@@ -22,6 +22,22 @@ _Text = Annotated[str, Field(min_length=1)]
 _Choices = Annotated[list[str], Field(min_length=1)]
 
 
+class OutputFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    definition: Json | None = Field(  # Chat Completions nests the schema, and Responses does not.
+        None, validation_alias=AliasChoices(AliasPath("json_schema", "schema"), "schema")
+    )
+
+    def output_schema(self, param: str) -> Constraint | None:
+        if self.type == "text":
+            return None
+        if self.definition is not None:
+            return Constraint("json", self.definition, param)
+        if self.type == "json_schema":
+            raise invalid(param, "the type json_schema needs a schema.")
+        return Constraint("json", {"type": "object"}, param)
+
+
 class _StructuredOutputs(Fields):
     model_config = ConfigDict(extra="forbid")
 
@@ -37,6 +53,7 @@ class _StructuredOutputs(Fields):
 
 
 class ConstraintFields(Fields):
+    response_format: OutputFormat = OutputFormat(type="text", definition=None)
     structured_outputs: _StructuredOutputs = _StructuredOutputs(json=None)
     guided_json: _Schema | None = None
     guided_regex: _Text | None = None
@@ -52,9 +69,9 @@ class ConstraintFields(Fields):
     def constraint(self, own: Constraint | None) -> Constraint | None:
         """The one constraint that the request has, if any. `own` is from the API's own field."""
         self._refuse_options()
-        given = [*filter(None, [own]), *self._given()]
-        if len(given) > 1:
-            raise _both(given[0].param, given[1].param)
+        openai = self.response_format.output_schema("response_format")
+        given = [*filter(None, [own, openai]), *self._given()]
+        _refuse_several([constraint.param for constraint in given])
         whitespace = self._whitespace()
         if given and given[0].kind == "json":
             return replace(given[0], whitespace=whitespace)
@@ -90,8 +107,7 @@ class ConstraintFields(Fields):
             "guided_whitespace_pattern": self.guided_whitespace_pattern,
         }
         given = [param for param, pattern in patterns.items() if pattern is not None]
-        if len(given) > 1:
-            raise _both(given[0], given[1])
+        _refuse_several(given)
         return patterns[given[0]] if given else None
 
     def _refuse_options(self) -> None:
@@ -102,5 +118,8 @@ class ConstraintFields(Fields):
             raise invalid("grammar_lazy", "this server does not support it; leave it out.")
 
 
-def _both(first: str, second: str) -> Exception:
-    return invalid(second, f"cannot be used together with {first}; leave one of them out.")
+def _refuse_several(params: list[str]) -> None:
+    if len(params) > 1:
+        raise invalid(
+            params[1], f"cannot be used together with {params[0]}; leave one of them out."
+        )

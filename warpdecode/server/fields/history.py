@@ -1,13 +1,13 @@
-"""Brings the messages and tools of every API to the form that chat templates expect."""
+"""Brings the messages of every API to the form that chat templates expect."""
 
 from contextlib import suppress
 from itertools import groupby
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 
 from warpdecode.server.body import parse_json
-from warpdecode.server.conversation import Json, Tool
+from warpdecode.server.conversation import Json
 
 _NO_RESULT = "[no result]"
 
@@ -22,13 +22,6 @@ def parse_arguments(value: Any) -> Json:
 
 
 Arguments = Annotated[Json, BeforeValidator(parse_arguments, json_schema_input_type=str | Json)]
-# Models write a name inside quotes or a tag, with no way to escape these.
-ToolName = Annotated[str, Field(pattern=r'^[^\x00-\x20<>"\\]+$', max_length=256)]
-
-
-def function_tool(name: str, description: str, parameters: Json, is_strict: bool) -> Tool:
-    function = {"name": name, "description": description, "parameters": parameters}
-    return Tool(name, parameters, {"type": "function", "function": function}, is_strict)
 
 
 def tool_call(call_id: str, name: str, arguments: Json) -> Json:
