@@ -4,8 +4,10 @@ from itertools import count
 
 import pytest
 from fastapi import FastAPI, Request, Response
+from typer.testing import CliRunner
 
 from support import harness
+from warpdecode.cli import main
 from warpdecode.cli.bench import BenchError, BenchOptions, format_json, format_table, run_bench
 from warpdecode.server import respond
 
@@ -119,8 +121,6 @@ def test_unusable_server_stops_the_run(chunks, options, problem):
     ("options", "problem"),
     [
         ({}, "No answer from"),
-        ({"concurrency": (1, 0)}, "at least 1"),
-        ({"max_tokens": 0}, "at least 1"),
         ({"concurrency": (4,), "num_requests": 3}, "cannot keep 4 clients busy"),
         ({"temperature": float("nan")}, "temperature"),
         ({"api_key": "clé\n"}, "API key"),
@@ -131,6 +131,15 @@ def test_bad_options_or_no_server_give_a_plain_message(options, problem):
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(BenchError, match=problem):
             bench(f"http://127.0.0.1:{unused.getsockname()[1]}", **options)
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"), [("--concurrency", "1,0"), ("--max-tokens", "0"), ("--prompt-tokens", "0")]
+)
+def test_a_count_below_one_is_refused_before_any_request(served, flag, value):
+    engine, url = served
+    result = CliRunner().invoke(main.app, ["bench", url, flag, value])
+    assert result.exit_code == 2 and flag in result.output and not engine.requests
 
 
 @pytest.mark.parametrize("url", ["http://127.0.0.1:port", "http://127.0.0.1:80000"])

@@ -71,10 +71,6 @@ class _Timing:
 
 def run_bench(options: BenchOptions) -> list[LevelResult]:
     """Raises `BenchError` if a first request fails. Later failures are counted in the results."""
-    if min(options.concurrency, default=0) < 1:
-        raise BenchError("Each concurrency level must be at least 1.")
-    if min(options.prompt_tokens, options.max_tokens) < 1:
-        raise BenchError("The prompt and the reply must each have at least 1 token.")
     if options.num_requests is not None and options.num_requests < max(options.concurrency):
         raise BenchError(
             f"{options.num_requests} requests cannot keep {max(options.concurrency)} clients busy."

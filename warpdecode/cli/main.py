@@ -4,27 +4,21 @@ import asyncio
 import json
 import os
 import sys
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import typer
 from typer import Argument, Option
 
+from warpdecode import options
 from warpdecode.cli.access import choose_keys, parse_origins
 from warpdecode.cli.bench import BenchError, BenchOptions, format_json, format_table, run_bench
 from warpdecode.logs import configure_logging
-from warpdecode.options import (
-    DEFAULT_BATCHED_TOKENS,
-    Device,
-    DType,
-    EngineOptions,
-    KvCacheDType,
-    LoadFormat,
-    MoeKernel,
-    Quantization,
-    ServerOptions,
-)
+from warpdecode.options import EngineOptions, ServerOptions
 from warpdecode.protocol import StartupError
+
+Options = TypeVar("Options", EngineOptions, BenchOptions)
 
 app = typer.Typer(
     help="A small, fast inference server for Qwen3-style mixture-of-experts models.",
@@ -56,8 +50,15 @@ def _ranks(text: str) -> Any:
     return Option("--tensor-parallel-size", "-tp", min=1, metavar="N", help=text)
 
 
+def _from_flags(kind: type[Options], context: typer.Context, **parsed: Any) -> Options:
+    """Each field takes the flag of the same name, unless `parsed` has a value for it."""
+    flags = context.params | parsed
+    return kind(**{field.name: flags[field.name] for field in fields(kind)})
+
+
 @app.command()
 def serve(
+    context: typer.Context,
     model: Annotated[str, Argument(help="A checkpoint's folder, or its Hugging Face name.")],
     host: Annotated[
         str, Option(envvar="WARPDECODE_HOST", help="The address to listen on.")
@@ -73,19 +74,19 @@ def serve(
         str, Option(metavar="JSON", help="Replaces keys of config.json.")
     ] = "{}",
     device: Annotated[
-        Device, Option(envvar="WARPDECODE_DEVICE", help="auto takes a GPU if there is one.")
+        options.Device, Option(envvar="WARPDECODE_DEVICE", help="auto takes a GPU if there is one.")
     ] = EngineOptions.device,
     dtype: Annotated[
-        DType, Option(help="auto is bfloat16 on a GPU and float32 on the CPU.")
+        options.DType, Option(help="auto is bfloat16 on a GPU and float32 on the CPU.")
     ] = EngineOptions.dtype,
     tensor_parallel_size: Annotated[
         int, _ranks("GPUs to shard the model over, with a process for each.")
     ] = EngineOptions.tensor_parallel_size,
     load_format: Annotated[
-        LoadFormat, Option(help="dummy makes up random weights.")
+        options.LoadFormat, Option(help="dummy makes up random weights.")
     ] = EngineOptions.load_format,
     moe_kernel: Annotated[
-        MoeKernel, Option(help="grouped decodes through the prefill kernels.")
+        options.MoeKernel, Option(help="grouped decodes through the prefill kernels.")
     ] = EngineOptions.moe_kernel,
     max_model_len: Annotated[
         int | None, _count("The context. The longest that fits by default.")
@@ -104,10 +105,10 @@ def serve(
     ] = EngineOptions.gpu_memory_utilization,
     enforce_eager: Annotated[bool, Option("--enforce-eager", help="Use no CUDA graphs.")] = False,
     quantization: Annotated[
-        Quantization | None, Option(help="Quantise a BF16 checkpoint while loading.")
+        options.Quantization | None, Option(help="Quantise a BF16 checkpoint while loading.")
     ] = None,
     kv_cache_dtype: Annotated[
-        KvCacheDType, Option(help="fp8 halves the KV cache.")
+        options.KvCacheDType, Option(help="fp8 halves the KV cache.")
     ] = EngineOptions.kv_cache_dtype,
     enable_prefix_caching: Annotated[
         bool, Option(help="Reuse the KV of earlier prompts and replies.")
@@ -158,26 +159,8 @@ def serve(
     folder, fetch = find_model(model, revision)
     # A wrong architecture explains more than its tokenizer would, and a wrong size starts no rank.
     require_divisible(load_config(folder, overrides), tensor_parallel_size)
-    engine_options = EngineOptions(
-        model=folder,
-        hf_overrides=overrides,
-        device=device,
-        dtype=dtype,
-        load_format=load_format,
-        moe_kernel=moe_kernel,
-        max_model_len=max_model_len,
-        max_num_seqs=max_num_seqs,
-        max_num_batched_tokens=max_num_batched_tokens,
-        max_total_tokens=max_total_tokens,
-        gpu_memory_utilization=gpu_memory_utilization,
-        enforce_eager=enforce_eager,
-        enable_prefix_caching=enable_prefix_caching,
-        quantization=quantization,
-        kv_cache_dtype=kv_cache_dtype,
-        tensor_parallel_size=tensor_parallel_size,
-        max_draft_tokens=max_draft_tokens,
-    )
-    options = ServerOptions(
+    engine_options = _from_flags(EngineOptions, context, model=folder, hf_overrides=overrides)
+    server_options = ServerOptions(
         model=folder,
         served_model_name=served_model_name or model,
         hf_overrides=overrides,
@@ -192,7 +175,7 @@ def serve(
         max_queued_requests=max_queued_requests,
         shutdown_timeout_s=shutdown_timeout,
     )
-    failure = asyncio.run(run_server(options, engine_options, fetch))
+    failure = asyncio.run(run_server(server_options, engine_options, fetch))
     if fetch:
         remove_partial_files(model)  # The engine is killed, even in the middle of its download.
     if failure:
@@ -214,7 +197,7 @@ def check(
     shape: Annotated[str | None, Option(help="Only this model's shape, such as 30B.")] = None,
     format: Annotated[str | None, Option(help="Only this weight format, such as nvfp4.")] = None,
     tensor_parallel_size: Annotated[int, _ranks("Instead, compare this many ranks with one.")] = 1,
-    device: Annotated[Device, Option(help="Where those ranks run.")] = "cuda",
+    device: Annotated[options.Device, Option(help="Where those ranks run.")] = "cuda",
 ) -> None:
     """Compare every kernel with its PyTorch twin on this GPU. Exits 1 on a mismatch."""
     from warpdecode.cli.check import run_check
@@ -235,8 +218,8 @@ def check(
 def tune(
     model: Annotated[str, Argument(help="As for serve. Only its config is read.")],
     revision: Annotated[str | None, Option(help="As for serve, like the next three.")] = None,
-    quantization: Quantization | None = None,
-    kv_cache_dtype: KvCacheDType = EngineOptions.kv_cache_dtype,
+    quantization: options.Quantization | None = None,
+    kv_cache_dtype: options.KvCacheDType = EngineOptions.kv_cache_dtype,
     tensor_parallel_size: Annotated[int, _ranks("One GPU tunes a rank's shard.")] = 1,
     rows: Annotated[
         list[int] | None, _count("Only steps of this many rows. May be repeated.")
@@ -246,24 +229,25 @@ def tune(
     from warpdecode.cli.hub import find_model
     from warpdecode.engine.startup.device import choose_device
 
-    most = DEFAULT_BATCHED_TOKENS["cuda"]
+    most = options.DEFAULT_BATCHED_TOKENS["cuda"]
     if rows and max(rows) > most:
         raise typer.BadParameter(f"--rows must be at most {most}.")
     if choose_device("auto").type != "cuda":
         raise StartupError("No CUDA GPU was found, so there are no kernels to tune.")
     from warpdecode.cli.tune import run_tune
 
-    options = EngineOptions(
+    engine_options = EngineOptions(
         find_model(model, revision)[0],
         quantization=quantization,
         kv_cache_dtype=kv_cache_dtype,
         tensor_parallel_size=tensor_parallel_size,
     )
-    run_tune(options, rows or [1 << n for n in range(most.bit_length())])
+    run_tune(engine_options, rows or [1 << n for n in range(most.bit_length())])
 
 
 @app.command()
 def bench(
+    context: typer.Context,
     url: Annotated[str, Argument(help="Any OpenAI-compatible server, with or without /v1.")],
     concurrency: Annotated[
         str, Option(metavar="N[,N...]", help="Clients at once, for each run.")
@@ -293,18 +277,7 @@ def bench(
     levels = [level.strip() for level in concurrency.split(",")]
     if not all(level.isdecimal() and int(level) for level in levels):
         raise typer.BadParameter("--concurrency must be positive integers, such as 1,4,32.")
-    options = BenchOptions(
-        url=url,
-        model=model,
-        concurrency=tuple(map(int, levels)),
-        num_requests=num_requests,
-        prompt_tokens=prompt_tokens,
-        max_tokens=max_tokens,
-        api_key=api_key,
-        temperature=temperature,
-        seed=seed,
-    )
-    results = run_bench(options)
+    results = run_bench(_from_flags(BenchOptions, context, concurrency=tuple(map(int, levels))))
     print(format_json(results) if as_json else format_table(results))
     if num_failed := sum(result.num_failed for result in results):
         _fail(f"{num_failed} of the requests failed.")
