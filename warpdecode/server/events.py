@@ -49,13 +49,15 @@ class Tokens:
 
 @dataclass(slots=True)
 class Done:
+    """How a choice ended. Its counts are kept here while it runs."""
+
     choice: int
-    reason: FinishReason | Literal["tool_calls"]
-    num_tokens: int
-    num_reasoning_tokens: int
-    num_cached_tokens: int  # Of the prompt.
-    stop_string: str | None
-    num_predicted_tokens: int  # Of the prediction, those that appeared in the reply.
+    reason: FinishReason | Literal["tool_calls"] = "stop"
+    stop_string: str | None = None
+    num_tokens: int = 0
+    num_reasoning_tokens: int = 0
+    num_cached_tokens: int = 0  # Of the prompt.
+    num_predicted_tokens: int = 0  # Of the prediction, those that appeared in the reply.
 
 
 Content = Text | Reasoning | ToolStart | ToolArguments
@@ -65,8 +67,7 @@ Event = Content | Tokens | Done
 class Writer(Protocol):
     """An API's reply to one request: a whole body, or server-sent events ready for the wire."""
 
-    @property
-    def is_streamed(self) -> bool: ...
+    is_streamed: bool
 
     def whole(self, events: list[Event]) -> Json: ...
 

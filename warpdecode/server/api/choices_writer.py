@@ -58,9 +58,7 @@ class ChoicesWriter(ABC):
             "created": int(time.time()),
             "model": model.name,
         }
-        self._unfinished = set(range(len(job.requests)))
-        self._num_completion_tokens = self._num_cached_tokens = self._num_predicted_tokens = 0
-        self._num_reasoning_tokens = 0
+        self._done: dict[int, Done] = {}  # For each choice that has ended.
 
     @abstractmethod
     def _content(self, part: Part) -> Json:
@@ -81,8 +79,8 @@ class ChoicesWriter(ABC):
 
         The extra field tells it from a token without text, for a client that times tokens.
         """
-        choice = blank_choice(min(self._unfinished)) | self.empty_content
-        return self._chunk([choice], keep_alive=True)
+        unfinished = min(set(range(len(self._job.requests))) - self._done.keys())
+        return self._chunk([blank_choice(unfinished) | self.empty_content], keep_alive=True)
 
     def closing(self) -> str:
         wants_usage = self._body.stream_options.include_usage
@@ -120,28 +118,28 @@ class ChoicesWriter(ABC):
                     part.prompt_logprobs += event.prompt_logprobs
                 case Done():
                     part.finish_reason = event.reason
-                    self._unfinished.remove(event.choice)
-                    self._num_completion_tokens += event.num_tokens
-                    self._num_reasoning_tokens += event.num_reasoning_tokens
-                    self._num_predicted_tokens += event.num_predicted_tokens
-                    if event.choice % self._job.conversation.num_choices == 0:  # Once a prompt.
-                        self._num_cached_tokens += event.num_cached_tokens
+                    self._done[event.choice] = event
         return list(parts.values())
 
     def _usage(self) -> Json:
+        job, conversation, ends = self._job, self._job.conversation, self._done.values()
+        num_tokens = sum(done.num_tokens for done in ends)
+        firsts = [done for done in ends if done.choice % conversation.num_choices == 0]
+        num_cached = sum(done.num_cached_tokens for done in firsts)  # Once for each prompt.
         usage: Json = {
-            "prompt_tokens": self._job.num_prompt_tokens,
-            "completion_tokens": self._num_completion_tokens,
-            "total_tokens": self._job.num_prompt_tokens + self._num_completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
+            "prompt_tokens": job.num_prompt_tokens,
+            "completion_tokens": num_tokens,
+            "total_tokens": job.num_prompt_tokens + num_tokens,
+            "prompt_tokens_details": {"cached_tokens": num_cached},
         }
-        conversation, details = self._job.conversation, {}
+        details = {}
         if isinstance(conversation.source, Chat):
-            details["reasoning_tokens"] = self._num_reasoning_tokens
+            details["reasoning_tokens"] = sum(done.num_reasoning_tokens for done in ends)
         if conversation.prediction is not None:
-            num_offered = sum(len(request.prediction) for request in self._job.requests)
-            details["accepted_prediction_tokens"] = self._num_predicted_tokens
-            details["rejected_prediction_tokens"] = num_offered - self._num_predicted_tokens
+            num_offered = sum(len(request.prediction) for request in job.requests)
+            num_accepted = sum(done.num_predicted_tokens for done in ends)
+            details["accepted_prediction_tokens"] = num_accepted
+            details["rejected_prediction_tokens"] = num_offered - num_accepted
         return usage | {"completion_tokens_details": details} if details else usage
 
 

@@ -28,18 +28,18 @@ class SequenceParser:
         # Where the tag is a token, that alone ends the reasoning, as it does for a grammar.
         self._think_close_id = tokenizer.added.get(THINK_CLOSE)
         self._parser.may_end_reasoning = self._think_close_id is None
-        self._num_tokens = self._num_reasoning_tokens = self._num_cached_tokens = 0
-        self._num_predicted_tokens = self._num_calls = 0
+        self._done = Done(choice)
+        self._num_calls = 0
 
     def read(self, delta: TokenDelta) -> list[Event]:
         """Read token by token, so that the result does not depend on how tokens were grouped."""
-        self._num_cached_tokens += delta.num_cached_tokens
+        self._done.num_cached_tokens += delta.num_cached_tokens
         content: list[Content] = []
         num_read = 0
         for token_id in delta.token_ids:
             num_read += 1
-            self._num_tokens += 1
-            self._num_reasoning_tokens += self._parser.is_reasoning
+            self._done.num_tokens += 1
+            self._done.num_reasoning_tokens += self._parser.is_reasoning
             self._parser.may_end_reasoning |= token_id == self._think_close_id
             is_stop_id = delta.finish_reason == "stop" and num_read == len(delta.token_ids)
             if not is_stop_id:
@@ -50,7 +50,7 @@ class SequenceParser:
                 break
         # A delta of many tokens is an accepted draft, and a stop string may cut it short.
         num_unread = len(delta.token_ids) - num_read
-        self._num_predicted_tokens += max(delta.num_predicted_tokens - num_unread, 0)
+        self._done.num_predicted_tokens += max(delta.num_predicted_tokens - num_unread, 0)
         ids, logprobs = delta.token_ids[:num_read], (delta.logprobs or [])[:num_read]
         tokens = Tokens(self._choice, ids, logprobs, delta.prompt_logprobs or [])
         if self._has_stopped or delta.finish_reason:
@@ -73,16 +73,9 @@ class SequenceParser:
         is_cut = (
             is_cut and not self._stops.has_matched
         ) or parser.found.num_whole_calls < self._num_calls
-        done = Done(
-            self._choice,
-            "length" if is_cut else "tool_calls" if self._num_calls else "stop",
-            self._num_tokens,
-            self._num_reasoning_tokens,
-            self._num_cached_tokens,
-            self._stops.match or self._spelled_stop(delta),
-            self._num_predicted_tokens,
-        )
-        return [*content, done]
+        self._done.reason = "length" if is_cut else "tool_calls" if self._num_calls else "stop"
+        self._done.stop_string = self._stops.match or self._spelled_stop(delta)
+        return [*content, self._done]
 
     def _spelled_stop(self, delta: TokenDelta) -> str | None:
         """The stop string that spells the token at which the engine stopped, if there is one."""
@@ -95,7 +88,7 @@ class SequenceParser:
         """Stop strings end the answer, but neither the reasoning nor a call's arguments."""
         for event in events:
             if isinstance(event, Text):
-                may_stop = self._num_tokens > self._min_tokens
+                may_stop = self._done.num_tokens > self._min_tokens
                 yield from self._text(self._stops.add(event.text, may_stop=may_stop))
                 if self._stops.has_matched:
                     return
