@@ -67,7 +67,6 @@ class Conversation:
     source: Chat | list[RawPrompt]
     sampling: Sampling
     max_tokens: int | None  # None takes all the room left.
-    suffix: str = ""  # The text after the gap that a raw prompt is to fill.
     constraint: Constraint | None = None
     cache_salt: str | None = None
     add_special_tokens: bool = False
@@ -90,6 +89,7 @@ class ReplyFormat:
     syntax: CallSyntax | None = None  # None unless tools are offered.
     tools: list[Tool] = field(default_factory=list)
     allows_several_calls: bool = True
+    forced_tools: list[Tool] = field(default_factory=list)  # If any, the reply must call one.
 
 
 @dataclass(frozen=True, slots=True)

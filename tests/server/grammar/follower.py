@@ -11,7 +11,7 @@ from warpdecode.engine.masks.grammar import Grammars
 from warpdecode.protocol import Request, TokenDelta
 from warpdecode.server.api import chat
 from warpdecode.server.body import validate
-from warpdecode.server.conversation import ReplyFormat, Thinking, ToolChoice
+from warpdecode.server.conversation import ReplyFormat, Thinking
 from warpdecode.server.fields.constraints import ConstraintFields
 from warpdecode.server.grammar.reply import reply_grammar
 
@@ -43,9 +43,7 @@ class Follower:
 
     def constrain(self, fields, thinking=Thinking.NEVER):
         constraint = validate(ConstraintFields, fields).constraint(None)
-        grammar = reply_grammar(
-            ReplyFormat(thinking), ToolChoice(), constraint, self.model.tokenizer
-        )
+        grammar = reply_grammar(ReplyFormat(thinking), constraint, self.model.tokenizer)
         self._follow(Request("a", [0], 1, stop_ids=frozenset(self.model.end_ids), grammar=grammar))
 
     def _follow(self, request):

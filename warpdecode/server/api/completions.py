@@ -40,14 +40,15 @@ def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Wr
     prompts = _prompts(body.prompt)
     if len(prompts) * body.n > MAX_CHOICES:
         raise invalid("prompt", f"the number of prompts times n must not exceed {MAX_CHOICES}.")
-    if body.suffix and (body.echo or len(prompts) > 1 or not isinstance(prompts[0], str)):
-        raise invalid("suffix", "needs one prompt, as text, and does not go with echo.")
+    if body.suffix:
+        if body.echo or len(prompts) > 1 or not isinstance(prompts[0], str):
+            raise invalid("suffix", "needs one prompt, as text, and does not go with echo.")
+        prompts = [model.filling.prompt(prompts[0], body.suffix)]
     conversation = replace(
         body.conversation(prompts, model.default_sampling),
         num_choices=body.num_choices(),
         num_logprobs=body.logprobs,
         score_prompt=body.echo and body.logprobs is not None,
-        suffix=body.suffix,
     )
     job = prepare(conversation, model, info)
     echoes = [_echo(prompt, model.tokenizer) if body.echo else "" for prompt in prompts]

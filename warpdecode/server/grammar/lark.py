@@ -20,7 +20,7 @@ class Lark:
     """Most methods return an expression to use in a rule. Bad input raises ValueError."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._added = tokenizer.added
+        self.added = tokenizer.added
         self._rules: dict[str, str] = {}  # From each rule's definition to its name.
         self._embedded: list[Json] = []
         self._size = 0
@@ -53,16 +53,13 @@ class Lark:
         self._embedded.append({"name": name, "lark_grammar": grammar})
         return f"@{name}"
 
-    def token_id(self, marker: str) -> int | None:
-        return self._added.get(marker)
-
     def marker(self, marker: str) -> str:
         """To llguidance an added token is not text, so it has to be named by its id."""
-        token_id = self.token_id(marker)
+        token_id = self.added.get(marker)
         return literal(marker) if token_id is None else f"<[{token_id}]>"
 
     def any_marker(self) -> str | None:
-        ids = [str(i) for text, i in self._added.items() if text[:1] + text[-1:] == "<>"]
+        ids = [str(i) for text, i in self.added.items() if text[:1] + text[-1:] == "<>"]
         return f"<[{','.join(ids)}]>" if ids else None
 
     def check(self, start: str) -> None:

@@ -4,47 +4,33 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from warpdecode.server.conversation import (
-    CallSyntax,
-    Constraint,
-    ReplyFormat,
-    Thinking,
-    Tool,
-    ToolChoice,
-)
+from warpdecode.server.conversation import CallSyntax, Constraint, ReplyFormat, Thinking, Tool
 from warpdecode.server.errors import invalid
 from warpdecode.server.grammar import gbnf
 from warpdecode.server.grammar.forced_xml import xml_call
 from warpdecode.server.grammar.lark import Lark, literal
-from warpdecode.server.parsing.syntax import (
-    CALL_CLOSE,
-    CALL_OPEN,
-    GRANITE_CALLS,
-    THINK_CLOSE,
-    THINK_OPEN,
-)
+from warpdecode.server.parsing import syntax
 from warpdecode.server.tokenizer import Tokenizer
 
 MAX_SCHEMA_BYTES = 128 * 2**10
 
 
 def reply_grammar(
-    reply: ReplyFormat, choice: ToolChoice, output: Constraint | None, tokenizer: Tokenizer
+    reply: ReplyFormat, output: Constraint | None, tokenizer: Tokenizer
 ) -> str | None:
     """None if the reply is free. Whatever the engine could not follow gets a 400."""
-    if output is None and choice.mode != "required":
+    if output is None and not reply.forced_tools:
         return None
     lark, answers = Lark(tokenizer), []
     if output:
         with _blaming(output.param):
             answers.append(_answer(lark, output))
             lark.check(answers[0])
-    if choice.mode == "required":  # The call is made, so there is no answer to constrain.
+    if reply.forced_tools:  # The call is made, so there is no answer to constrain.
         lark, answers = Lark(tokenizer), []
     if reply.syntax:  # Beside a constraint, the model may still call a tool instead.
         with _blaming("tools"):
-            tools = [tool for tool in reply.tools if choice.name in (None, tool.name)]
-            answers.append(_calls(lark, reply.syntax, tools, reply.allows_several_calls))
+            answers.append(_calls(lark, reply))
             lark.check(" | ".join(answers))
     return lark.grammar(f"{_reasoning(lark, reply.thinking)} ({' | '.join(answers)})")
 
@@ -91,24 +77,26 @@ def _regex(regex: str) -> str:
 def _reasoning(lark: Lark, thinking: Thinking) -> str:
     if thinking is Thinking.NEVER:
         return ""
-    if (close := lark.token_id(THINK_CLOSE)) is not None:
+    if (close := lark.added.get(syntax.THINK_CLOSE)) is not None:
         # Tokens and not text, so that a thinking budget can close it in the middle of a character.
         rest = f"<[^{close}]>* <[{close}]>"
     else:
-        rest = lark.rule(f"/(?s:.*)/ {literal(THINK_CLOSE)}", "[lazy]")
+        rest = lark.rule(f"/(?s:.*)/ {literal(syntax.THINK_CLOSE)}", "[lazy]")
     rest += r" /\n{1,2}/?"
-    return rest if thinking is Thinking.OPEN else f"({lark.marker(THINK_OPEN)} {rest})?"
+    return rest if thinking is Thinking.OPEN else f"({lark.marker(syntax.THINK_OPEN)} {rest})?"
 
 
-def _calls(lark: Lark, syntax: CallSyntax, tools: list[Tool], allows_several: bool) -> str:
+def _calls(lark: Lark, reply: ReplyFormat) -> str:
+    tools = reply.forced_tools or reply.tools
     _check_size([[tool.name, tool.parameters] for tool in tools])
-    write = xml_call if syntax is CallSyntax.XML else _json_call
+    write = xml_call if reply.syntax is CallSyntax.XML else _json_call
     call = lark.rule(" | ".join(write(lark, tool) for tool in tools))
-    if syntax is CallSyntax.GRANITE:
-        more = f'(", " {call})*' if allows_several else ""
-        return f'{lark.marker(GRANITE_CALLS)} "[" {call} {more} "]"'
-    call = lark.rule(rf'{lark.marker(CALL_OPEN)} "\n" {call} "\n" {lark.marker(CALL_CLOSE)}')
-    return rf'{call} ("\n" {call})*' if allows_several else call
+    if reply.syntax is CallSyntax.GRANITE:
+        more = f'(", " {call})*' if reply.allows_several_calls else ""
+        return f'{lark.marker(syntax.GRANITE_CALLS)} "[" {call} {more} "]"'
+    opener, closer = lark.marker(syntax.CALL_OPEN), lark.marker(syntax.CALL_CLOSE)
+    call = lark.rule(rf'{opener} "\n" {call} "\n" {closer}')
+    return rf'{call} ("\n" {call})*' if reply.allows_several_calls else call
 
 
 def _json_call(lark: Lark, tool: Tool) -> str:

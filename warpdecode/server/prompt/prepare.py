@@ -7,15 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from warpdecode.protocol import GREEDY_BELOW, EngineInfo, Request, Sampling, ThinkingBudget
-from warpdecode.server.conversation import (
-    Chat,
-    Conversation,
-    Job,
-    RawPrompt,
-    ReplyFormat,
-    Thinking,
-    ToolChoice,
-)
+from warpdecode.server.conversation import Chat, Conversation, Job, RawPrompt, ReplyFormat, Thinking
 from warpdecode.server.errors import ApiError, invalid
 from warpdecode.server.grammar.reply import reply_grammar
 from warpdecode.server.parsing.syntax import CALL_OPEN, GRANITE_CALLS, THINK_CLOSE, THINK_OPEN
@@ -30,12 +22,12 @@ _BANNED = -100.0  # As a `logit_bias`.
 
 def prepare(conversation: Conversation, model: ServedModel, info: EngineInfo) -> Job:
     """Its time grows with the prompt, so call it off the event loop."""
-    sampling = _engine_sampling(_without_calls(conversation, model), info.vocab_size)
+    chat = conversation.source if isinstance(conversation.source, Chat) else None
+    sampling = _engine_sampling(_without_calls(conversation.sampling, chat, model), info.vocab_size)
     stop_ids = _stop_ids(conversation, model, info.vocab_size)
-    raw_prompts, reply = _raw_prompts(conversation, model)
+    raw_prompts, reply = _raw_prompts(conversation.source, model)
     grammar = _grammar(conversation, reply, model)
     prediction = _prediction(conversation, model, info)
-    chat = conversation.source if isinstance(conversation.source, Chat) else None
     may_fill = not chat and not conversation.ignore_eos
     requests = []
     num_prompt_tokens = 0
@@ -54,7 +46,7 @@ def prepare(conversation: Conversation, model: ServedModel, info: EngineInfo) ->
             grammar=grammar,
             cache_salt=conversation.cache_salt,
             prediction=prediction,
-            thinking_budget=_thinking_budget(conversation, reply, model),
+            thinking_budget=_thinking_budget(chat, reply, model) if chat else None,
             branch_points=branch_points(chat, prompt, model.tokenizer) if chat else (),
         )
         for choice in range(conversation.num_choices):
@@ -75,24 +67,19 @@ def encode(
 
 
 def _raw_prompts(
-    conversation: Conversation, model: ServedModel
+    source: Chat | list[RawPrompt], model: ServedModel
 ) -> tuple[list[RawPrompt], ReplyFormat]:
-    source, suffix = conversation.source, conversation.suffix
     if isinstance(source, Chat):
         text = render(source, model)
         return [text], reply_format(source, text, model)
-    if suffix:
-        source = [model.filling.prompt(str(prefix), suffix) for prefix in source]
     return source, ReplyFormat()
 
 
 def _grammar(conversation: Conversation, reply: ReplyFormat, model: ServedModel) -> str | None:
-    source = conversation.source
-    choice = source.tool_choice if isinstance(source, Chat) else ToolChoice()
-    constraint = conversation.constraint
+    source, constraint = conversation.source, conversation.constraint
     if constraint and isinstance(source, Chat) and source.continues_last_message:
         raise invalid(constraint.param, "cannot be used when the reply's start is given.")
-    grammar = reply_grammar(reply, choice, constraint, model.tokenizer)
+    grammar = reply_grammar(reply, constraint, model.tokenizer)
     if grammar and (conversation.ignore_eos or conversation.min_tokens):
         param = "ignore_eos" if conversation.ignore_eos else "min_tokens"
         problem = "a schema or a forced call decides where the reply ends; leave it out."
@@ -127,11 +114,8 @@ def _prediction(conversation: Conversation, model: ServedModel, info: EngineInfo
     return raw
 
 
-def _thinking_budget(
-    conversation: Conversation, reply: ReplyFormat, model: ServedModel
-) -> ThinkingBudget | None:
-    source, added = conversation.source, model.tokenizer.added
-    budget = source.max_reasoning_tokens if isinstance(source, Chat) else None
+def _thinking_budget(chat: Chat, reply: ReplyFormat, model: ServedModel) -> ThinkingBudget | None:
+    budget, added = chat.max_reasoning_tokens, model.tokenizer.added
     if budget is None or reply.thinking is Thinking.NEVER:
         return None
     if not added.keys() >= {THINK_OPEN, THINK_CLOSE}:
@@ -141,11 +125,11 @@ def _thinking_budget(
     return ThinkingBudget(budget, open_id, added[THINK_CLOSE])
 
 
-def _without_calls(conversation: Conversation, model: ServedModel) -> Sampling:
+def _without_calls(sampling: Sampling, chat: Chat | None, model: ServedModel) -> Sampling:
     """With a `tool_choice` of none, the tools stay in the prompt so that its cache still hits."""
-    source, sampling, added = conversation.source, conversation.sampling, model.tokenizer.added
-    if not (isinstance(source, Chat) and source.tools and source.tool_choice.mode == "none"):
+    if not (chat and chat.tools and chat.tool_choice.mode == "none"):
         return sampling
+    added = model.tokenizer.added
     bans = {added[opener]: _BANNED for opener in added.keys() & {CALL_OPEN, GRANITE_CALLS}}
     return replace(sampling, logit_bias=sampling.logit_bias | bans)
 

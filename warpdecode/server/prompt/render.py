@@ -51,7 +51,8 @@ def reply_format(chat: Chat, prompt: str, model: ServedModel) -> ReplyFormat:
     tools = [] if choice.mode == "none" else chat.tools
     if choice.mode == "required" and not tools:
         raise invalid("tool_choice", "a call cannot be required without tools.")
-    if choice.name is not None and all(tool.name != choice.name for tool in tools):
+    chosen = [tool for tool in tools if choice.name in (None, tool.name)]
+    if choice.name is not None and not chosen:
         raise invalid("tool_choice", f"there is no tool named {choice.name[:80]!r}.")
     if tools and model.call_syntax is None:
         problem = "the chat template has no tool calls that this server knows"
@@ -61,6 +62,7 @@ def reply_format(chat: Chat, prompt: str, model: ServedModel) -> ReplyFormat:
         model.call_syntax if tools else None,
         tools,
         allows_several_calls=choice.allows_several and choice.name is None,
+        forced_tools=chosen if choice.mode == "required" else [],
     )
 
 
