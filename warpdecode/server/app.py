@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 
 from warpdecode.options import ServerOptions
 from warpdecode.protocol import EngineClient, EngineInfo
+from warpdecode.server import respond
 from warpdecode.server.api import chat, completions, messages, responses, tokenize
 from warpdecode.server.body import MAX_BODY_BYTES, Fields, parse_body
 from warpdecode.server.conversation import Job, Json
@@ -21,12 +22,6 @@ from warpdecode.server.events import Writer
 from warpdecode.server.generate import Generation, engine_gone
 from warpdecode.server.http.uploads import SMALL_BODY_BYTES, Uploads
 from warpdecode.server.prompt.served_model import ServedModel, load_served_model
-from warpdecode.server.respond import (
-    GenerationResponse,
-    error_response,
-    json_response,
-    shutting_down,
-)
 
 # A handler returns the reply itself, or what to generate and how to write it.
 Handler = Callable[[Json, ServedModel, EngineInfo], Json | tuple[Job, Writer]]
@@ -71,16 +66,16 @@ def create_app(
 
     @app.get("/openapi.json", include_in_schema=False)
     def openapi() -> Response:
-        return json_response(_openapi(app))
+        return respond.json_response(_openapi(app))
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response(_model_list(model.name, created, _ready(engine).max_model_len))
+        return respond.json_response(_model_list(model.name, created, _ready(engine).max_model_len))
 
     @app.get("/health")
     async def health() -> Response:
         _ready(engine)
-        return json_response({"status": "ok"})
+        return respond.json_response({"status": "ok"})
 
     return app
 
@@ -131,11 +126,11 @@ def _endpoint(
                         pool, lambda: handler(parse_body(raw), model, info)
                     )
         except asyncio.CancelledError:
-            raise shutting_down() from None
+            raise respond.shutting_down() from None
         if isinstance(result, dict):
-            return json_response(result)
+            return respond.json_response(result)
         job, writer = result
-        return GenerationResponse(Generation(job, engine, model.tokenizer), writer)
+        return respond.GenerationResponse(Generation(job, engine, model.tokenizer), writer)
 
     return post
 
@@ -159,6 +154,6 @@ async def _error_response(request: Request, error: Exception) -> Response:
     elif not isinstance(error, ApiError):
         # Starlette raises it again after this reply, so the traceback reaches the log.
         error = ApiError("Internal server error.", status=500)
-    response = error_response(error, request.url.path)
+    response = respond.error_response(error, request.url.path)
     response.headers.update(headers or {})
     return response

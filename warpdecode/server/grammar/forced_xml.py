@@ -7,15 +7,10 @@ from typing import Any
 from warpdecode.server.conversation import Json, Tool
 from warpdecode.server.grammar.lark import Lark, literal
 from warpdecode.server.grammar.limits import check_schema
+from warpdecode.server.parsing import syntax
 from warpdecode.server.parsing.schemas import branches, listed_values, properties
-from warpdecode.server.parsing.syntax import (
-    FUNCTION_CLOSE,
-    FUNCTION_OPEN,
-    PARAMETER_CLOSE,
-    PARAMETER_OPEN,
-)
 
-_VALUE_END = f"\n{PARAMETER_CLOSE}"
+_VALUE_END = f"\n{syntax.PARAMETER_CLOSE}"
 _ANY_TEXT, _NAME = "/(?s:.*)/", r"/[^<>\s\"']+/"
 # Some templates write past calls with these, so the model does too.
 _PYTHON_WORDS = {"boolean": ("True", "False"), "null": ("None",)}
@@ -32,8 +27,8 @@ def xml_call(lark: Lark, tool: Tool) -> str:
     """Parameters come in the schema's order, as llguidance has them in JSON."""
     check_schema(tool.parameters)
     forms = [_parameters(lark, form, tool) for form in branches(tool.parameters, tool.parameters)]
-    head = literal(f"{FUNCTION_OPEN}{tool.name}>\n")
-    return lark.rule(f"{head} ({' | '.join(forms)}) {literal(FUNCTION_CLOSE)}")
+    head = literal(f"{syntax.FUNCTION_OPEN}{tool.name}>\n")
+    return lark.rule(f"{head} ({' | '.join(forms)}) {literal(syntax.FUNCTION_CLOSE)}")
 
 
 def _parameters(lark: Lark, schema: Json, tool: Tool) -> str:
@@ -44,12 +39,13 @@ def _parameters(lark: Lark, schema: Json, tool: Tool) -> str:
     parts = []
     for name in dict.fromkeys([*known, *required]):
         if known.get(name) is not False:
-            head = literal(f"{PARAMETER_OPEN}{name}>\n")
+            head = literal(f"{syntax.PARAMETER_OPEN}{name}>\n")
             rule = lark.rule(rf'{head} ({_value(lark, known.get(name, others), tool)}) "\n"')
             parts.append(rule if name in required else f"{rule}?")
     if others not in (None, False) or (others is None and schema and "properties" not in schema):
         taken = " | ".join(map(literal, ["", *known, *required]))
-        head = lark.rule(rf'{literal(PARAMETER_OPEN)} ({_NAME} & ~({taken})) ">\n"', "[lazy]")
+        other_name = f"({_NAME} & ~({taken}))"
+        head = lark.rule(rf'{literal(syntax.PARAMETER_OPEN)} {other_name} ">\n"', "[lazy]")
         parts.append(rf'({head} ({_value(lark, others, tool)}) "\n")*')
     return " ".join(parts)
 
@@ -97,8 +93,8 @@ def _text(lark: Lark, schema: Json, tool: Tool) -> str:
 
 def _free_text(lark: Lark) -> str:
     """It may hold added tokens and whole parameters, and a closing tag that no tag follows."""
-    to_opener = lark.rule(rf"{_ANY_TEXT} {literal(PARAMETER_OPEN)} /[^<>\n]+>\n/", "[lazy]")
-    to_closer = lark.rule(f"{_ANY_TEXT} {literal(PARAMETER_CLOSE)}", "[lazy]")
+    to_opener = lark.rule(rf"{_ANY_TEXT} {literal(syntax.PARAMETER_OPEN)} /[^<>\n]+>\n/", "[lazy]")
+    to_closer = lark.rule(f"{_ANY_TEXT} {literal(syntax.PARAMETER_CLOSE)}", "[lazy]")
     to_end = lark.rule(f"{_ANY_TEXT} {literal(_VALUE_END)}", "[lazy]")
     to_more_text = lark.rule(r"/\s*[^<\s]/", "[lazy]")
     to_marker = f"/(?s:.+)/? {marker} | " if (marker := lark.any_marker()) else ""

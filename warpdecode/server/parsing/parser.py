@@ -6,24 +6,17 @@ from itertools import islice
 
 from warpdecode.server.conversation import CallSyntax, ReplyFormat, Thinking
 from warpdecode.server.events import Content, Text
-from warpdecode.server.parsing import json_calls, xml_calls
+from warpdecode.server.parsing import json_calls, syntax, xml_calls
 from warpdecode.server.parsing.collector import Collector
 from warpdecode.server.parsing.reader import Reading, Sink, Trimmed
-from warpdecode.server.parsing.syntax import (
-    CALL_OPEN,
-    FUNCTION_OPEN,
-    GRANITE_CALLS,
-    THINK_CLOSE,
-    THINK_OPEN,
-)
 
 _NEWLINES = re.compile(r"\n*")
 _MAX_CALL_TRIES = 32  # Each reads the rest of the reasoning again.
 # For each syntax, the markers that may start a call, and the function that reads on from one.
 _SYNTAXES = {
-    CallSyntax.JSON: ((CALL_OPEN,), json_calls.read_calls),
-    CallSyntax.XML: ((CALL_OPEN, FUNCTION_OPEN), xml_calls.read_call),
-    CallSyntax.GRANITE: ((CALL_OPEN, GRANITE_CALLS), json_calls.read_calls),
+    CallSyntax.JSON: ((syntax.CALL_OPEN,), json_calls.read_calls),
+    CallSyntax.XML: ((syntax.CALL_OPEN, syntax.FUNCTION_OPEN), xml_calls.read_call),
+    CallSyntax.GRANITE: ((syntax.CALL_OPEN, syntax.GRANITE_CALLS), json_calls.read_calls),
 }
 
 
@@ -72,7 +65,7 @@ class Parser:
     def _read_reasoning(self) -> Reading[None]:
         reader = self._reader
         space = yield from reader.space()
-        if (yield from reader.accept(THINK_OPEN)):
+        if (yield from reader.accept(syntax.THINK_OPEN)):
             self.is_reasoning = True
             yield from reader.space()
         elif self.is_reasoning:
@@ -95,11 +88,12 @@ class Parser:
 
     def _read_to_reasoning_end(self, sink: Sink, others: tuple[str, ...] = ()) -> Reading[bool]:
         """Say whether the closing tag came before any of the other tags, and before the end."""
-        while (yield from self._reader.until((THINK_CLOSE, *others), sink)) == THINK_CLOSE:
-            yield from self._reader.accept(THINK_CLOSE)
+        closer = syntax.THINK_CLOSE
+        while (yield from self._reader.until((closer, *others), sink)) == closer:
+            yield from self._reader.accept(closer)
             if self.may_end_reasoning:
                 return True
-            sink(THINK_CLOSE)
+            sink(closer)
         return False
 
     def _start_of_final_calls(self, text: str) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 from warpdecode.server.body import parse_json
 from warpdecode.server.conversation import Json
-from warpdecode.server.parsing import json_calls
+from warpdecode.server.parsing import json_calls, xml_value_end
 from warpdecode.server.parsing.collector import Collector
 from warpdecode.server.parsing.reader import Reader, Reading, Sink, Trimmed
 from warpdecode.server.parsing.schemas import parameter_types, properties, type_name
@@ -24,12 +24,7 @@ from warpdecode.server.parsing.syntax import (
     PARAMETER_CLOSE,
     PARAMETER_OPEN,
 )
-from warpdecode.server.parsing.xml_value_end import (
-    OpenValue,
-    clean_name,
-    find_end,
-    without_wrong_closer,
-)
+from warpdecode.server.parsing.xml_value_end import OpenValue
 
 _NAME = re.compile(r"[^<>\n]*")
 _KEY = re.compile(r"[^<>=\n]*")
@@ -73,7 +68,8 @@ def _read_name(reader: Reader, opener: str) -> Reading[str]:
     """The name in a tag such as `<function=NAME>`, or "" if there is no such tag."""
     if not (yield from reader.accept(opener)):
         return ""
-    name = clean_name((yield from reader.read_run(_KEY if opener == PARAMETER_OPEN else _NAME)))
+    written = yield from reader.read_run(_KEY if opener == PARAMETER_OPEN else _NAME)
+    name = xml_value_end.clean_name(written)
     if (yield from reader.accept(">", "=")):
         return name
     # The model sometimes drops the `>`. With a space, the line may hold the value too.
@@ -149,14 +145,14 @@ def _read_value(reader: Reader, value: OpenValue, sink: Sink) -> Reading[tuple[s
     # Only the rest of the output can tell whether this tag is the call's own.
     sent = "".join(pieces)
     output = sent + held + (yield from reader.rest())
-    end = find_end(output, value, is_cut=reader.is_cut)
+    end = xml_value_end.find_end(output, value, is_cut=reader.is_cut)
     if end is None:
         add(output[len(sent) :])
         return output, False
     text = output[:end].removesuffix("\n")
     reader.put_back(output[end:])
     if not (yield from reader.accept(PARAMETER_CLOSE)):
-        text = without_wrong_closer(text, value.name)
+        text = xml_value_end.without_wrong_closer(text, value.name)
     add(text[len(sent) :])
     return text, True
 

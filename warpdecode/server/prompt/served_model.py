@@ -1,6 +1,7 @@
 """Reads what the server needs from a checkpoint: tokenizer, template, end tokens and defaults."""
 
 from dataclasses import dataclass
+from os.path import lexists
 from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
@@ -69,12 +70,8 @@ def load_served_model(options: ServerOptions) -> ServedModel:
 
 
 def _read_optional(path: Path) -> Json:
-    return read_json(path) if _is_listed(path) else {}
-
-
-def _is_listed(path: Path) -> bool:
     """A dangling symlink in the Hub's cache is a damaged file rather than an absent one."""
-    return path.exists() or path.is_symlink()
+    return read_json(path) if lexists(path) else {}
 
 
 def _read_text(path: Path) -> str:
@@ -126,7 +123,7 @@ def _load_template(
     options: ServerOptions, config: Json, named_tokens: dict[str, str]
 ) -> ChatTemplate | None:
     path = options.chat_template or options.model / "chat_template.jinja"
-    if options.chat_template or _is_listed(path):
+    if options.chat_template or lexists(path):
         source: object = _read_text(path)
     else:
         path, source = options.model / "tokenizer_config.json", config.get("chat_template")
