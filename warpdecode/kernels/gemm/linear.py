@@ -36,6 +36,24 @@ def _apply_norm(inputs, gains, eps, H: tl.constexpr):
 
 
 @triton.jit
+def _load_for_norm(row, gain, H: tl.constexpr, TILE_K: tl.constexpr):
+    """As `load_inputs`, for x or its gain.
+
+    If both are FP32, Triton would give a thread runs of four, which meet the weights' runs of eight
+    by way of shared memory. So each run is then loaded in halves.
+    """
+    if gain is not None and gain.dtype.element_ty == tl.float32:
+        slices = ()  # type: tuple[tl.tensor, ...]
+        for start in tl.static_range(0, H, TILE_K):
+            k = start + 8 * tl.arange(0, TILE_K // 8)[:, None] + tl.arange(0, 4)[None, :]
+            halves = tl.join(tl.load(row + k, k < H, 0.0), tl.load(row + k + 4, k < H, 0.0))
+            slices += (halves.permute(0, 2, 1).reshape(1, TILE_K),)
+        return slices
+    else:
+        return load_inputs(row, H, TILE_K)
+
+
+@triton.jit
 def _store_normed(row, scaled, factor, H: tl.constexpr, TILE_K: tl.constexpr):
     for i in tl.static_range(len(scaled)):
         k = columns(row, i * TILE_K, TILE_K, 8)
@@ -72,9 +90,9 @@ def _matvec_kernel(
     rows = load_rows(weight, safe_n, H, TILE_K, "evict_first")
     factor = scale_rows(weight, safe_n, scale)
     if gain is not None:
-        gains = load_inputs(gain + tl.zeros_like(row), H, TILE_K)
+        gains = _load_for_norm(gain + tl.zeros_like(row), gain, H, TILE_K)
     wait(PDL)
-    inputs = load_inputs(x + row, H, TILE_K)
+    inputs = _load_for_norm(x + row, gain, H, TILE_K)
     if ADD:
         residual = tl.load(out + t * N + n, n < N)
     prefetch(ahead, ahead_bytes, PDL)
