@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from support.checkpoints import CONFIGS, change_tensors
-from tests.gpu.test_engine import PACKED, gpu_engine, mixed_traffic
+from tests.gpu.test_engine import HYBRID, PACKED, gpu_engine, mixed_traffic
 from tests.weights.test_checkpoints import FIXTURES, GATE
 from warpdecode.engine.startup import build
 from warpdecode.engine.startup.build import start_engine
@@ -18,7 +18,7 @@ from warpdecode.protocol import StartupError
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("options", [{}, PACKED], ids=["bf16", "packed"])
+@pytest.mark.parametrize("options", [{}, PACKED, HYBRID], ids=["bf16", "packed", "hybrid"])
 def test_the_check_runs_the_variants_that_serving_does_and_no_other(options, monkeypatch, caplog):
     import triton
 
@@ -39,7 +39,7 @@ def test_the_check_runs_the_variants_that_serving_does_and_no_other(options, mon
     monkeypatch.setattr(triton.JITFunction, "run", record)
     monkeypatch.setattr(build, "check_kernels", check)
     with caplog.at_level(logging.INFO):
-        mixed_traffic(gpu_engine(max_total_tokens=20000, **options))
+        mixed_traffic(gpu_engine(**{"max_total_tokens": 20000} | options))
     assert "The kernels match their twins" in caplog.text
     assert checked and checked == launched
 

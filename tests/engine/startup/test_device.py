@@ -3,6 +3,7 @@
 import importlib.metadata
 import tomllib
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -11,10 +12,13 @@ import torch
 import torch.distributed as dist
 from packaging.requirements import Requirement
 
+from support.checkpoints import CONFIGS
 from warpdecode.engine.process import group
 from warpdecode.engine.startup import device
 from warpdecode.kernels.runtime.card import make_card
+from warpdecode.model.config import DeltaNetConfig, load_config
 from warpdecode.model.parallel import Rank
+from warpdecode.options import EngineOptions
 from warpdecode.protocol import StartupError
 
 ROOT = Path(__file__).parents[3]
@@ -62,6 +66,24 @@ def test_a_faulty_cublas_is_refused_where_it_matters(monkeypatch, capability, ve
                 device.gpu_kernels(GPU)
         else:
             assert device.gpu_kernels(GPU) is for_gpu.return_value
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"head_dim": 512}, "128 or 256, not 512"),
+        ({"rotary_dim": 96}, "a power of two of a head's elements, not 96"),
+        ({"num_heads": 256}, "at most 64 query heads"),
+        ({"deltanet": DeltaNetConfig(frozenset(), 16, 32, 96)}, "DeltaNet heads .* not 96"),
+    ],
+)
+def test_heads_that_the_kernels_cannot_take_are_refused(monkeypatch, changes, message):
+    monkeypatch.setattr(device, "gpu_kernels", lambda *args: "kernels")
+    options = EngineOptions(CONFIGS / "Qwen3.6-35B-A3B")
+    config = load_config(options.model)
+    assert device.choose_kernels(config, GPU, torch.bfloat16, options) == "kernels"
+    with pytest.raises(StartupError, match=message):
+        device.choose_kernels(replace(config, **changes), GPU, torch.bfloat16, options)
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="this torch has no cuBLAS")

@@ -8,14 +8,20 @@ from typer.testing import CliRunner
 from support.checkpoints import CONFIGS
 from tests.kernels.cards import with_card
 from warpdecode.cli.main import app
-from warpdecode.cli.tune import improve, neighbours
+from warpdecode.cli.timing import RandomLayers
+from warpdecode.cli.tune import _verify, improve, neighbours
 from warpdecode.kernels.check.compare import SHAPES, Rig
+from warpdecode.kernels.check.inputs import Step
+from warpdecode.kernels.deltanet.chunked import deltanet_scan
 from warpdecode.kernels.gemm import linear
 from warpdecode.kernels.ops import Batch, Routing
+from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.kernels.runtime import tuned
 from warpdecode.kernels.runtime.tiles import Tile, tile_name
 from warpdecode.kernels.runtime.tuned import load_tuned, save_tuned, tuned_path
 from warpdecode.kernels.warp_decode import tiles
+from warpdecode.model.config import load_config
+from warpdecode.protocol import StartupError
 from warpdecode.weights.formats import FORMATS, Weight
 
 DOWN = (tiles.per_token_down, 768, 8, FORMATS["fp8"])
@@ -84,6 +90,29 @@ def test_each_form_of_the_experts_leads_to_the_others(num_rows, forms):
     name = tile_name(tiles.warp_form, num_rows, 768, FORMATS["nvfp4"])
     for form in forms:
         assert {tile.form for tile in neighbours(name, Tile(form=form))} == forms - {form}
+
+
+def test_a_deltanet_tile_moves_within_its_head(triton_kernels):
+    name = tile_name(deltanet_scan, 32, 64, triton_kernels.launch.card)
+    for rows, moves in {16: {32}, 32: {16, 64}, 64: {32}}.items():
+        assert {tile.rows for tile in neighbours(name, Tile(rows))} - {rows} == moves
+
+
+class WrongDeltaNet(ReferenceKernels):
+    def deltanet(self, *args):
+        return 1.1 * super().deltanet(*args)
+
+
+@pytest.mark.parametrize("prefill", [False, True])
+def test_a_hybrid_models_layers_are_timed_and_verified(prefill):
+    config = load_config(CONFIGS / "Qwen3.6-35B-A3B")
+    deltanet = replace(config.deltanet, num_key_heads=2, num_value_heads=4, head_dim=16)
+    config = replace(config, hidden_size=32, vocab_size=64, num_experts=9, expert_width=64)
+    kernels, device = ReferenceKernels(torch.bfloat16), torch.device("cpu")
+    layers = RandomLayers(replace(config, deltanet=deltanet), FORMATS["fp8"], kernels, device, 2)
+    assert layers.step(3, 20, prefill)(kernels).isfinite().all()
+    with pytest.raises(StartupError, match="prefill, deltanet did not match"):
+        _verify(layers, WrongDeltaNet(), Step((), ((20, 3),)) if prefill else Step((20,) * 3))
 
 
 @pytest.mark.parametrize("num_decode", [1, 16, 128, 0])

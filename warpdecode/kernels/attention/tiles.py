@@ -1,0 +1,53 @@
+"""Rules for the tiles of the kernels in `paged.py`."""
+
+from dataclasses import replace
+
+from warpdecode.kernels.runtime.card import Card
+from warpdecode.kernels.runtime.tiles import Tile, at_most, bucket, cdiv
+
+
+def rows_attention(
+    num_tokens: int, num_kv_heads: int, group: int, head_dim: int, itemsize: int, card: Card
+) -> Tile:
+    if head_dim > 128:
+        tile = _wide_rows(itemsize, card)
+        room = card.num_sms // (num_kv_heads * cdiv(num_tokens * group, tile.rows))
+        return replace(tile, splits=at_most(room, 64))
+    splits = at_most(card.num_sms // (num_kv_heads * cdiv(num_tokens * group, 128)), 32)
+    # The wide slice only just fits in Hopper's registers. It spills elsewhere, and for FP8.
+    depth = 128 if card.is_hopper and itemsize == 2 and splits == 1 else 64
+    return Tile(rows=128, depth=depth, splits=splits, warps=8, stages=5 if depth == 128 else 3)
+
+
+def _wide_rows(itemsize: int, card: Card) -> Tile:
+    """The largest tile of heads of 256 that fits in the card's registers and shared memory."""
+    if card.is_hopper:
+        return Tile(rows=128, depth=32 * itemsize, warps=8, stages=3)
+    if card.has_tensor_memory:
+        return Tile(rows=64, depth=64, warps=8, stages=3)
+    return Tile(rows=64, depth=32, stages=2)
+
+
+def token_attention(
+    num_tokens: int, num_kv_heads: int, group: int, head_dim: int, itemsize: int, card: Card
+) -> Tile:
+    # At least 8 splits, or one long context among short ones would hold up the whole batch.
+    most = 64 if head_dim <= 128 else 128  # Models with wide heads have only two KV heads.
+    splits = bucket(3 * card.num_sms // (num_tokens * num_kv_heads), 8, most)
+    depth = 32 if head_dim <= 128 else 16
+    registers = 128 if head_dim > 128 and group <= 8 else None  # Four programs fit on an SM.
+    tile = Tile(rows=bucket(group, 8), depth=depth, splits=splits, early=True)
+    programs = num_tokens * num_kv_heads * splits
+    if programs > 2 * card.num_sms:
+        # Many rounds of programs gain more from L1 than the first one does from an early start.
+        return replace(tile, alone=programs > 12 * card.num_sms, registers=registers)
+    # Few programs need wide slices to keep memory busy. With many heads, FP8 would then spill.
+    if itemsize == 1 and group > 8:
+        return replace(tile, splits=2 * splits)
+    return replace(tile, depth=2 * depth)
+
+
+def merge_tile(num_rows: int, num_splits: int, head_dim: int, card: Card) -> Tile:
+    """A row is one token's head. After many, the projection gains nothing by starting early."""
+    depth = min(head_dim, bucket(1024 // num_splits, 16))
+    return Tile(depth=depth, warps=1, early=num_rows <= 4 * card.num_sms)
