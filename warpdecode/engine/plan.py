@@ -75,25 +75,6 @@ class Chunk:
         return range(self.sample, self.sample + len(self.drafts) + 1)
 
 
-class Rows(NamedTuple):
-    """A `Chunk` without its sequence: what the forward pass needs, and other ranks are sent."""
-
-    slot: int
-    positions: range
-    ids: list[int] | None
-    sample: int | None
-    scored: range
-    drafts: tuple[int, ...]
-
-
-class Admission(NamedTuple):
-    """A slot has a new owner, whose tokens so far the penalties need."""
-
-    request: Request
-    slot: int
-    outputs: list[int]
-
-
 @dataclass(slots=True)
 class StateMoves:
     """Where a step puts recurrent states. Each state is a list of pages."""
@@ -108,7 +89,7 @@ class StateMoves:
 @dataclass(slots=True)
 class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)  # Decode first.
-    admissions: list[Admission] = field(default_factory=list)
+    admissions: list[Sequence] = field(default_factory=list)  # They have just been given slots.
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # (slot, index, page)
     may_force: bool = False  # A row may have to close its reasoning, so sampling needs masks.
     paused: set[Sequence] = field(default_factory=set)  # Their rows sample nothing, and run again.

@@ -78,11 +78,8 @@ def verify(
     source = _Stored(config, target, dtype, _META, rank, checkpoint)
     source.assemble(checkpoint.entries)
     for name in checkpoint.entries:
-        if (
-            name not in source.fills
-            and not name.endswith(_UNUSED)
-            and not name.startswith(_SKIPPED)
-        ):
+        is_unused = name.endswith(_UNUSED) or name.startswith(_SKIPPED)
+        if name not in source.fills and not is_unused:
             raise StartupError(
                 f"The checkpoint's tensor {name} has no place in the model of its config."
             )

@@ -16,20 +16,12 @@ from warpdecode.weights.formats import Format, Weight
 from warpdecode.weights.window import Window
 
 _HEAD = "lm_head.weight"
-# The spellings, within a layer, of the router and for the experts' stacked gate_up and down.
+# The spellings, within a layer's module, of the router and the experts' stacked gate_up and down.
 _MOE_NAMES = {
-    "mlp": [("mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj")],
+    "mlp": [("gate.weight", "experts.gate_up_proj", "experts.down_proj")],
     "block_sparse_moe": [
-        (
-            "block_sparse_moe.router.layer.weight",
-            "block_sparse_moe.input_linear.weight",
-            "block_sparse_moe.output_linear.weight",
-        ),
-        (
-            "block_sparse_moe.router.weight",
-            "block_sparse_moe.experts.gate_up_proj",
-            "block_sparse_moe.experts.down_proj",
-        ),
+        ("router.layer.weight", "input_linear.weight", "output_linear.weight"),
+        ("router.weight", "experts.gate_up_proj", "experts.down_proj"),
     ],
 }
 
@@ -184,7 +176,7 @@ def _moe(
     """Each rank has some neurons of every expert, so that even one token loads them all evenly."""
     H, E, I = config.hidden_size, config.num_experts, config.expert_width
     module = "block_sparse_moe" if config.family == "granitemoe" else "mlp"
-    spellings = [[f"{layer}.{name}" for name in names] for names in _MOE_NAMES[module]]
+    spellings = [[f"{layer}.{module}.{name}" for name in names] for names in _MOE_NAMES[module]]
     router, gate_up, down = max(spellings, key=lambda names: sum(name in stored for name in names))
     into, out_of = Window.of(I, H, rows=rank.shard(I)), Window.of(H, I, columns=rank.shard(I))
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from warpdecode.engine.plan import Admission, Chunk, Sequence
+from warpdecode.engine.plan import Chunk, Sequence
 from warpdecode.engine.runner.inputs import sample_columns
 from warpdecode.engine.runner.sampler import Sampler
 from warpdecode.engine.startup.device import gpu_kernels
@@ -19,8 +19,8 @@ def sample(device, settings, logits, prompt=(0,), outputs=()):
     sampler, chunks = Sampler(len(settings), len(logits), device), []
     for slot, sampling in enumerate(settings):
         request = Request("", list(prompt), 1, sampling)
-        sampler.admit(Admission(request, slot, list(outputs)))
-        chunks.append(Chunk(Sequence(request, [], 0), slot, range(1), None, sample=slot))
+        sampler.admit(seq := Sequence(request, [*prompt, *outputs], 0, slot=slot))
+        chunks.append(Chunk(seq, slot, range(1), None, sample=slot))
     rows = logits.to(device).repeat(len(settings), 1)
     samples = SampleRows(
         *(torch.tensor(c, device=device).int() for c in sample_columns(chunks)[1:])

@@ -9,15 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpdecode.engine.plan import Chunk, Rows
+from warpdecode.engine.plan import Chunk
 
 LAST_SAMPLED = -1  # As a row's input: its slot's last token, which the host may not know yet.
 _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
 
-Chunks = Sequence[Chunk | Rows]
 
-
-def forward_columns(chunks: Chunks, num_padding: int, padding_slot: int) -> list[list[int]]:
+def forward_columns(chunks: list[Chunk], num_padding: int, padding_slot: int) -> list[list[int]]:
     """The count of live rows, then each row's position, slot and input."""
     positions, slots, ids = (list[int]() for _ in range(3))
     for chunk in chunks:
@@ -30,7 +28,7 @@ def forward_columns(chunks: Chunks, num_padding: int, padding_slot: int) -> list
     return [[len(slots)], positions, slots + [padding_slot] * num_padding, ids + [0] * num_padding]
 
 
-def sample_columns(chunks: Chunks) -> list[list[int]]:
+def sample_columns(chunks: list[Chunk]) -> list[list[int]]:
     """For the rows that sample: their places among all rows, then the columns of `SampleRows`."""
     rows, slots, indices, depths, drafts = columns = [list[int]() for _ in range(5)]
     end = 0
@@ -67,13 +65,15 @@ def unpack(packed: Tensor, lengths: Iterable[int]) -> list[Tensor]:
     return columns
 
 
-def staged(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return a host tensor that `device` can copy from asynchronously."""
-    return torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda")
-
-
 def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return staged(values, dtype, device).to(device, non_blocking=True)
+    host = torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda")
+    return host.to(device, non_blocking=True)
+
+
+def write(target: Tensor, values: Sequence[Any]) -> None:
+    """Upload into the start of a tensor that must stay where it is."""
+    host = torch.tensor(values, dtype=target.dtype, pin_memory=target.is_cuda)
+    target[: len(values)].copy_(host, non_blocking=True)
 
 
 def upload_bytes(data: bytearray, device: torch.device) -> Tensor:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,17 +33,12 @@ class PendingLogprobs:
         return Logprobs(chosen, list(top)[:num_top]) if math.isfinite(chosen) else None
 
 
-class Unsampled(NamedTuple):
-    logits: Tensor
-    samples: SampleRows
-
-
 @dataclass(slots=True)
 class PendingStep:
     """A queued step, and the host copies that it will fill."""
 
     plan: StepPlan
-    unsampled: Unsampled | None = None  # Until `Runner.sample` has had it.
+    unsampled: tuple[Tensor, SampleRows] | None = None  # Logits, until `Runner.sample` has them.
     tokens: Tensor | None = None  # These two have an entry for each row that samples.
     logprobs: PendingLogprobs | None = None
     scores: dict[int, list[PendingLogprobs]] = field(default_factory=dict)  # By chunk index.

@@ -2,24 +2,17 @@
 
 from collections.abc import Callable
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from warpdecode.engine.plan import (
-    PADDING_PAGE,
-    PAGE_SIZE,
-    ChunkResult,
-    Rows,
-    StateMoves,
-    StepPlan,
-    pages_for,
-)
+from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, Chunk, ChunkResult, StepPlan, pages_for
 from warpdecode.engine.process.pipes import NO_PEERS, RankPipes
 from warpdecode.engine.runner import inputs
 from warpdecode.engine.runner.graphs import DecodeGraphs
-from warpdecode.engine.runner.inputs import Chunks, download, staged, upload
-from warpdecode.engine.runner.pending import PendingLogprobs, PendingStep, Unsampled
+from warpdecode.engine.runner.inputs import download, upload, write
+from warpdecode.engine.runner.pending import PendingLogprobs, PendingStep
 from warpdecode.engine.runner.sampler import Sampler
 from warpdecode.engine.runner.states import States
 from warpdecode.kernels.ops import Batch
@@ -29,6 +22,7 @@ from warpdecode.model.transformer import Transformer
 SCORED_ROWS = 256  # Prompts are scored this many rows at a time, as each takes V floats.
 
 Score = Callable[[int, range, Tensor], None]  # A chunk's index, some positions and their logits.
+_ON_RANK_0: Any = None  # Stands for a chunk's sequence, which the other ranks do without.
 
 
 class Runner:
@@ -65,10 +59,10 @@ class Runner:
         if self.followers.ends:
             rows = [(c.slot, c.positions, c.ids, c.sample, c.scored, c.drafts) for c in plan.chunks]
             self.followers.send((plan.new_pages, plan.states, rows))
-        for admission in plan.admissions:
-            self.sampler.admit(admission)
+        for seq in plan.admissions:
+            self.sampler.admit(seq)
         step = PendingStep(plan)
-        step.unsampled = self._run(plan.new_pages, plan.states, plan.chunks, step.score)
+        step.unsampled = self._run(plan, step.score)
         if not plan.may_force and all(chunk.seq.request.grammar is None for chunk in step.sampling):
             self.sample(step, {})
         return step
@@ -95,7 +89,8 @@ class Runner:
                 self._update_states(message)
             else:
                 new_pages, moves, rows = message
-                self._run(new_pages, moves, list(map(Rows._make, rows)), lambda *_: None)
+                chunks = [Chunk(_ON_RANK_0, *fields) for fields in rows]
+                self._run(StepPlan(chunks, new_pages=new_pages, states=moves), lambda *_: None)
 
     def sample(self, step: PendingStep, masks: dict[int, bytearray]) -> None:
         """Queue the rest of a step, before the next launch.
@@ -121,50 +116,39 @@ class Runner:
         else:
             self.states.update()
 
-    def _run(
-        self, new_pages: list[tuple[int, int, int]], moves: StateMoves, chunks: Chunks, score: Score
-    ) -> Unsampled | None:
+    def _run(self, plan: StepPlan, score: Score) -> tuple[Tensor, SampleRows] | None:
         """Return the logits of the rows that sample. Every collective of a step is in here."""
-        if new_pages:
-            slots, indices, pages = upload(new_pages, torch.int32, self.device).unbind(1)
+        if plan.new_pages:
+            slots, indices, pages = upload(plan.new_pages, torch.int32, self.device).unbind(1)
             self._page_table[slots, indices] = pages
         if self.states:
-            self.states.move(moves, self.cache)
-        max_depth = max(len(chunk.drafts) for chunk in chunks)
-        if self.graphs and chunks[-1].ids is None:
-            x, columns = self._replay(self.graphs, chunks, max_depth > 0)
-        else:
-            x, columns = self._run_eagerly(chunks, max_depth > 0)
-            self._score(x, chunks, score)
-        rows, slots, indices, depths, drafts = columns
+            self.states.move(plan.states, self.cache)
+        max_depth = max(len(chunk.drafts) for chunk in plan.chunks)
+        x, (rows, slots, indices, depths, drafts) = self._layers(plan.chunks, max_depth > 0)
+        if has_prefill := plan.chunks[-1].ids is not None:
+            self._score(x, plan.chunks, score)
         if not len(rows):
             return None
-        x = x[: len(rows)] if chunks[-1].ids is None else x.index_select(0, rows)
-        samples = SampleRows(slots, indices, depths, drafts, max_depth)
-        return Unsampled(self.model.logits(x), samples)
+        x = x.index_select(0, rows) if has_prefill else x[: len(rows)]
+        return self.model.logits(x), SampleRows(slots, indices, depths, drafts, max_depth)
 
-    def _replay(
-        self, graphs: DecodeGraphs, chunks: Chunks, has_drafts: bool
-    ) -> tuple[Tensor, list[Tensor]]:
+    def _layers(self, chunks: list[Chunk], has_drafts: bool) -> tuple[Tensor, list[Tensor]]:
         """Return the residual stream and the device's copy of `inputs.sample_columns`."""
+        graphs = self.graphs if chunks[-1].ids is None else None  # Prefill runs eagerly.
         num_rows = sum(len(chunk.positions) for chunk in chunks)
-        size = graphs.size_for(num_rows, has_drafts)
+        size = graphs.size_for(num_rows, has_drafts) if graphs else num_rows
         forward = inputs.forward_columns(chunks, size - num_rows, self.padding_slot)
         columns = forward + inputs.sample_columns(chunks)
-        packed = staged(inputs.pack(columns), torch.int32, self.device)
-        self._graph_inputs[: len(packed)].copy_(packed, non_blocking=True)
-        x = graphs.replay(size, has_drafts)
-        return x, inputs.unpack(self._graph_inputs, map(len, columns))[len(forward) :]
-
-    def _run_eagerly(self, chunks: Chunks, has_drafts: bool) -> tuple[Tensor, list[Tensor]]:
-        forward = inputs.forward_columns(chunks, 0, self.padding_slot)
-        columns = forward + inputs.sample_columns(chunks)
-        packed = upload(inputs.pack(columns), torch.int32, self.device)
-        views = inputs.unpack(packed, map(len, columns))
-        num_decode = sum(len(chunk.positions) for chunk in chunks if chunk.ids is None)
-        prefills = tuple(chunk.positions for chunk in chunks if chunk.ids is not None)
-        x = self._forward(views[: len(forward)], num_decode, has_drafts, prefills)
-        return x, views[len(forward) :]
+        if graphs:
+            write(packed := self._graph_inputs, inputs.pack(columns))
+            x = graphs.replay(size, has_drafts)
+        else:
+            packed = upload(inputs.pack(columns), torch.int32, self.device)
+            prefills = tuple(chunk.positions for chunk in chunks if chunk.ids is not None)
+            num_decode = num_rows - sum(map(len, prefills))
+            views = inputs.unpack(packed, map(len, forward))
+            x = self._forward(views, num_decode, has_drafts, prefills)
+        return x, inputs.unpack(packed, map(len, columns))[len(forward) :]
 
     def _decode(self, size: int, has_drafts: bool) -> Tensor:
         columns = inputs.unpack(self._graph_inputs, (1, size, size, size))
@@ -185,7 +169,7 @@ class Runner:
             return self.states.forward(self.model, ids, batch, self.cache)
         return self.model.forward(ids, batch, self.cache)
 
-    def _score(self, x: Tensor, chunks: Chunks, score: Score) -> None:
+    def _score(self, x: Tensor, chunks: list[Chunk], score: Score) -> None:
         for index, end in enumerate(accumulate(len(chunk.positions) for chunk in chunks)):
             chunk = chunks[index]
             for start in range(0, len(chunk.scored), SCORED_ROWS):

@@ -8,13 +8,13 @@ a copy of the logits.
 import hashlib
 import math
 import secrets
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from warpdecode.engine.plan import Admission, Chunk
-from warpdecode.engine.runner.inputs import staged, upload, upload_bytes
+from warpdecode.engine.plan import Chunk, Sequence
+from warpdecode.engine.runner.inputs import upload, upload_bytes, write
 from warpdecode.kernels.ops import Kernels
 from warpdecode.kernels.sampling import reference
 from warpdecode.kernels.sampling.reference import MAX_TOP_K, SampleRows, SamplerState, Settings
@@ -28,16 +28,16 @@ class Sampler:
         self.device, self.vocab_size = device, vocab_size
         self.state = SamplerState.empty(num_slots, vocab_size, device)
 
-    def admit(self, admission: Admission) -> None:
-        slot, sampling = admission.slot, admission.request.sampling
-        settings = staged(self._settings(sampling), torch.float32, self.device)
-        self.state.settings[slot].copy_(settings, non_blocking=True)
+    def admit(self, seq: Sequence) -> None:
+        """Give a slot its new owner's settings, and the tokens so far that the penalties need."""
+        slot, sampling, prompt = seq.slot, seq.request.sampling, seq.request.prompt
+        write(self.state.settings[slot], self._settings(sampling))
         if sampling.temperature >= GREEDY_BELOW:
             self.state.seeds[slot].fill_(_noise_seed(sampling.seed))
         if _is_penalized(sampling):
             history = self.state.history[slot].zero_()
-            history.index_fill_(0, self._upload(admission.request.prompt), 1)
-            outputs = self._upload(admission.outputs)
+            history.index_fill_(0, self._upload(prompt), 1)
+            outputs = self._upload(seq.tokens[len(prompt) :])
             history.index_add_(0, outputs, torch.full_like(outputs, 2, dtype=torch.int32))
 
     def mask(self, logits: Tensor, masks: dict[int, bytearray]) -> Tensor:
@@ -55,7 +55,7 @@ class Sampler:
         logits = self._truncate(self._bias(logits, chunks), chunks, samples)
         return kernels.sample(logits, samples, self.state)
 
-    def _upload(self, values: Sequence[float], dtype: torch.dtype = torch.int64) -> Tensor:
+    def _upload(self, values: list[Any], dtype: torch.dtype = torch.int64) -> Tensor:
         return upload(values, dtype, self.device)
 
     def _top_k(self, sampling: Sampling) -> float:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, StateMoves
-from warpdecode.engine.runner.inputs import staged, upload
+from warpdecode.engine.runner.inputs import upload, write
 from warpdecode.kernels.ops import Batch
 from warpdecode.model.transformer import StateUpdate, Transformer
 
@@ -23,7 +23,7 @@ class States:
     def move(self, moves: StateMoves, cache: Tensor) -> None:
         """Copy one state at a time, in order, which bounds the memory and lets copies overlap."""
         for slot, pages in moves.assigned:
-            self.table[slot].copy_(staged(pages, torch.int32, self._device), non_blocking=True)
+            write(self.table[slot], pages)
         for copy in moves.copies:
             source, target = upload(copy, torch.int64, self._device)
             pieces = cache.flatten(0, 1).unflatten(1, (-1, PAGE_SIZE)).flatten(2).view(torch.int64)
@@ -46,8 +46,7 @@ class States:
 
     def accept(self, accepted: list[int]) -> None:
         """Say which rows of the step with drafts `update` is to take."""
-        padded = accepted + [0] * (len(self._accepted) - len(accepted))
-        self._accepted.copy_(staged(padded, torch.int32, self._device), non_blocking=True)
+        write(self._accepted, accepted + [0] * (len(self._accepted) - len(accepted)))
 
     def update(self) -> None:
         updates, batch = self._deferred.pop()

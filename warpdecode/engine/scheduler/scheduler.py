@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import count
 from operator import attrgetter
 
-from warpdecode.engine.plan import Admission, Chunk, ChunkResult, Drafts, Sequence, StepPlan
+from warpdecode.engine.plan import Chunk, ChunkResult, Drafts, Sequence, StepPlan
 from warpdecode.engine.scheduler.prefix_cache import KVCacheManager
 from warpdecode.protocol import EngineStats, FinishReason, Request, TokenDelta
 
@@ -210,8 +210,7 @@ class Scheduler:
         seq.slot, seq.num_planned, seq.prefill_length = self.free_slots.pop(), 0, seq.length
         self._skip(seq, matched, plan)
         self.cache.allocate(seq, seq.length, plan)
-        outputs = seq.tokens[len(seq.request.prompt) :]
-        plan.admissions.append(Admission(seq.request, seq.slot, outputs))
+        plan.admissions.append(seq)
 
     def _skip(self, seq: Sequence, matched: list[int], plan: StepPlan) -> None:
         """Move a prefill past the tokens that the prefix cache has."""

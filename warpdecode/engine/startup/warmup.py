@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 
 from warpdecode.engine.masks.grammar import mask_bytes
-from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, Admission, Chunk, Sequence, StepPlan
+from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, Chunk, Sequence, StepPlan
+from warpdecode.engine.runner.graphs import padded_draft_sizes
 from warpdecode.engine.runner.runner import SCORED_ROWS, Runner
 from warpdecode.kernels.ops import Batch
 from warpdecode.kernels.sampling.reference import SampleRows
@@ -53,7 +54,7 @@ def precompile(runner: Runner, max_step_tokens: int) -> None:
                 short.forward(zeros[:size], replace(batch(size, 0), prefills=prefills), cache)
         for size in _sizes(runner.num_slots):
             short.forward(zeros[:size], batch(size, size), cache)
-        for size in _draft_sizes(runner):
+        for size in reversed(padded_draft_sizes(runner.max_rows_with_drafts)):
             drafted, updates = replace(batch(size, size), has_drafts=True), list[StateUpdate]()
             short.forward(zeros[:size], drafted, cache, updates)
             for update in updates:
@@ -75,13 +76,13 @@ def warm_up(runner: Runner, max_step_tokens: int) -> None:
     def chunk(num_rows: int, sampling: Sampling, prefill: bool) -> Chunk:
         prompt, grammar = [0] * (num_rows + 1), "" if sampling is _COSTLIEST else None
         request = Request("", prompt, 1, sampling, num_logprobs=MAX_TOP_LOGPROBS, grammar=grammar)
-        seq, rows = Sequence(request, request.prompt, num_rows), range(num_rows)
+        seq, rows = Sequence(request, [*prompt, 0], num_rows, slot=slot), range(num_rows)
         if prefill:
             return Chunk(seq, slot, rows, [0] * num_rows, sample=0, scored=rows)
         return Chunk(seq, slot, rows, ids=None, sample=0)
 
     def run(*chunks: Chunk) -> None:
-        plan = StepPlan(list(chunks), [Admission(chunks[0].seq.request, slot, [0])])
+        plan = StepPlan(list(chunks), [chunks[0].seq])
         plan.states.copies.append((state, state))
         if chunks[0].ids:
             plan.states.saves.append((len(chunks[0].ids), state))
@@ -94,7 +95,7 @@ def warm_up(runner: Runner, max_step_tokens: int) -> None:
         run(chunk(size, _COSTLIEST, prefill=True))
     for size in _sizes(runner.num_slots):
         run(*[chunk(1, _COSTLIEST, prefill=False)] * size)
-    for size in _draft_sizes(runner):
+    for size in reversed(padded_draft_sizes(runner.max_rows_with_drafts)):
         run(replace(chunk(size, _COSTLIEST, prefill=False), drafts=(0,) * (size - 1)))
     if num_decode := runner.num_slots - 1:
         decodes = [chunk(1, _COSTLIEST, prefill=False)] * num_decode
@@ -107,10 +108,6 @@ def _distinct_layers(weights: Weights) -> list[Layer]:
     forms = [tuple((w.shape, w.format) for w in dense + experts) for dense, experts in matrices]
     starts = {tuple(forms[i : i + 2]): i for i in range(len(forms))}.values()
     return [layer for i, layer in enumerate(weights.layers) if i in starts or i - 1 in starts]
-
-
-def _draft_sizes(runner: Runner) -> list[int]:
-    return [size for size in _sizes(max(runner.max_rows_with_drafts, 1)) if size > 1]
 
 
 def _sizes(largest: int) -> Iterator[int]:
