@@ -176,7 +176,6 @@ def test_preempted_requests_all_finish_and_a_seed_repeats():
 def test_snapshots_give_the_logits_of_a_cold_run():
     engine, [tokens] = gpu_engine(**HYBRID, enable_prefix_caching=True), rows(1, 300)
     engine.runner.cache.fill_(torch.nan)
-    engine.runner.launch = without_waiting(engine.runner.launch)
     # The first run leaves snapshots at 208, in its prompt, and at 256, in its reply.
     cold = forced_logits(engine, [tokens], 250, cache_salt="shared")
     for length, position in ((250, 208), (270, 256)):
