@@ -102,6 +102,14 @@ def test_short_requests_do_not_push_a_session_out_until_it_is_long_unused(monkey
         assert sim.run(replace(session, id=f"{num_requests} again")) == [num_cached]
 
 
+def test_the_pages_of_short_requests_do_not_outlast_newer_snapshots():
+    sim = Simulation(160, max_step_tokens=512, state_size=10)
+    requests = [fresh(str(i), 100) for i in range(40)]
+    for request in requests:
+        sim.run(request)
+    assert [sim.run(replace(r, id=f"{r.id} again")) for r in requests[-6:]] == [[64]] * 6
+
+
 def test_a_new_snapshot_ranks_only_those_along_its_own_tokens():
     sim = Simulation(200, max_step_tokens=512, state_size=1)
     sim.run(*(fresh(str(i), 50) for i in range(20)))

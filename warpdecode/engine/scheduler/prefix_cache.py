@@ -21,8 +21,7 @@ class KVCacheManager:
         self.state_size = state_size  # The pages of a running sequence's recurrent state.
         self._num_holders = [0] * (num_pages + 1)
         self._empty = list(range(num_pages, PADDING_PAGE, -1))
-        self._num_started = 0  # Sequences so far. Each idle page has the count at its last use.
-        self._idle: OrderedDict[int, int] = OrderedDict()  # Least recently used first.
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -67,7 +66,6 @@ class KVCacheManager:
         """Put matched pages in place of those to be computed next, and return where they end."""
         if not seq.pages:
             seq.num_committed_pages = len(matched)
-            self._num_started += 1
         start = seq.num_planned // PAGE_SIZE
         self._assign(seq, start, matched, plan)
         return (start + len(matched)) * PAGE_SIZE
@@ -128,7 +126,7 @@ class KVCacheManager:
             if self._num_holders[page]:
                 continue
             if page in self._key_of:
-                self._idle[page] = self._num_started
+                self._idle[page] = None
             else:
                 self._empty.append(page)
 

@@ -14,7 +14,7 @@ PROMPT_TAIL = 32  # The next turn may rewrite this much of a prompt's end, such 
 DECODE_INTERVAL = 256
 KEPT_INTERVAL = 8192  # Bounds what a branch at an unforeseen place computes again.
 # A snapshot is as large as the KV of thousands of tokens. So spare ones, which a next turn can do
-# without, may fill only this much of the pool at the cost of pages that a recent request used.
+# without, may fill only this much of the pool at the cost of a recent, long request's pages.
 SPARE_FRACTION = 1 / 16
 RECENT_REQUESTS = 1024
 
@@ -33,6 +33,8 @@ class HybridCacheManager(KVCacheManager):
         self._superseded: dict[bytes, None] = {}  # These two are sets in the order of eviction.
         self._spare: dict[bytes, None] = {}
         self._max_spare = max(SPARE_FRACTION * num_pages / state_size, 2)
+        self._num_stopped = 0  # The sequences that have left their slots serve as a clock.
+        self._recent_until: dict[int, int] = {}  # For each page that a sequence has left.
 
     @property
     def num_idle(self) -> int:
@@ -98,12 +100,19 @@ class HybridCacheManager(KVCacheManager):
         return is_shared
 
     def free(self, seq: Sequence, keep: int = 0) -> None:
-        super().free(seq, keep)
         if not keep:
+            self._num_stopped += 1
+            until = self._num_stopped + RECENT_REQUESTS if self._is_long(seq) else 0
+            self._recent_until |= dict.fromkeys(seq.pages, until)
             self._empty += seq.state
             seq.state = []
             for key in self._written_by(seq):
                 self._drop(key)
+        super().free(seq, keep)
+
+    def _is_long(self, seq: Sequence) -> bool:
+        """Whether its KV is larger than a snapshot."""
+        return len(seq.tokens) > self.state_size * PAGE_SIZE
 
     def _is_usable(self, key: bytes) -> bool:
         return key in self._snapshots and key not in self._writers
@@ -114,14 +123,13 @@ class HybridCacheManager(KVCacheManager):
     def _rank_path(self, seq: Sequence) -> None:
         """Sort the snapshots along its tokens into needed, spare and superseded ones."""
         likely = {seq.resumed_at, *_prompt_positions(seq)}
-        # A prompt that is smaller than a snapshot needs only those whose tokens have come twice.
-        is_long = len(seq.request.prompt) >= self.state_size * PAGE_SIZE
+        num_repeated = max(seq.resumed_at, seq.observed_branch)  # An earlier prompt had them too.
         for key in filter(self._is_usable, seq.snapshots):
             position, _, is_branch = self._snapshots[key]
             self._superseded.pop(key, None)
             self._spare.pop(key, None)
             is_lasting = is_branch or position % KEPT_INTERVAL == 0
-            if position in likely and (is_long or position <= seq.resumed_at):
+            if position in likely and (self._is_long(seq) or position <= num_repeated):
                 self._snapshots.move_to_end(key)
             elif position in likely or is_lasting or key == seq.snapshots[-1]:
                 self._spare[key] = None
@@ -129,7 +137,7 @@ class HybridCacheManager(KVCacheManager):
                 self._superseded[key] = None
 
     def _has_too_many_spare(self) -> bool:
-        is_recent = self._num_started - next(iter(self._idle.values())) < RECENT_REQUESTS
+        is_recent = self._num_stopped < self._recent_until.get(next(iter(self._idle)), 0)
         return is_recent and len(self._spare) > self._max_spare
 
     def _evict_next(self) -> None:
