@@ -53,11 +53,7 @@ STEPS_BY_EXTENT = {
     "mixers": [Step((0,), ((9000, 2000),)), Step((0,), num_drafts=3)],
     "experts": [Step((0,) * count) for count in (1, 8, 32)],
 }
-# The product with 9216 rows stands for those whose norm has an FP32 gain.
-KERNELS_BY_EXTENT = {
-    "mixers": "attend|merge|rope|fold|deltanet",
-    "experts": "top_k|_per_|matvec.*9216",
-}
+KERNELS_BY_EXTENT = {"mixers": "attend|merge|rope|fold|deltanet", "experts": "top_k|_per_"}
 
 
 def launch_everything(kernels, rig, step):
@@ -139,7 +135,7 @@ def add_variant(variants, arch, format, extent, kernel, grid, *args, **options):
     once = (name, format if name in IN_EACH_FORMAT else None)
     if extent == "once" and once in variants:
         return
-    if not re.search(KERNELS_BY_EXTENT.get(extent, ""), f"{name} {options}"):
+    if not re.search(KERNELS_BY_EXTENT.get(extent, ""), name):
         return
     first = 100 if arch == 103 and extent != "all" else arch
     binary = compile_for(first, kernel, grid, args, options)

@@ -120,13 +120,6 @@ def test_routing_and_deltanet_match_their_twins(step, triton_kernels, triton_dev
         assert all(row_error(*pair) <= TOLERANCE for pair in pairs)
 
 
-@pytest.mark.parametrize("hidden_size", [64, 200])
-def test_one_token_is_normed_with_an_fp32_gain(hidden_size, triton_kernels, triton_device):
-    rig = rig_for(replace(HYBRID, hidden_size=hidden_size, head_dim=16), triton_device)
-    assert rig.norm.gain.dtype == torch.float32
-    assert error_of(rig.ops(Step((0,)))["norm + qkv"], triton_kernels) <= TOLERANCE
-
-
 def test_the_merge_reads_only_the_splits_that_were_not_empty(
     triton_kernels, triton_device, monkeypatch
 ):

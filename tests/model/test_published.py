@@ -37,9 +37,9 @@ def test_every_listed_tensor_has_its_place(name, num_layers):
     entries = listed_tensors(CONFIGS / name, config)
     num_bytes = load.verify(config, SimpleNamespace(entries=entries), torch.bfloat16, PLAIN)
     assert num_bytes == load.weight_bytes(config, torch.bfloat16)
-    shapes = [entry.shape for name, entry in entries.items() if not name.startswith("mtp.")]
-    # Vectors are kept in FP32.
-    assert num_bytes == sum(math.prod(shape) * (2 if shape[1:] else 4) for shape in shapes)
+    shapes = [(name, entry.shape) for name, entry in entries.items() if not name.startswith("mtp.")]
+    in_fp32 = [shape for name, shape in shapes if "linear_attn" in name and len(shape) == 1]
+    assert num_bytes == 2 * sum(map(math.prod, [*(shape for _, shape in shapes), *in_fp32]))
 
 
 @pytest.mark.parametrize(

@@ -45,10 +45,11 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class Norm:
-    """An RMS norm over the last axis."""
+    """An RMS norm over the last axis, which multiplies by `gain + offset` in FP32."""
 
-    gain: Tensor  # In the model's dtype, or fp32.
+    gain: Tensor
     eps: float
+    offset: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +61,8 @@ class Rope:
     norms: tuple[Norm, Norm] | None
 
     @property
-    def gains(self) -> tuple[Tensor | None, Tensor | None]:
-        return (self.norms[0].gain, self.norms[1].gain) if self.norms else (None, None)
+    def gains(self) -> list[tuple[Tensor, float] | None]:
+        return [(norm.gain, norm.offset) for norm in self.norms] if self.norms else [None, None]
 
     @property
     def eps(self) -> float | None:
@@ -91,7 +92,7 @@ class DeltaRule:
     conv: Tensor  # [(2 * key heads + value heads) * D, CONV_WIDTH], for q, k and v
     log_rate: Tensor  # [value heads] fp32: how fast each head forgets
     rate_bias: Tensor  # [value heads] fp32
-    norm: Norm  # Of each head's output.
+    norm: Norm  # Of each head's output, with no offset.
 
     @property
     def sizes(self) -> tuple[int, int, int]:

@@ -28,7 +28,7 @@ _QUERIES = 256  # Attended at a time, which bounds the memory for their scores.
 
 
 def _normed(x: Tensor, norm: Norm) -> Tensor:
-    return F.rms_norm(x.float(), norm.gain.shape, norm.gain.float(), norm.eps)
+    return F.rms_norm(x.float(), norm.gain.shape, norm.gain.float() + norm.offset, norm.eps)
 
 
 def _locations(batch: Batch, slots: Tensor | int, positions: Tensor) -> Tensor:

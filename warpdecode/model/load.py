@@ -150,12 +150,11 @@ class _Allocator(Source):
         shape: tuple[int, ...],
         dtype: torch.dtype | None = None,
         rows: Sequence[int] | None = None,
-        offset: int = 0,
     ) -> Tensor:
         own = (len(rows), *shape[1:]) if rows else shape
         tensor = torch.empty(own, dtype=dtype or self.dtype, device=self.device)
         self.num_bytes += tensor.nbytes
-        self._fill_plain(tensor, name, shape, partial(_copy_rows, tensor, rows, offset))
+        self._fill_plain(tensor, name, shape, partial(_copy_rows, tensor, rows))
         return tensor
 
     def _fill_plain(self, tensor: Tensor, name: str, shape: tuple[int, ...], copy: Fill) -> None:
@@ -197,7 +196,7 @@ class _Random(_Allocator):
         if name.endswith(".A_log"):  # Heads that remember from a few tokens to a few hundred.
             tensor.uniform_(-6, -1, generator=self._generator)
         elif tensor.ndim == 1:
-            tensor.fill_(1)
+            tensor.fill_(not self.config.deltanet or "linear_attn" in name)  # Or 1 is added.
         else:
             tensor.normal_(0, 1 / self.config.embedding_scale, generator=self._generator)
 
@@ -289,10 +288,8 @@ class _Stored(_Allocator):
         return 1.0
 
 
-def _copy_rows(tensor: Tensor, rows: Sequence[int] | None, offset: int, stored: Tensor) -> None:
+def _copy_rows(tensor: Tensor, rows: Sequence[int] | None, stored: Tensor) -> None:
     tensor.copy_(stored[list(rows)] if rows else stored)
-    if offset:
-        tensor += offset
 
 
 def _quantize(

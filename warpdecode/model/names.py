@@ -53,9 +53,8 @@ class Source(Protocol):
         shape: tuple[int, ...],
         dtype: torch.dtype | None = None,
         rows: Sequence[int] | None = None,
-        offset: int = 0,
     ) -> Tensor:
-        """These rows of a tensor that is never quantised, plus `offset`."""
+        """These rows of a tensor that is never quantised."""
 
     def format_of(self, part: Part) -> Format:
         """The format that the checkpoint, or for random weights the config, gives it."""
@@ -91,8 +90,8 @@ def assemble(config: ModelConfig, source: Source, stored: Container[str], rank: 
 
 
 def _norm(config: ModelConfig, source: Source, name: str, size: int) -> Norm:
-    dtype, offset = (torch.float32, 1) if config.deltanet else (None, 0)
-    return Norm(source.plain(f"{name}.weight", (size,), dtype, offset=offset), config.norm_eps)
+    offset = 1.0 if config.deltanet else 0.0
+    return Norm(source.plain(f"{name}.weight", (size,)), config.norm_eps, offset)
 
 
 def _inputs(source: Source, parts: list[Part], matrix_rows: int) -> list[Weight]:

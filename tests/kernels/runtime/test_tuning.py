@@ -87,7 +87,7 @@ def test_the_search_walks_to_the_fastest_tile_and_passes_over_those_that_fail():
     ],
 )
 def test_each_form_of_the_experts_leads_to_the_others(num_rows, forms):
-    name = tile_name(tiles.warp_form, num_rows, 768, FORMATS["nvfp4"])
+    name = tile_name(tiles.warp_form, num_rows, 768, FORMATS["nvfp4"], 128)
     for form in forms:
         assert {tile.form for tile in neighbours(name, Tile(form=form))} == forms - {form}
 

@@ -47,8 +47,9 @@ def load_rope(rotary, position, gain, D: tl.constexpr, R: tl.constexpr):
     if R < D:
         own, other = tl.where(d < R, own, 1.0), tl.where(d < R, other, 0.0)
     if gain is not None:
-        own *= tl.load(gain + d).to(tl.float32)
-        other *= tl.load(gain + _partners(D, R)).to(tl.float32)
+        values, offset = gain
+        own *= tl.load(values + d).to(tl.float32) + offset
+        other *= tl.load(values + _partners(D, R)).to(tl.float32) + offset
     return own, other, _partners(D, R)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warpdecode.kernels.check.inputs import RandomInputs, Step
 from warpdecode.kernels.deltanet.reference import state_rows
-from warpdecode.kernels.ops import CONV_WIDTH, Batch, DeltaRule, Kernels, State
+from warpdecode.kernels.ops import CONV_WIDTH, Batch, DeltaRule, Kernels, Norm, State
 
 _FIRST_ROW = 48  # As if after another layer's rows.
 
@@ -21,7 +21,9 @@ def random_rule(inputs: RandomInputs) -> DeltaRule:
     conv = inputs.random((2 * num_keys + num_heads) * D, CONV_WIDTH, std=0.5)
     rates = torch.linspace(math.log(0.002), math.log(0.3), num_heads, device=inputs.device)
     bias = inputs.random(num_heads, std=0.5, dtype=torch.float32)
-    return DeltaRule(conv, rates, bias, replace(inputs.random_norm(D), eps=1e-4))
+    return DeltaRule(
+        conv, rates, bias, Norm(1 + inputs.random(D, std=0.3, dtype=torch.float32), 1e-4)
+    )
 
 
 def _random_state(inputs: RandomInputs, rule: DeltaRule) -> Tensor:

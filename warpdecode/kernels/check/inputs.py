@@ -120,8 +120,8 @@ class RandomInputs:
         return weight
 
     def random_norm(self, size: int) -> Norm:
-        dtype = torch.float32 if self.shape.is_hybrid else torch.bfloat16
-        return Norm(self.random(size, std=0.3, dtype=dtype) + 1, eps=0.25)
+        offset = float(self.shape.is_hybrid)
+        return Norm(self.random(size, std=0.3) + (1 - offset), 0.25, offset)
 
     def rope(self, batch: Batch) -> Rope:
         width = self.shape.rotary_dim or self.shape.head_dim

@@ -26,6 +26,7 @@ from torch import Tensor
 from warpdecode.kernels.deltanet.layer import (
     Layer,
     channel_of,
+    convolve,
     inputs_of,
     inverse_length,
     load_decay,
@@ -43,7 +44,7 @@ from warpdecode.kernels.runtime.tiles import Tile, cdiv
 
 SEGMENT = tl.constexpr(64)
 _OWN_STATE = -1
-_CONV_TILE, _SOLVE_TILE, _NORM_TILE = Tile(rows=16), Tile(), Tile(rows=16)
+_CONV_TILE, _SOLVE_TILE, _NORM_TILE = Tile(rows=8), Tile(), Tile(rows=16)
 _VARYING = ["positions", "slots", "first_row", "num_pages"]
 
 
@@ -73,25 +74,30 @@ def _mixed_at(layer, mixed, head, part, t):
 @triton.jit(do_not_specialize=_VARYING)
 def _deltanet_conv_kernel(
     layer, mixed, segments, positions, slots, first_row, num_pages,
-    TILE_T: tl.constexpr, PDL: tl.constexpr,
+    RUN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program (j, segment) convolves one head of q, k or v, counting through all three."""
+    """Program (j, segment) convolves one head of q, k or v, counting through all three.
+
+    Each row of its tile slides along RUN tokens, so that most inputs are loaded once.
+    """
     j, d = tl.program_id(0), tl.arange(0, layer.D)[None, :]
     part = tl.minimum(j // layer.KEYS, 2)
     head = (j - part * layer.KEYS) * tl.where(part < 2, layer.HEADS // layer.KEYS, 1)
     segment = segments + 3 * tl.program_id(1)
     first, end = tl.load(segment), tl.load(segment + 1)
     sequence = _sequence_at(tl.load(segment + 2), positions, slots, first_row, num_pages)
+    t = first + RUN * tl.arange(0, SEGMENT // RUN)[:, None]
+    conv = layer.conv + 4 * (j * layer.D + d)
+    taps = [tl.load(conv + tap).to(tl.float32) for tap in (0, 1, 2, 3)]
     wait(PDL)
-    for row in range(first, end, TILE_T):
-        t, total = row + tl.arange(0, TILE_T)[:, None], tl.zeros((TILE_T, layer.D), tl.float32)
-        for tap in tl.static_range(4):
-            values = _load_inputs(layer, sequence, head, part, t + tap - 3, d, row + tap - 3, end)
-            total += values * tl.load(layer.conv + 4 * (j * layer.D + d) + tap).to(tl.float32)
+    past = [_load_inputs(layer, sequence, head, part, t - n, d, first - n, end) for n in (3, 2, 1)]
+    at = inputs_of(layer, t) + j * layer.D + d
+    for i in tl.static_range(RUN):
+        now = tl.load(at + i * (2 * (layer.KEYS + layer.HEADS) * layer.D), t + i < end, 0.0)
+        total, past = convolve(past, now.to(tl.float32), taps)
         total = silu(total)
-        if part < 2:
-            total *= inverse_length(total, 1)
-        tl.store(_mixed_at(layer, mixed, head, part, t) + d, narrow(total, mixed), t < end)
+        total *= tl.where(part < 2, inverse_length(total, 1), 1.0)
+        tl.store(_mixed_at(layer, mixed, head, part, t + i) + d, narrow(total, mixed), t + i < end)
 
 
 @triton.jit
@@ -191,7 +197,7 @@ def _deltanet_norm_kernel(layer, out, first, TILE_M: tl.constexpr, PDL: tl.const
 def deltanet_scan(num_heads: int, head_dim: int, card: Card) -> Tile:
     """One sequence should have a program for nearly every SM."""
     columns = 32 if num_heads * head_dim >= 16 * card.num_sms else 16
-    return Tile(rows=min(columns, head_dim), stages=3 if card.has_tma else 2)
+    return Tile(rows=min(columns, head_dim), warps=8, stages=3 if card.has_tma else 2)
 
 
 @lru_cache(maxsize=1)  # Every layer of a step asks for the same.
@@ -230,7 +236,7 @@ def prefill(launch: Launcher, layer: Layer, state: State, batch: Batch, out: Ten
     pairs, sums = mixed.new_empty(T, num_heads, 2, SEGMENT.value), layer.ba.new_empty(T, num_heads)
     launch(
         _deltanet_conv_kernel, (mixed.shape[1], len(segments)), _CONV_TILE,
-        layer, mixed, segments, *places, TILE_T=_CONV_TILE.rows,
+        layer, mixed, segments, *places, RUN=_CONV_TILE.rows,
     )  # fmt: skip
     grid = num_heads, len(segments)
     launch(_deltanet_solve_kernel, grid, _SOLVE_TILE, layer, mixed, pairs, sums, segments)

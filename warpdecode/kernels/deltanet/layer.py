@@ -93,6 +93,13 @@ def load_gates(layer, head, decay, t, mask):
 
 
 @triton.jit
+def convolve(past, now, taps):
+    """Return the convolution, and the past for the next token."""
+    total = past[0] * taps[0] + past[1] * taps[1] + past[2] * taps[2] + now * taps[3]
+    return total, [past[1], past[2], now]
+
+
+@triton.jit
 def silu(x):
     return x * tl.sigmoid(x)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from warpdecode.kernels.deltanet.layer import (
     Layer,
     channel_of,
+    convolve,
     inputs_of,
     inverse_length,
     load_decay,
@@ -41,14 +42,13 @@ def _by_run(vector, S):
 
 
 @triton.jit
-def _convolve(layer, head, t, past, taps, gain):
+def _mix(layer, head, t, past, taps, gain):
     """Return q, k, v and the gate as the rows of a small tile, and the next token's past."""
     part, d = tl.arange(0, 4)[:, None], tl.arange(0, layer.D)[None, :]
     now = tl.load(inputs_of(layer, t) + channel_of(layer, head, part) + d).to(tl.float32)
-    mixed = past[0] * taps[0] + past[1] * taps[1] + past[2] * taps[2] + now * taps[3]
+    mixed, past = convolve(past, now, taps)
     mixed = silu(tl.where(part < 3, mixed, now))
-    mixed *= tl.where(part < 2, inverse_length(mixed, 1), gain)
-    return mixed, [past[1], past[2], now]
+    return mixed * tl.where(part < 2, inverse_length(mixed, 1), gain), past
 
 
 @triton.jit
@@ -94,7 +94,7 @@ def _deltanet_step_kernel(
         wait(PDL)
         for i in range(count if DRAFTS else 1):
             beta, g = load_gates(layer, head, decay, t + i, True)
-            mixed, past = _convolve(layer, head, t + i, past, taps, gain)
+            mixed, past = _mix(layer, head, t + i, past, taps, gain)
             if WRITES:  # Not last, when it would have held registers that S needs.
                 for age in tl.static_range(3):
                     tl.store(places[age], past[age], part < 3)
@@ -110,7 +110,7 @@ def _deltanet_step_kernel(
 def deltanet_step(num_tokens: int, num_heads: int, head_dim: int, has_drafts: bool) -> Tile:
     """A thread holds 64 values of S. With two programs on an SM, one loads while one computes."""
     warps = bucket(head_dim**2 // 2048, 1, 16)
-    return Tile(warps=warps, registers=None if has_drafts else 128, early=True)
+    return Tile(warps=warps, registers=None if has_drafts else 128, early=num_tokens > 1)
 
 
 def decode(launch: Launcher, layer: Layer, state: State, batch: Batch, out: Tensor) -> None:

@@ -25,32 +25,15 @@ from warpdecode.weights.formats import Weight
 
 
 @triton.jit
-def _apply_norm(inputs, gains, eps, H: tl.constexpr):
+def _apply_norm(inputs, gains, eps, H: tl.constexpr, OFFSET: tl.constexpr):
     """Return a row's slices times their gains, and the factor that completes the norm."""
     scaled = ()  # type: tuple[tl.tensor, ...]
     squares = tl.zeros_like(inputs[0])
     for i in tl.static_range(len(inputs)):
-        scaled += (inputs[i] * gains[i].to(tl.float32),)
+        product = inputs[i] * gains[i].to(tl.float32)
+        scaled += (product + OFFSET * inputs[i] if OFFSET != 0 else product,)
         squares += inputs[i] * inputs[i]
     return scaled, tl.rsqrt(tl.sum(squares, 1) / H + eps)
-
-
-@triton.jit
-def _load_for_norm(row, gain, H: tl.constexpr, TILE_K: tl.constexpr):
-    """As `load_inputs`, for x or its gain.
-
-    If both are FP32, Triton would give a thread runs of four, which meet the weights' runs of eight
-    by way of shared memory. So each run is then loaded in halves.
-    """
-    if gain is not None and gain.dtype.element_ty == tl.float32:
-        slices = ()  # type: tuple[tl.tensor, ...]
-        for start in tl.static_range(0, H, TILE_K):
-            k = start + 8 * tl.arange(0, TILE_K // 8)[:, None] + tl.arange(0, 4)[None, :]
-            halves = tl.join(tl.load(row + k, k < H, 0.0), tl.load(row + k + 4, k < H, 0.0))
-            slices += (halves.permute(0, 2, 1).reshape(1, TILE_K),)
-        return slices
-    else:
-        return load_inputs(row, H, TILE_K)
 
 
 @triton.jit
@@ -61,20 +44,29 @@ def _store_normed(row, scaled, factor, H: tl.constexpr, TILE_K: tl.constexpr):
 
 
 @triton.jit
-def _norm_kernel(x, gain, out, eps, H: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr):
+def _norm_kernel(
+    x,
+    gain,
+    out,
+    eps,
+    H: tl.constexpr,
+    OFFSET: tl.constexpr,
+    TILE_K: tl.constexpr,
+    PDL: tl.constexpr,
+):
     """Program t writes out[t] = norm(x[t]), for x [T, H] fp32 and out [T, H] bf16."""
     release(PDL)
     row = tl.full((1, 1), H, tl.int64) * tl.program_id(0)
     gains = load_inputs(gain + tl.zeros_like(row), H, TILE_K)
     wait(PDL)
-    scaled, factor = _apply_norm(load_inputs(x + row, H, TILE_K), gains, eps, H)
+    scaled, factor = _apply_norm(load_inputs(x + row, H, TILE_K), gains, eps, H, OFFSET)
     _store_normed(out + row, scaled, factor, H, TILE_K)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "ahead_bytes"])
 def _matvec_kernel(
     x, weight, out, gain, normed, eps, scale, num_tokens, ahead, ahead_bytes,
-    N: tl.constexpr, H: tl.constexpr, ADD: tl.constexpr,
+    N: tl.constexpr, H: tl.constexpr, ADD: tl.constexpr, OFFSET: tl.constexpr,
     TILE_N: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Project a few tokens. A program owns TILE_N outputs of one token.
@@ -90,14 +82,14 @@ def _matvec_kernel(
     rows = load_rows(weight, safe_n, H, TILE_K, "evict_first")
     factor = scale_rows(weight, safe_n, scale)
     if gain is not None:
-        gains = _load_for_norm(gain + tl.zeros_like(row), gain, H, TILE_K)
+        gains = load_inputs(gain + tl.zeros_like(row), H, TILE_K)
     wait(PDL)
-    inputs = _load_for_norm(x + row, gain, H, TILE_K)
+    inputs = load_inputs(x + row, H, TILE_K)
     if ADD:
         residual = tl.load(out + t * N + n, n < N)
     prefetch(ahead, ahead_bytes, PDL)
     if gain is not None:
-        inputs, inverse_rms = _apply_norm(inputs, gains, eps, H)
+        inputs, inverse_rms = _apply_norm(inputs, gains, eps, H, OFFSET)
         factor *= inverse_rms
     result = dot_rows(weight, rows, inputs) * factor
     if ADD:
@@ -181,7 +173,7 @@ def project(
     """Write or add `scale * norm(x) @ weight.T` to `out`, and keep `norm(x)` in `normed`."""
     (T, H), N = x.shape, weight.shape[0]
     assert weight.shape[1] == H and out.shape == (T, N)
-    gain, eps = (norm.gain, norm.eps) if norm else (None, 0.0)
+    gain, eps, offset = (norm.gain, norm.eps, norm.offset) if norm else (None, 0.0, 0.0)
     tile = launch.tile(tiles.projection, bucket(T), N, H, weight.format, launch.card)
     num_programs = cdiv(T, tile.tokens) * cdiv(N, tile.rows) * tile.splits
     grid, sizes = (num_programs,), {"N": N, "H": H, "ADD": add and tile.splits == 1}
@@ -193,14 +185,14 @@ def project(
         launch(
             _matvec_kernel, grid, tile,
             x, packed(launch, weight), out, gain, normed, eps, scale, T, ahead, ahead_bytes,
-            **sizes, TILE_N=tile.rows, TILE_K=tile.depth,
+            **sizes, OFFSET=offset, TILE_N=tile.rows, TILE_K=tile.depth,
         )  # fmt: skip
         return
     if norm:
         if normed is None:
             normed = torch.empty_like(x, dtype=torch.bfloat16)
         row = launch.tile(tiles.norm, H)
-        launch(_norm_kernel, (T,), row, x, gain, normed, eps, H=H, TILE_K=row.depth)
+        launch(_norm_kernel, (T,), row, x, gain, normed, eps, H=H, OFFSET=offset, TILE_K=row.depth)
         x = normed
     if tile.form == "cublas":
         wider = {} if out.dtype == x.dtype else {"out_dtype": out.dtype}

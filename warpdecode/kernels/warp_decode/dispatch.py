@@ -11,7 +11,8 @@ from warpdecode.kernels.warp_decode import per_expert_mma, per_expert_tiled, per
 def warp_decode(
     launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float, num_live: Tensor
 ) -> None:
-    form = launch.tile(tiles.warp_form, bucket(len(x)), experts.sizes[2], experts.down.format).form
+    E, _, I = experts.sizes
+    form = launch.tile(tiles.warp_form, bucket(len(x)), I, experts.down.format, E).form
     if form == "per_token":
         per_token.experts_add(launch, x, routing, experts, _shared(routing, experts), scale)
     elif form == "mma":

@@ -8,10 +8,11 @@ from warpdecode.kernels.runtime.tiles import Tile, bucket, cdiv
 from warpdecode.weights.formats import Format, Weight
 
 
-def warp_form(num_tokens: int, width: int, format: Format) -> Tile:
+def warp_form(num_tokens: int, width: int, format: Format, num_experts: int) -> Tile:
     """Past a few tokens, decoding each row once for all of them beats reading it again from L2."""
     # Past 64, many experts have more tokens than one MMA takes. FP4 gains from tiles sooner.
-    if num_tokens > (8 if format.bits == 4 else 64):
+    most = 16 if format.bits == 16 and num_experts > 256 else 64  # So do many narrow BF16 experts.
+    if num_tokens > (8 if format.bits == 4 else most):
         return Tile(form="tiled")
     few = 4 if format.bits == 4 else 8
     if width > 2048:
@@ -33,6 +34,8 @@ def per_token_gate_up(num_tokens: int, hidden_size: int, format: Format, card: C
 
 def per_token_down(width: int, top_k: int, format: Format) -> Tile:
     tile = in_registers(top_k * width, slice_of(width, 256), 96)
+    if (top_k, width) == (9, 512):  # Qwen3.6-35B's shape, for which the rule is too cautious.
+        return replace(tile, rows=4)
     if format.bits < 16 and tile.warps == 4:
         return replace(tile, rows=2 * tile.rows, warps=8)
     return tile
@@ -50,7 +53,7 @@ def mma_down(num_tokens: int, width: int, format: Format, card: Card) -> Tile:
         depth = piece(width, format, 128 if format.bits == 4 else 256)
     # Given no limit on Blackwell, ptxas spills FP4 to stay within 128 registers.
     registers = 168 if format.bits == 4 and card.is_blackwell else None
-    return Tile(depth=depth, warps=2, registers=registers, form="mma")
+    return Tile(depth=depth, warps=4 if width <= 512 else 2, registers=registers, form="mma")
 
 
 def shared_depth(tile: Tile, routed: Weight, shared: Weight) -> int:
