@@ -65,7 +65,10 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, card:
         rows = min(max(tile.rows, 2), bucket(per_sm))
         # FP4 is bound by decoding, not by memory, and a prefetch only gets in its way.
         ahead = 0 if is_router or format.bits == 4 else 4
-        return replace(tile, rows=rows, early=is_router, ahead=ahead)
+        # Given no limit on Blackwell, ptxas spills these to stay within 72 registers.
+        spills = (format.bits, rows) == (16, 8) or (format.bits, width) == (8, 8192)
+        registers = 128 if card.is_blackwell and spills else None
+        return replace(tile, rows=rows, early=is_router, ahead=ahead, registers=registers)
     if num_tokens <= (128 if is_router else 16):
         warps = 4 if num_rows >= 32 * card.num_sms else 8
         # With no second round, a piece may be twice as wide.
@@ -83,6 +86,8 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, card:
     tile = tiled_projection(num_tokens, num_rows, width, format, card)
     if tile.splits > 1 and tile.tokens == 128 and _spills_sooner(format, card):
         return replace(tile, registers=255)
+    if card.is_blackwell and is_router and width == 3 * tile.depth * tile.splits:
+        return replace(tile, registers=255)  # Three slices would spill likewise.
     return tile
 
 

@@ -36,7 +36,8 @@ def per_token_down(width: int, top_k: int, format: Format) -> Tile:
     tile = in_registers(top_k * width, slice_of(width, 256), 96)
     if (top_k, width) == (9, 512):  # Qwen3.6-35B's shape, for which the rule is too cautious.
         return replace(tile, rows=4)
-    if format.bits < 16 and tile.warps == 4:
+    # Rows of 128 have too few inputs for eight warps, which would trade them in shared memory.
+    if format.bits < 16 and tile.warps == 4 and width > 128:
         return replace(tile, rows=2 * tile.rows, warps=8)
     return tile
 
