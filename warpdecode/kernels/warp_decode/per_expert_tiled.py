@@ -127,7 +127,9 @@ def experts_add(
     def grid(tile: Tile, num_rows: int) -> tuple[int, int]:
         return cdiv(num_rows, tile.rows), E - 1 + cdiv(T, tile.tokens) if shared else E
 
-    tile = launch.tile(tiles.tiled_gate_up, mean, H, experts.gate_up.format, launch.card)
+    tile = launch.tile(
+        tiles.tiled_gate_up, mean, H, experts.gate_up.format, launch.card, bool(shared)
+    )
     launch(
         _per_expert_tiled_gate_up_kernel, grid(tile, 2 * I), tile,
         routing.hidden, packed(launch, experts.gate_up), shared and packed(launch, shared.gate_up),

@@ -74,10 +74,15 @@ def _tiled(mean_group: int, format: Format, depth: int, stages: int) -> Tile:
     return Tile(rows=32, depth=in_one_block(depth, format), tokens=tokens, warps=2, stages=stages)
 
 
-def tiled_gate_up(mean_group: int, hidden_size: int, format: Format, card: Card) -> Tile:
+def tiled_gate_up(
+    mean_group: int, hidden_size: int, format: Format, card: Card, has_shared: bool
+) -> Tile:
     if format.bits == 16 and card.is_blackwell:  # There a deeper slice takes every register.
         return _tiled(mean_group, format, depth=128, stages=4)
-    return _tiled(mean_group, format, depth=256, stages=3)
+    tile = _tiled(mean_group, format, depth=256, stages=3)
+    # Given no limit on Hopper, ptxas spills this one to stay within 128 registers.
+    spills = has_shared and card.is_hopper and format.bits == 4 and tile.tokens == 16
+    return replace(tile, registers=168) if spills else tile
 
 
 def tiled_down(mean_group: int, width: int, format: Format) -> Tile:
