@@ -19,6 +19,7 @@ from warpdecode.kernels.deltanet.layer import (
 )
 from warpdecode.kernels.gemm.loops import narrow
 from warpdecode.kernels.ops import Batch, State
+from warpdecode.kernels.runtime.card import Card
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
 from warpdecode.kernels.runtime.tiles import Tile, bucket
 
@@ -107,16 +108,19 @@ def _deltanet_step_kernel(
         tl.store(out + (t * layer.HEADS + head) * D + d, 0.0, t >= end)
 
 
-def deltanet_step(num_tokens: int, num_heads: int, head_dim: int, has_drafts: bool) -> Tile:
+def deltanet_step(
+    num_tokens: int, num_heads: int, head_dim: int, has_drafts: bool, card: Card
+) -> Tile:
     """A thread holds 64 values of S. With two programs on an SM, one loads while one computes."""
     warps = bucket(head_dim**2 // 2048, 1, 16)
-    return Tile(warps=warps, registers=None if has_drafts else 128, early=num_tokens > 1)
+    registers = 128 if card.is_hopper and not has_drafts else None  # The others would spill.
+    return Tile(warps=warps, registers=registers, early=num_tokens > 1)
 
 
 def decode(launch: Launcher, layer: Layer, state: State, batch: Batch, out: Tensor) -> None:
     _, num_heads, D = out.shape
     tile = launch.tile(
-        deltanet_step, bucket(batch.num_decode, 1, 8), num_heads, D, batch.has_drafts
+        deltanet_step, bucket(batch.num_decode, 1, 8), num_heads, D, batch.has_drafts, launch.card
     )
     launch(
         _deltanet_step_kernel, (num_heads, batch.num_decode), tile,
