@@ -83,6 +83,7 @@ def refused(monkeypatch, capsys):
 @pytest.fixture(scope="module")
 def server(qwen):
     flags = ["--device", "cpu", "--served-model-name", "tiny", "--max-num-seqs", 2, *LONG_CONTEXT]
+    flags += ["--enable-auto-tool-choice", "--language-model-only"]  # As on Qwen's model cards.
     with serving(qwen, *flags) as server:
         yield server
 

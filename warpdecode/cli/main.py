@@ -125,8 +125,8 @@ def serve(
     reasoning_parser: Annotated[
         str | None, Option(help="vLLM's name. By default, from the template.")
     ] = None,
-    enable_auto_tool_choice: Annotated[
-        bool, Option("--enable-auto-tool-choice", help="Accepted as in vLLM. Always on.")
+    always_on: Annotated[
+        bool, Option("--enable-auto-tool-choice", "--language-model-only", help="Always on.")
     ] = False,
     api_key: Annotated[  # Typer would split a list's variable at its spaces.
         list[str] | None, Option(help="May be repeated. By default, WARPDECODE_API_KEY.")
