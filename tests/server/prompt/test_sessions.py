@@ -158,6 +158,8 @@ def test_a_served_model_reports_cached_tokens_and_gives_the_same_reply(tmp_path)
             cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
             return reply["prompt_token_ids"], cached, reply["choices"][0]["token_ids"]
 
+        # Three layers keep 112 rows of 16 floats each, and a page has 4 KiB.
+        assert "A state or a snapshot takes 96 tokens of the KV cache." in server.log
         prompt, num_cached, _ = ask(rules, query)
         assert num_cached == 0
         history = [rules, query, say("assistant", "So.", reasoning="Hm."), ASK]

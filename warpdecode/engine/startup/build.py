@@ -67,6 +67,8 @@ def start_engine(
         if device.type == "cuda":
             _prepare_kernels(runner, max_step_tokens)
         bytes_per_token = sum(layer.nbytes for layer in runner.cache) // PAGE_SIZE
+        if state_tokens := runner.num_state_pages * PAGE_SIZE:
+            logger.info("A state or a snapshot takes %d tokens of the KV cache.", state_tokens)
         num_pages = budget.num_pages(bytes_per_token, context, num_slots, runner.num_state_pages)
         capacity = min(num_pages * PAGE_SIZE, options.max_total_tokens or num_pages * PAGE_SIZE)
         context = _context_that_fits(context, capacity, options)
