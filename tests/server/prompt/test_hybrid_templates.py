@@ -182,9 +182,12 @@ def test_branch_points_end_the_tools_the_system_text_and_the_last_query(model, n
     request = request_of(
         model, name, history, tools=CHAT_TOOLS, continue_final_message=is_continued
     )
+    points = list(request.branch_points)
+    if not is_continued:  # The history ends in a note.
+        assert model.tokenizer.decode(request.prompt[: points.pop()]).endswith("onse><|im_end|>\n")
     *tools, system, query = (
         (model.tokenizer.decode(request.prompt[:end]), model.tokenizer.decode(request.prompt[end:]))
-        for end in request.branch_points
+        for end in points
     )
     assert system[1].startswith("<|im_start|>user\nFix it") and query[0].endswith(
         "Last<|im_end|>\n"

@@ -48,12 +48,12 @@ class Agent:
     """Sends its history to the real scheduler and cache manager. Only the tokens are scripted."""
 
     def __init__(self, model, name, **fields):
-        self._model, self._name, self._fields = model, name, fields
+        self._model, self._name, self._fields = model, name, {"tools": CHAT_TOOLS} | fields
         self._scheduler = Scheduler(HybridCacheManager(NUM_PAGES, True, STATE_PAGES), 4, 512)
         self._prompts = [[]]
 
     def send(self, history, reasoning="Hm.", answer="Yes."):
-        request = request_of(self._model, self._name, history, tools=CHAT_TOOLS, **self._fields)
+        request = request_of(self._model, self._name, history, **self._fields)
         if self._name in STRICT_TEMPLATES:
             answer = f"{reasoning}\n</think>\n\n{answer}"
         reply = [*self._model.tokenizer.encode(answer, add_special_tokens=False), IM_END]
@@ -122,6 +122,20 @@ def test_no_turn_repeats_what_an_earlier_prompt_held(
 
     second = agent.send([say("system", RULES), ASK])
     assert second.num_held > 700 and second.num_held - second.num_cached <= PAGE_SIZE + 2
+
+
+@pytest.mark.parametrize("name", HYBRID_TEMPLATES)
+@pytest.mark.parametrize("tools", [None, CHAT_TOOLS])
+@pytest.mark.parametrize("note", [None, "system", "user"])
+def test_results_as_user_text_and_passing_notes_repeat_nothing(model, name, tools, note):
+    """Only without tools do the tags make a result. The note is at the end of each prompt alone."""
+    agent, history = Agent(model, name, tools=tools), [say("system", RULES)]
+    for index in range(9):
+        text = words(f"line{index}_", 30)
+        history.append(say("user", f"<tool_response>{text}</tool_response>" if index % 4 else text))
+        turn = agent.send([*history, say(note, words("todo", 40))] if note else history)
+        assert turn.num_held - turn.num_cached <= MAX_REPEATED
+        history.append(say("assistant", "Read.", reasoning=words("step", 30)))
 
 
 @pytest.mark.parametrize("name", STRICT_TEMPLATES)

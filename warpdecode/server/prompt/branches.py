@@ -4,6 +4,7 @@ from itertools import takewhile
 
 from warpdecode.server.conversation import Chat
 from warpdecode.server.parsing.syntax import CALL_CLOSE, TURN_OPEN
+from warpdecode.server.prompt.render import is_query
 from warpdecode.server.tokenizer import Tokenizer
 
 _MIN_SYSTEM_TOKENS = 256  # After the tools. Fewer are not worth a snapshot of their own.
@@ -26,7 +27,11 @@ def branch_points(chat: Chat, prompt: list[int], tokenizer: Tokenizer) -> tuple[
     # Templates close the list of tools with an example of a call.
     tools_end = max((i for i in range(system_end) if prompt[i] == call_close), default=0)
     points = [tools_end] if chat.tools and system_end - tools_end > _MIN_SYSTEM_TOKENS else []
-    since_query = takewhile(lambda message: message["role"] != "user", reversed(chat.messages))
+    roles = [message["role"] for message in chat.messages[-2:]]
+    if roles[-1] in ("system", "user") and roles[0] != "assistant":
+        points += starts[-2:-1]  # A note after a query or a result may be gone in the next turn.
+    latest_first = reversed(chat.messages)
+    since_query = takewhile(lambda m: not is_query(m, tags_are_text=bool(chat.tools)), latest_first)
     num_replies = sum(message["role"] == "assistant" for message in since_query)
     num_replies += not chat.continues_last_message  # The prompt opens a new one.
     points += [system_end, *turns_of("assistant")[-num_replies:][:1]]

@@ -109,7 +109,7 @@ def _for_qwen3_5(messages: list[Json], before: str, after: str) -> list[Json]:
         {"role": "user", "content": before + m["content"] + after} if m["role"] == "system" else m
         for m in messages[len(leading) :]
     ]
-    if not any(map(_is_query, turns)):
+    if not any(map(is_query, turns)):
         turns.insert(0, {"role": "user", "content": ""})
     return [{"role": "system", "content": "\n".join(leading)}, *turns] if leading else turns
 
@@ -122,10 +122,10 @@ def _with_reasoning_apart(message: Json) -> Json:
     return message
 
 
-def _is_query(message: Json) -> bool:
+def is_query(message: Json, *, tags_are_text: bool = False) -> bool:
     text = message["content"].strip()
     is_result = text.startswith(RESULT_TOKENS[0]) and text.endswith(RESULT_TOKENS[1])
-    return message["role"] == "user" and not is_result
+    return message["role"] == "user" and (tags_are_text or not is_result)
 
 
 def _for_granite(chat: Chat, template: ChatTemplate) -> Chat:
