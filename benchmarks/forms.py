@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import torch
 
-from warpdecode.cli.timing import RandomLayers, graph_microseconds
+from warpdecode.cli import timing
 from warpdecode.engine.startup.device import describe, gpu_kernels
 from warpdecode.kernels.attention import cudnn, paged
 from warpdecode.kernels.gemm.tiles import projection, tiled_projection
@@ -26,7 +26,6 @@ from warpdecode.model.config import load_config
 from warpdecode.weights.formats import FORMATS, Format
 
 Swap = Callable[[], AbstractContextManager[Any]]
-_PREFILL_FROM = 256
 
 
 class Case(NamedTuple):
@@ -79,9 +78,9 @@ CASES = [
 
 def time_format(model: Path, format: str, device: torch.device) -> None:
     kernels = gpu_kernels(device).with_tiles({})
-    layers = RandomLayers(load_config(model), FORMATS[format], kernels, device)
+    layers = timing.random_layers(load_config(model), FORMATS[format], kernels, device)
     runs = [
-        (case, rows, layers.step(rows, case.context, rows >= _PREFILL_FROM))
+        (case, rows, timing.forward_with(layers, timing.step_of(rows, case.context)))
         for case in CASES
         for rows in case.steps.get(format, ())
     ]
@@ -95,7 +94,8 @@ def time_format(model: Path, format: str, device: torch.device) -> None:
         for swap in (nullcontext, case.swap):
             with swap():  # A copy of the kernels has chosen no tiles yet.
                 run = partial(step, kernels.with_tiles({}))
-                times.append(graph_microseconds(run, max(8 // rows, 1), 15) / layers.num_layers)
+                total = timing.graph_microseconds(run, max(8 // rows, 1), 15)
+                times.append(total / timing.NUM_LAYERS)
         own, other = times
         cells = case.form, case.neighbour, format, rows, f"{own:.1f}", f"{other:.1f}"
         print("|", " | ".join(map(str, cells)), f"| {other / own - 1:+.1%} |", flush=True)

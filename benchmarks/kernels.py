@@ -18,11 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.table.floor import read_rate, size_of
+from warpdecode.check.models import SHAPES
 from warpdecode.cli.timing import graph_microseconds
 from warpdecode.engine.startup.device import choose_device, describe, gpu_kernels
-from warpdecode.kernels.check.compare import SHAPES
-from warpdecode.kernels.check.inputs import Shape
 from warpdecode.kernels.ops import Batch, Experts, Kernels, Routing
+from warpdecode.model.config import ModelConfig
 from warpdecode.options import MoeKernel
 from warpdecode.weights.formats import FORMATS, PLAIN, Format, Weight
 from warpdecode.weights.quantize import fill_random
@@ -48,13 +48,13 @@ def in_turn(call: Callable[[Any], object], arguments: list[Any]) -> float:
     return graph_microseconds(lambda: [call(each) for each in arguments]) / len(arguments)
 
 
-def choices(shape: Shape, num_rows: int, skew: float) -> Tensor:
+def choices(shape: ModelConfig, num_rows: int, skew: float) -> Tensor:
     """Each row's distinct experts. The nth most popular is chosen in proportion to n ** -skew."""
     ranks = torch.randperm(shape.num_experts) + 1.0
     return torch.multinomial((ranks**-skew).expand(num_rows, -1), shape.top_k)
 
 
-def routings(shape: Shape, num_rows: int, expert_bytes: float, skew: float) -> list[Routing]:
+def routings(shape: ModelConfig, num_rows: int, expert_bytes: float, skew: float) -> list[Routing]:
     """A few tokens' choices take each expert in turn, so that none is met again soon."""
     E, K = shape.num_experts, shape.top_k
     hidden = torch.randn(num_rows, shape.hidden_size, device="cuda").bfloat16()
@@ -68,7 +68,7 @@ def routings(shape: Shape, num_rows: int, expert_bytes: float, skew: float) -> l
 
 
 def time_experts(
-    kernels: Kernels, shape: Shape, format: Format, rate: float, skew: float
+    kernels: Kernels, shape: ModelConfig, format: Format, rate: float, skew: float
 ) -> list[str]:
     E, H, I = shape.num_experts, shape.hidden_size, shape.expert_width
     gate_up, down = random_weight(format, E * 2 * I, H), random_weight(format, E * H, I)
@@ -87,7 +87,7 @@ def time_experts(
     return [cell(num_rows) for num_rows in DECODE_ROWS + PREFILL_ROWS]
 
 
-def time_grouped_gemms(shape: Shape, num_rows: int, skew: float) -> float:
+def time_grouped_gemms(shape: ModelConfig, num_rows: int, skew: float) -> float:
     """PyTorch's two grouped GEMMs alone, on tokens that are already sorted."""
     E, H, I = shape.num_experts, shape.hidden_size, shape.expert_width
     gate_up, down = (
@@ -99,7 +99,7 @@ def time_grouped_gemms(shape: Shape, num_rows: int, skew: float) -> float:
     return 2 * in_turn(lambda pair: F.grouped_mm(*pair, offs=ends), pairs)
 
 
-def time_dense(shape: Shape, format: Format, project: Callable[..., object]) -> list[str]:
+def time_dense(shape: ModelConfig, format: Format, project: Callable[..., object]) -> list[str]:
     """The attention's output projection, added to the residual stream."""
     weight = random_weight(format, shape.hidden_size, shape.num_heads * shape.head_dim)
     weights = copies_of(weight, math.ceil(_COLD_BYTES / size_of(weight)))
@@ -123,7 +123,7 @@ def main() -> None:
     parser.add_argument("--skew", type=float, default=0, help="0 routes uniformly, 1 by Zipf's law")
     parser.add_argument("--moe-kernel", choices=get_args(MoeKernel), default="warp")
     args = parser.parse_args()
-    shape = next(shape for shape in SHAPES if args.shape in shape.name)
+    model, shape = next(item for item in SHAPES.items() if args.shape in item[0])
     device = choose_device("cuda")
     kernels, rate = gpu_kernels(device, args.moe_kernel), read_rate("cuda")
     torch.manual_seed(0)
@@ -131,7 +131,7 @@ def main() -> None:
     def show(label: str, cells: list[Any]) -> None:
         print(f"| {label} | {' | '.join(map(str, cells))} |", flush=True)
 
-    print(f"{describe(device)}, {rate / 1e12:.2f} TB/s, {shape.name}.")
+    print(f"{describe(device)}, {rate / 1e12:.2f} TB/s, {model}.")
     print(f"{kernels.name}, skew {args.skew:g}. µs (the memory floor):")
     show("Rows", [*DECODE_ROWS, *PREFILL_ROWS])
     for name in args.formats:
@@ -139,7 +139,7 @@ def main() -> None:
     grouped = [f"{time_grouped_gemms(shape, rows, args.skew):.0f}" for rows in PREFILL_ROWS]
     show("PyTorch's grouped GEMMs alone", [""] * len(DECODE_ROWS) + grouped)
     for name in args.formats:
-        ours = partial(kernels.project_add, scale=1.0)
+        ours = partial(kernels.project_add, scale=1.0, upcoming=None)
         show(f"Output projection, `{name}`", time_dense(shape, FORMATS[name], ours))
     show("Output projection, cuBLAS", time_dense(shape, PLAIN, cublas))
 

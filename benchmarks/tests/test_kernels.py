@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from benchmarks.kernels import choices
-from warpdecode.kernels.check.compare import SHAPES
+from warpdecode.check.models import SHAPES
 
-SHAPE = next(shape for shape in SHAPES if "30B" in shape.name)
+SHAPE = SHAPES["Qwen3-30B-A3B"]
 
 
 @pytest.mark.parametrize(("skew", "low", "high"), [(0, 1 / 16, 0.08), (1, 0.8, 0.9)])

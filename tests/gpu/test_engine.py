@@ -20,9 +20,9 @@ from support.driving import (
 )
 from tests.gpu.test_grammar import without_waiting
 from tests.kernels.cards import with_card
+from warpdecode.check.compare import TOLERANCE
 from warpdecode.engine.startup.build import start_engine
 from warpdecode.engine.startup.warmup import precompile
-from warpdecode.kernels.check.compare import TOLERANCE
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request, Sampling, StartupError
 

@@ -3,9 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.kernels.rig import Rig
+from warpdecode.check.models import SHAPES
+from warpdecode.check.steps import Step
 from warpdecode.cli.check import check_shape
-from warpdecode.kernels.check.compare import SHAPES, Rig
-from warpdecode.kernels.check.inputs import Step
 from warpdecode.kernels.ops import Cache, Rope
 from warpdecode.weights.formats import FORMATS
 
@@ -15,18 +16,18 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "format"),
     [
-        pytest.param(shape, format, id=f"{shape.name}-{format}")
-        for shape in SHAPES
-        for format in (("bf16", "fp8", "nvfp4") if shape.is_hybrid else FORMATS)  # As published.
+        pytest.param(shape, format, id=f"{name}-{format}")
+        for name, shape in SHAPES.items()
+        for format in (("bf16", "fp8", "nvfp4") if shape.deltanet else FORMATS)  # As published.
     ],
 )
 def test_every_kernel_matches_its_twin_at_full_size(shape, format, triton_kernels, triton_device):
-    worst = check_shape(triton_kernels, shape, FORMATS[format], triton_device).values()
-    assert not [(str(step), result) for step, result in worst if not result.passed]
+    worst = check_shape(triton_kernels, shape, FORMATS[format], triton_device)
+    assert not [(r.op, str(r.step), r.error, r.repeatable) for r in worst if not r.passed]
 
 
 def test_pages_past_two_to_the_31_elements_are_reached(triton_kernels, triton_device):
-    shape = replace(SHAPES[1], num_experts=8, vocab_size=16)
+    shape = replace(SHAPES["Qwen3-30B-A3B"], num_experts=8, vocab_size=16)
     rig = Rig(shape, triton_device)
     batch, near = rig.batch(Step((100, 7), ((20, 90), (9000, 1100))))
     shift = 2**31 // shape.head_dim  # Even the first head's offset overflows.

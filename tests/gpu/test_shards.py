@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from warpdecode.kernels.check.compare import SHAPES, TOLERANCE, Rig, row_error
-from warpdecode.kernels.check.inputs import Step
+from tests.kernels.rig import Rig
+from warpdecode.check.compare import TOLERANCE, row_error
+from warpdecode.check.models import SHAPES
+from warpdecode.check.steps import Step
 from warpdecode.kernels.ops import Cache, Experts, Rope
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.parallel import Rank
@@ -35,7 +37,7 @@ def cut(*pieces):
 
 
 def shards_of(rig, rank):
-    shape = rig.shape
+    shape = rig.config
     H, D, I = shape.hidden_size, shape.head_dim, shape.expert_width
     Q, KV = shape.num_heads * D, shape.num_kv_heads * D
     heads, kv_heads = rank.shard(shape.num_heads, D), rank.shard(shape.num_kv_heads, D)
@@ -51,7 +53,7 @@ def shards_of(rig, rank):
 def layer(rig, step):
     """Return what attention and the experts each add, as a function of a rank and its weights."""
     batch, cache = rig.batch(step)
-    device, shape = rig.device, rig.shape
+    device, shape = rig.device, rig.config
     x = torch.randn(len(batch.slots), shape.hidden_size, device=device)
     rope = Rope(torch.randn(1024, shape.head_dim, device=device), rig.qk_norms)
     routing = ReferenceKernels().route(x, rig.norm, rig.router, batch)  # No near-tie can differ.
@@ -63,7 +65,7 @@ def layer(rig, step):
         own, out = Cache(entries.clone().flatten(0, 1), cache.scales), x.new_zeros(2, *x.shape)
         projected = kernels.norm_project(x, rig.norm, qkv, torch.bfloat16)
         attended = kernels.attend(projected, rope, own, batch, shape.head_dim**-0.5)
-        kernels.project_add(out[0], attended, output, 1.0)
+        kernels.project_add(out[0], attended, output, 1.0, None)
         kernels.experts_add(out[1], routing, experts, batch, 1.0)
         return out.flatten(0, 1)
 
@@ -71,10 +73,10 @@ def layer(rig, step):
 
 
 @pytest.mark.parametrize("format", ["bf16", "fp8", "nvfp4"])
-@pytest.mark.parametrize("shape", SHAPES[2:4], ids=lambda shape: shape.name)
-def test_the_shards_sum_to_the_whole_layer(shape, format, triton_kernels, triton_device):
+@pytest.mark.parametrize("name", ["Qwen3-235B-A22B", "Qwen3-Coder-480B-A35B"])
+def test_the_shards_sum_to_the_whole_layer(name, format, triton_kernels, triton_device):
     torch.manual_seed(0)
-    rig = Rig(replace(shape, vocab_size=128), triton_device, FORMATS[format])
+    rig = Rig(replace(SHAPES[name], vocab_size=128), triton_device, FORMATS[format])
     layers = [layer(rig, step) for step in STEPS]
     with triton_kernels.compiling() as compilers:
         for added in layers:
@@ -88,5 +90,5 @@ def test_the_shards_sum_to_the_whole_layer(shape, format, triton_kernels, triton
         ]
     for step, added, actual in zip(STEPS, layers, sums, strict=True):
         whole = added(triton_kernels, Rank(), rig.qkv, rig.output, rig.experts)
-        print(f"{shape.name} {format}, {step}: {row_error(actual, whole):.1e}")
+        print(f"{name} {format}, {step}: {row_error(actual, whole):.1e}")
         assert row_error(actual, whole) <= TOLERANCE

@@ -9,7 +9,7 @@ import torch
 from support.driving import drain, forced_logits, median_error, run, tokens_of
 from tests.gpu.test_engine import HYBRID, PACKED, SAMPLINGS, gpu_engine, rows
 from tests.gpu.test_grammar import without_waiting
-from warpdecode.kernels.check.compare import TOLERANCE
+from warpdecode.check.compare import TOLERANCE
 from warpdecode.protocol import Request, Sampling
 
 pytestmark = pytest.mark.gpu

@@ -22,15 +22,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
-from warpdecode.kernels.check.compare import SHAPES, STEPS, Rig
-from warpdecode.kernels.check.inputs import Step
+from tests.kernels.rig import Rig
+from warpdecode.check.models import SHAPES
+from warpdecode.check.steps import STEPS, Step
 from warpdecode.kernels.gemm import dequant
-from warpdecode.kernels.ops import Batch, Cache, Rope, State
+from warpdecode.kernels.ops import Cache, Rope, State
 from warpdecode.kernels.runtime.card import make_card
 from warpdecode.kernels.runtime.launch import Launcher
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
 from warpdecode.kernels.triton_ops import TritonKernels
-from warpdecode.weights.formats import E4M3, FORMATS, PLAIN
+from warpdecode.weights.formats import FORMATS
 
 # SMs, and bytes of shared memory for one program.
 CARDS = {
@@ -57,24 +58,21 @@ KERNELS_BY_EXTENT = {"mixers": "attend|merge|rope|fold|deltanet", "experts": "to
 
 
 def launch_everything(kernels, rig, step):
-    shape, T = rig.shape, sum(length for _, length in step.runs)
-    rows = torch.empty(T, dtype=torch.int32)
-    table, has_drafts = rows.new_empty(2, 9), step.num_drafts > 0
-    batch = Batch(rows, rows, table, 16, rows[:1], step.num_decode, has_drafts, step.prefills)
-    x, rotary = (
-        torch.empty(T, shape.hidden_size),
-        torch.empty(1, shape.rotary_dim or shape.head_dim),
+    shape, T = rig.config, step.num_rows
+    batch = step.blank_batch(rig.device)
+    x, rows = torch.empty(T, shape.hidden_size), batch.slots
+    cache, rope = (
+        Cache(rig.model.new_cache(16)[0]),
+        Rope(rig.model.rotary, rig.qk_norms, rig.is_hybrid),
     )
-    dtype = torch.bfloat16 if rig.format is PLAIN else E4M3
-    cache = Cache(torch.empty(2 * shape.num_kv_heads, 16, shape.head_dim, dtype=dtype))
     qkv = kernels.norm_project(x, rig.norm, rig.qkv, torch.bfloat16, 1.0, rig.output)
-    attended = kernels.attend(qkv, Rope(rotary, rig.qk_norms), cache, batch, 1.0, shape.is_hybrid)
+    attended = kernels.attend(qkv, rope, cache, batch, 1.0)
     kernels.project_add(x, attended, rig.output, 1.0, rig.qkv)
     routing = kernels.route(x, rig.norm, rig.router, batch, rig.experts.gate_up)
     kernels.experts_add(x, routing, rig.mixed, batch, 1.0)
     if shape.deltanet:
         launch_deltanet(kernels, rig, x, batch)
-    logits = kernels.norm_project(x[:256], rig.norm, rig.head, torch.float32)
+    logits = kernels.norm_project(x[:256], rig.norm, rig.model.weights.head, torch.float32)
     kernels.sample(
         logits, SampleRows(*[rows] * 4), SamplerState.empty(1, shape.vocab_size, x.device)
     )
@@ -82,10 +80,13 @@ def launch_everything(kernels, rig, step):
 
 def launch_deltanet(kernels, rig, x, batch):
     """On pages as the 35B model has them, whose pieces are half as long in FP8."""
-    pool = torch.empty(40, 2, 16 if rig.format is PLAIN else 8, rig.rule.sizes[2])
+    mixer = rig.deltanet
+    pool = torch.empty(40, 2, 8 if rig.fp8_cache else 16, mixer.rule.sizes[2])
     batch = replace(batch, state_table=batch.slots.new_empty(2, 206))
-    update = partial(kernels.deltanet, *rig.deltanet_inputs(x, kernels), rig.rule, State(pool, 0))
-    kernels.project_add(x, update(batch), rig.deltanet_output, 1.0, rig.qkv)
+    ba = kernels.norm_project(x, rig.norm, mixer.ba, torch.float32)
+    qkvz = kernels.norm_project(x, rig.norm, mixer.inputs[0], torch.bfloat16, 1.0, rig.output)
+    update = partial(kernels.deltanet, qkvz, ba, mixer.rule, State(pool, 0))
+    kernels.project_add(x, update(batch), mixer.output, 1.0, rig.qkv)
     if batch.has_drafts:
         update(replace(batch, accepted=batch.slots))
 
@@ -151,7 +152,7 @@ def compile_case(variants, arch, name, format, extent):
     add = partial(add_variant, variants, arch, format, extent)
     card = make_card(f"sm_{arch}", divmod(arch, 10), *CARDS[arch])
     kernels = TritonKernels(Launcher(card, run=add))
-    shape = next(shape for shape in SHAPES if name in shape.name)
+    shape = next(shape for whole, shape in SHAPES.items() if name in whole)
     # cuBLAS has no meta twin.
     with torch.device("meta"), mock.patch.object(torch, "addmm", lambda *args, **named: None):
         rig = Rig(shape, torch.device("meta"), FORMATS[format])

@@ -15,7 +15,7 @@ import pytest
 
 import warpdecode.kernels
 from tests.kernels.compile_offline import CARDS
-from warpdecode.kernels.check.compare import SHAPES
+from warpdecode.check.models import SHAPES
 from warpdecode.weights.formats import FORMATS
 
 ARCHITECTURES = [90, 100, 103]
@@ -39,7 +39,7 @@ USUAL_CASES = [
     ],
 ]
 EVERY_CASE = [
-    [f"{arch}:{shape.name}:{format}:all" for shape in SHAPES for format in formats]
+    [f"{arch}:{shape}:{format}:all" for shape in SHAPES for format in formats]
     for arch, formats in (dict.fromkeys(CARDS, FORMATS) | {80: ["bf16"]}).items()
 ]
 SOURCE = "".join(p.read_text() for p in Path(warpdecode.kernels.__file__).parent.rglob("*.py"))

@@ -7,20 +7,19 @@ import pytest
 import torch
 
 from tests.kernels.cards import with_card
+from tests.kernels.rig import Rig, hybrid, shape_of
+from warpdecode.check.compare import TOLERANCE, row_error
+from warpdecode.check.steps import Step
 from warpdecode.kernels.attention import paged
-from warpdecode.kernels.check.compare import TOLERANCE, Rig, row_error
-from warpdecode.kernels.check.inputs import Shape, Step
 from warpdecode.kernels.ops import Routing
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.weights.formats import FORMATS
 
-EVEN = Shape("even", 64, 4, 2, 16, num_experts=4, top_k=2, expert_width=32, vocab_size=128)
-AWKWARD = Shape("awkward", 200, 6, 2, 32, num_experts=5, top_k=3, expert_width=72, vocab_size=131)
+EVEN = shape_of(64, 4, 2, 16, num_experts=4, top_k=2, expert_width=32, vocab_size=128)
+AWKWARD = shape_of(200, 6, 2, 32, num_experts=5, top_k=3, expert_width=72, vocab_size=131)
 PLAIN = replace(AWKWARD, num_heads=3, num_kv_heads=1, qk_norm=False, renormalize=False)
-PACKED = Shape(
-    "ragged blocks", 160, 2, 1, 32, num_experts=3, top_k=2, expert_width=32, vocab_size=22
-)
-HYBRID = replace(AWKWARD, hidden_size=32, expert_width=32, rotary_dim=8, deltanet=(1, 2, 16))
+PACKED = shape_of(160, 2, 1, 32, num_experts=3, top_k=2, expert_width=32, vocab_size=22)
+HYBRID = hybrid(AWKWARD, 1, 2, 16, hidden_size=32, expert_width=32, rotary_dim=8)
 CASES = {
     "one token": (EVEN, Step((0,))),
     "one token, every split, two tiles each": (AWKWARD, Step((700,))),
@@ -296,7 +295,7 @@ class Nudged(ReferenceKernels):
 
 
 def test_the_comparison_does_not_depend_on_how_a_tie_is_rounded():
-    rig = rig_for(replace(AWKWARD, head_dim=128), torch.device("cpu"))
+    rig = rig_for(replace(AWKWARD, head_dim=128, rotary_dim=128), torch.device("cpu"))
     assert error_of(rig.ops(Step((), ((0, 600),)))["rope + attention"], Nudged()) < 3e-4
 
 

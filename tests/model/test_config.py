@@ -1,12 +1,13 @@
 """Reading config.json, and refusing what cannot be served."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
 from support.checkpoints import CONFIGS
-from warpdecode.kernels.check.compare import SHAPES
+from warpdecode.check.models import SHAPES
 from warpdecode.model.config import load_config
 from warpdecode.model.load import weight_bytes
 from warpdecode.protocol import StartupError
@@ -15,13 +16,15 @@ QWEN = CONFIGS / "Qwen3-30B-A3B"
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 
 
-@pytest.mark.parametrize("shape", SHAPES[1:], ids=lambda shape: shape.name)
-def test_published_configs_have_the_shapes_that_the_kernels_are_checked_at(shape):
-    config = load_config(min(CONFIGS.glob(f"{shape.name}*")))
-    sizes, own = set(shape.__slots__) - {"name", "rotary_dim", "deltanet"}, config.deltanet
-    assert config.rotary_dim == (shape.rotary_dim or shape.head_dim)
-    assert shape.deltanet == (own and (own.num_key_heads, own.num_value_heads, own.head_dim))
-    assert {n: getattr(config, n) for n in sizes} == {n: getattr(shape, n) for n in sizes}
+@pytest.mark.parametrize("name", [name for name in SHAPES if "Qwen" in name])
+def test_published_configs_have_the_shapes_that_the_kernels_are_checked_at(name):
+    def sizes(config):
+        names = "family vocab_size hidden_size num_heads num_kv_heads head_dim rotary_dim qk_norm"
+        names += " num_experts top_k expert_width renormalize"
+        deltanet = config.deltanet and replace(config.deltanet, layers=frozenset())
+        return {name: getattr(config, name) for name in names.split()}, deltanet
+
+    assert sizes(load_config(min(CONFIGS.glob(f"{name}*")))) == sizes(SHAPES[name])
 
 
 def test_the_30b_has_its_published_size():

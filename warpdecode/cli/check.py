@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from warpdecode.check.compare import TOLERANCE, Result, compare, row_error
+from warpdecode.check.models import SHAPES, dry_run, forward_inputs, random_model
+from warpdecode.check.steps import STEPS, Step, Steps
 from warpdecode.engine.startup.device import choose_device, explaining_triton_errors, gpu_kernels
 from warpdecode.engine.startup.memory import gib
-from warpdecode.kernels.check.compare import SHAPES, STEPS, TOLERANCE, Result, Rig, row_error
-from warpdecode.kernels.check.inputs import Shape, Step
+from warpdecode.model.config import ModelConfig
+from warpdecode.model.transformer import Transformer
 from warpdecode.protocol import StartupError
 from warpdecode.weights.formats import FORMATS, PLAIN, Format
 
@@ -22,10 +25,10 @@ _WORKING_BYTES = 6 << 30  # For the longest prefill's activations, in the kernel
 def run_check(shape_name: str | None = None, format_name: str | None = None) -> bool:
     """Return whether every kernel matched. What the card cannot run is named and left out."""
     part = rf"(?<!\d){re.escape(shape_name or '')}"  # 35B is no part of 235B.
-    shapes = [shape for shape in SHAPES if re.search(part, shape.name, re.IGNORECASE)]
+    shapes = [shape for shape in SHAPES if re.search(part, shape, re.IGNORECASE)]
     formats = [format for format in FORMATS.values() if format_name in (None, format.name)]
     if not shapes or not formats:
-        known = FORMATS if shapes else [shape.name for shape in SHAPES]
+        known = FORMATS if shapes else SHAPES
         flag = "--format" if shapes else "--shape"
         raise StartupError(f"{flag} takes one of {', '.join(known)}.")
     device = choose_device("auto")
@@ -44,55 +47,61 @@ def run_check(shape_name: str | None = None, format_name: str | None = None) -> 
 
 
 def _report(
-    kernels: "TritonKernels", shape: Shape, format: Format, device: torch.device
+    kernels: "TritonKernels", shape: str, format: Format, device: torch.device
 ) -> bool | None:
-    print(f"{shape.name:<22} {format.name:<12}", end="", flush=True)
+    print(f"{shape:<22} {format.name:<12}", end="", flush=True)
     torch.cuda.empty_cache()
-    needed = shape.num_bytes(format) + _WORKING_BYTES
+    needed = _num_bytes(SHAPES[shape], format)
     if needed > torch.cuda.mem_get_info(device)[0]:
         print(f"NOT CHECKED: it needs {gib(needed)} of free GPU memory")
         return None
     if format is not PLAIN and not kernels.launch.card.has_fp8:
         print("NOT CHECKED: it needs compute capability 8.9")
         return None
-    worst = check_shape(kernels, shape, format, device).values()
-    failed = [(step, result) for step, result in worst if not result.passed]
-    print("FAILED" if failed else f"ok  {max(result.error for _, result in worst):.1e}")
-    for step, result in failed:
+    worst = check_shape(kernels, SHAPES[shape], format, device)
+    failed = [result for result in worst if not result.passed]
+    print("FAILED" if failed else f"ok  {max(result.error for result in worst):.1e}")
+    for result in failed:
         fault = "differs from its twin" if result.repeatable else "changes from run to run"
-        print(f"  {result.op} {fault}: {result.error:.1e} at {step}")
+        print(f"  {result.op} {fault}: {result.error:.1e} at {result.step}")
     return not failed
 
 
+def _num_bytes(config: ModelConfig, format: Format) -> int:
+    """About what checking a shape takes: the experts, and ample room for embedding and head."""
+    experts = 3 * config.num_experts * config.expert_width * (format.bits + 1) // 8
+    return config.hidden_size * (experts + 14 * config.vocab_size) + _WORKING_BYTES
+
+
 def check_shape(
-    kernels: "TritonKernels", shape: Shape, format: Format, device: torch.device
-) -> dict[str, tuple[Step, Result]]:
+    kernels: "TritonKernels", config: ModelConfig, format: Format, device: torch.device
+) -> list[Result]:
     """Run every step, and return each op's worst."""
     torch.manual_seed(0)
-    rig = Rig(shape, device, format)
+    model, steps = random_model(config, format, kernels, device), Steps.alike(*STEPS)
     with kernels.compiling() as compilers:
-        for step in STEPS:
-            rig.layers(step)(compilers)
-    results = [(step, result) for step in STEPS for result in rig.compare(kernels, step)]
-    results += [(step, _overlapped(kernels, rig, step)) for step in STEPS]
-    worst_last = sorted(results, key=lambda pair: (not pair[1].passed, pair[1].error))
-    return {result.op: (step, result) for step, result in worst_last}
+        dry_run(replace(model, kernels=compilers), STEPS, steps.head)
+    results = [*compare(model, steps), *(_overlapped(kernels, model, step) for step in STEPS)]
+    worst_last = sorted(results, key=lambda result: (not result.passed, result.error))
+    return list({result.op: result for result in worst_last}.values())
 
 
-def _overlapped(kernels: "TritonKernels", rig: Rig, step: Step) -> Result:
+def _overlapped(kernels: "TritonKernels", model: Transformer, step: Step) -> Result:
     """Kernels that overlap in a CUDA graph must give the bits of ones that run in turn."""
 
     def run_alone(*args: Any, **options: Any) -> None:
         kernels.launch.run(*args, **options)
         torch.cuda.synchronize()
 
-    layers = rig.layers(step)
-    expected = layers(replace(kernels, launch=replace(kernels.launch, run=run_alone)))
+    in_turn = replace(kernels, launch=replace(kernels.launch, run=run_alone))
+    ids, batch, cache = forward_inputs(model, step)
+    batch = replace(batch, snapshots=step.snapshots)
+    expected = replace(model, kernels=in_turn).forward(ids, batch, cache.clone())
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        actual = layers(kernels)
+        actual = model.forward(ids, batch, cache.clone())
     for _ in range(10):
         graph.replay()
         if not torch.equal(actual, expected):
-            return Result("layers in a graph", row_error(actual, expected), repeatable=False)
-    return Result("layers in a graph", 0.0, repeatable=True)
+            return Result("layers in a graph", step, row_error(actual, expected), repeatable=False)
+    return Result("layers in a graph", step, 0.0, repeatable=True)

@@ -5,32 +5,29 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
 from triton.errors import TritonError
 
-from warpdecode.cli.timing import RandomLayers, graph_microseconds
+from warpdecode.check.compare import compare
+from warpdecode.check.steps import Step, Steps
+from warpdecode.cli import timing
 from warpdecode.engine.startup.device import (
     choose_device,
     choose_kernels,
     describe,
     explaining_triton_errors,
 )
-from warpdecode.engine.startup.kernel_check import rank_shape
-from warpdecode.kernels.check.compare import Rig
-from warpdecode.kernels.check.inputs import Step
-from warpdecode.kernels.ops import Kernels
 from warpdecode.kernels.runtime.tiles import Form, Tile, tile_name
 from warpdecode.kernels.runtime.tuned import save_tuned, tuned_path
 from warpdecode.kernels.triton_ops import TritonKernels
 from warpdecode.model.config import load_config, require_divisible
 from warpdecode.model.load import target_format
+from warpdecode.model.transformer import Transformer
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import StartupError
 
 Tiles = Mapping[str, Tile]
 
 _CONTEXT = 2048
-_PREFILL_FROM = 256  # Steps of this many rows are tuned as prefill.
 _GAIN = 0.995  # A smaller one is noise.
 # The sizes that a kernel can take other values of: by its rule, or for a projection by its form.
 _GROUPED_SIZES = ("rows", "tokens", "warps", "stages")
@@ -98,10 +95,9 @@ def improve(
 class _Timer:
     """Runs one step of the layers with any tiles."""
 
-    def __init__(
-        self, kernels: TritonKernels, step: Callable[[Kernels], Tensor], repeats: int
-    ) -> None:
-        self._kernels, self._step, self._repeats = kernels, step, repeats
+    def __init__(self, kernels: TritonKernels, model: Transformer, step: Step) -> None:
+        self._kernels, self._step = kernels, timing.forward_with(model, step)
+        self._repeats = max(4 // step.num_rows, 1)
 
     def used(self, tuned: Tiles) -> Tiles:
         self._step(kernels := self._kernels.with_tiles(tuned))
@@ -115,7 +111,7 @@ class _Timer:
     def measure(self, tuned: Tiles) -> float:
         try:
             run = partial(self._step, self._kernels.with_tiles(tuned))
-            return graph_microseconds(run, self._repeats)
+            return timing.graph_microseconds(run, self._repeats) / timing.NUM_LAYERS
         except TritonError:  # The kernel or the card cannot take that tile.
             return float("inf")
 
@@ -126,40 +122,30 @@ def run_tune(options: EngineOptions, row_counts: list[int]) -> None:
     device = choose_device("cuda")
     kernels = choose_kernels(config, device, torch.bfloat16, options)
     assert isinstance(kernels, TritonKernels)
-    format, fp8_cache = target_format(config, options.quantization), options.kv_cache_dtype == "fp8"
+    format = target_format(config, options.quantization)
     try:
-        layers = RandomLayers(
-            config, format, kernels, device, options.tensor_parallel_size, fp8_cache
-        )
+        model = timing.random_layers(config, format, kernels, device, options.tensor_parallel_size)
     except torch.OutOfMemoryError:
         raise StartupError(f"The {describe(device)} has no room for the layers to time.") from None
+    model = replace(model, fp8_cache=options.kv_cache_dtype == "fp8")
     tuned, settled = kernels.launch.tuned, set[str]()
     print(f"{describe(device)}, µs a layer:")
     for count in row_counts:
-        prefill = count >= _PREFILL_FROM
-        step = Step((), ((_CONTEXT, count),)) if prefill else Step((_CONTEXT,) * count)
-        timer = _Timer(kernels, layers.step(count, _CONTEXT, prefill), max(4 // count, 1))
+        step = timing.step_of(count, _CONTEXT)
+        timer = _Timer(kernels, model, step)
         with explaining_triton_errors(device):
             timer.prepare([tuned])
             better = improve(tuned, timer.used, timer.prepare, timer.measure, settled)
-            before, after = (timer.measure(tiles) / layers.num_layers for tiles in ({}, better))
-            _verify(layers, kernels.with_tiles(better), step)
+            before, after = timer.measure({}), timer.measure(better)
+            _verify(replace(model, kernels=kernels.with_tiles(better)), step)
         print(f"{step!s:>26}: {before:8.1f} by rule, {after:8.1f} tuned", flush=True)
         save_tuned(path := tuned_path(describe(device)), dict(tuned := better))
     print(f"Saved {len(tuned)} tiles in {path}, where `serve` will find them.")
 
 
-def _verify(layers: RandomLayers, kernels: TritonKernels, step: Step) -> None:
+def _verify(model: Transformer, step: Step) -> None:
     """No tile is kept until its kernel has matched the twin, on this rank's shapes."""
-    model, (first, *_, layer) = layers.model, layers.model.weights.layers
-    shape = replace(rank_shape(model), vocab_size=1024)
-    rig = Rig(shape, model.rotary.device, fp8_cache=model.fp8_cache)
-    rig.output, rig.experts = layer.mixer.output, layer.ffn.experts  # Each in its own format.
-    if len(layer.mixer.inputs) == 1:
-        [rig.qkv] = layer.mixer.inputs
-    if shape.deltanet and len(first.mixer.inputs) == 1:
-        [rig.qkvz] = first.mixer.inputs
-    if failed := [result.op for result in rig.compare(kernels, step) if not result.passed]:
+    if failed := [result.op for result in compare(model, Steps.alike(step)) if not result.passed]:
         raise StartupError(
             f"With the fastest tiles at {step}, {' and '.join(failed)} did not match the twin, so "
             "they were not saved. Run `warpdecode check`."

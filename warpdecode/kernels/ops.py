@@ -39,7 +39,7 @@ class Batch:
     # and takes each sequence's rows up to its first zero.
     accepted: Tensor | None = None
 
-    def rows(self, part: slice) -> "Batch":
+    def rows(self, part: slice | Tensor) -> "Batch":
         return replace(self, positions=self.positions[part], slots=self.slots[part])
 
 
@@ -59,6 +59,7 @@ class Rope:
     # [positions, R] fp32: each position's cosines, then its sines. A head's first R elements turn.
     table: Tensor
     norms: tuple[Norm, Norm] | None
+    gated: bool = False  # Whether D values follow each query, whose sigmoids multiply its result.
 
     @property
     def gains(self) -> list[tuple[Tensor, float] | None]:
@@ -155,7 +156,7 @@ class Routing:
     gates: Tensor  # [T, K] fp32
     has_shared: bool = False  # As in `Router`.
 
-    def rows(self, part: slice) -> "Routing":
+    def rows(self, part: slice | Tensor) -> "Routing":
         return Routing(self.hidden[part], self.ids[part], self.gates[part], self.has_shared)
 
 
@@ -167,6 +168,14 @@ def by_format(routing: Routing, experts: Experts) -> list[tuple[Routing, Experts
     routed = Routing(hidden, ids[:, :-1].contiguous(), gates[:, :-1].contiguous())
     shared = Routing(hidden, torch.zeros_like(ids[:, -1:]), gates[:, -1:].contiguous())
     return [(routed, replace(experts, shared=None)), (shared, experts.shared)]
+
+
+def shared_expert(routing: Routing, experts: Experts) -> Experts | None:
+    """Return the shared expert's own weights, even if they are stacked with the others'."""
+    if experts.shared or not routing.has_shared:
+        return experts.shared
+    E, H, I = experts.sizes
+    return Experts(experts.gate_up.rows((E - 1) * 2 * I, 2 * I), experts.down.rows((E - 1) * H, H))
 
 
 class Kernels(Protocol):
@@ -188,22 +197,12 @@ class Kernels(Protocol):
         """Return `scale * norm(x) @ weight.T` as `dtype`. `upcoming` is a hint for the L2 cache."""
 
     def project_add(
-        self,
-        x: Tensor,
-        hidden: Tensor,
-        weight: Weight,
-        scale: float,
-        upcoming: Weight | None = None,
+        self, x: Tensor, hidden: Tensor, weight: Weight, scale: float, upcoming: Weight | None
     ) -> None:
         """Add `scale * hidden @ weight.T` to x."""
 
-    def attend(
-        self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, gated: bool = False
-    ) -> Tensor:
-        """Cache k and v, and return causal attention within each sequence, as [T, heads * D].
-
-        If `gated`, each head's query is followed by D values whose sigmoids multiply its result.
-        """
+    def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
+        """Cache k and v, and return causal attention within each sequence, as [T, heads * D]."""
 
     def deltanet(
         self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: State, batch: Batch

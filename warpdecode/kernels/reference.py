@@ -47,6 +47,8 @@ def rotated_heads(qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> tuple[
     """Return q, k and v in FP32, as attention takes them."""
     num_kv, heads = len(cache.entries) // 2, qkv.float().unflatten(1, (-1, cache.entries.shape[2]))
     q, k, v = heads.split([heads.shape[1] - 2 * num_kv, num_kv, num_kv], dim=1)
+    if rope.gated:
+        q = q[:, ::2]
     if rope.norms:
         q, k = _normed(q, rope.norms[0]), _normed(k, rope.norms[1])
     cos, sin = rope.table[batch.positions, None].chunk(2, dim=-1)
@@ -56,14 +58,6 @@ def rotated_heads(qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> tuple[
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
     return rotate(q), rotate(k), v
-
-
-def without_gates(qkv: Tensor, cache: Cache) -> tuple[Tensor, Tensor]:
-    """Split gated attention's input into a plain qkv and the gates, [T, heads * D]."""
-    num_cached_heads, _, D = cache.entries.shape
-    queries, kv = qkv.tensor_split([-num_cached_heads * D], dim=1)
-    q, gates = queries.unflatten(1, (-1, 2, D)).unbind(2)
-    return torch.cat([q.flatten(1), kv], dim=1), gates.flatten(1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,12 +88,7 @@ class ReferenceKernels:
         return self._project(_normed(x, norm), weight).to(dtype).mul_(scale)
 
     def project_add(
-        self,
-        x: Tensor,
-        hidden: Tensor,
-        weight: Weight,
-        scale: float,
-        upcoming: Weight | None = None,
+        self, x: Tensor, hidden: Tensor, weight: Weight, scale: float, upcoming: Weight | None
     ) -> None:
         x.add_(self._project(hidden, weight), alpha=scale)
 
@@ -112,12 +101,7 @@ class ReferenceKernels:
         cache.entries[:, locations] = entries.transpose(0, 1).to(cache.entries.dtype)
         return q.to(qkv.dtype)
 
-    def attend(
-        self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, gated: bool = False
-    ) -> Tensor:
-        if gated:
-            qkv, gates = without_gates(qkv, cache)
-            return self.attend(qkv, rope, cache, batch, scale).mul_(gates.float().sigmoid())
+    def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
         q = self.rope_and_cache(qkv, rope, cache, batch)
         slots, counts = (t.tolist() for t in batch.slots.unique_consecutive(return_counts=True))
         outputs = []
@@ -133,7 +117,11 @@ class ReferenceKernels:
                     heads, keys, values, visible, scale=scale * cache.scales.key, enable_gqa=True
                 )
                 outputs.append(out[0].transpose(0, 1).flatten(1))
-        return torch.cat(outputs).mul_(cache.scales.value)
+        out = torch.cat(outputs).mul_(cache.scales.value)
+        if rope.gated:
+            gates = qkv.unflatten(1, (-1, q.shape[2]))[:, 1 : 2 * q.shape[1] : 2]
+            out *= gates.flatten(1).float().sigmoid()
+        return out
 
     def deltanet(
         self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: State, batch: Batch

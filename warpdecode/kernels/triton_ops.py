@@ -98,27 +98,18 @@ class TritonKernels:
         return out
 
     def project_add(
-        self,
-        x: Tensor,
-        hidden: Tensor,
-        weight: Weight,
-        scale: float,
-        upcoming: Weight | None = None,
+        self, x: Tensor, hidden: Tensor, weight: Weight, scale: float, upcoming: Weight | None
     ) -> None:
         linear.project(self.launch, hidden, weight, x, scale, add=True, upcoming=upcoming)
 
-    def attend(
-        self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, gated: bool = False
-    ) -> Tensor:
-        return paged.attend(self.launch, qkv, rope, cache, batch, scale, gated)
+    def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
+        return paged.attend(self.launch, qkv, rope, cache, batch, scale)
 
     def deltanet(
         self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: State, batch: Batch
     ) -> Tensor:
-        layer, out = (
-            Layer.of(qkvz, ba, rule, state, batch),
-            qkvz.new_empty(len(ba), *rule.sizes[1:]),
-        )
+        layer = Layer.of(qkvz, ba, rule, state, batch)
+        out = qkvz.new_empty(len(ba), *rule.sizes[1:])
         if batch.num_decode:
             step.decode(self.launch, layer, state, batch, out)
         if batch.num_decode < len(out):

@@ -149,9 +149,9 @@ class Transformer:
 
     def _attend(self, x: Tensor, mixer: Attention, batch: Batch, entries: Tensor) -> Tensor:
         kv = Cache(entries, mixer.kv_scales) if self.fp8_cache else Cache(entries)
-        qkv, rope = self._inputs(x, mixer), Rope(self.rotary, mixer.qk_norms)
-        scale, gated = self.config.attention_scale, self.config.deltanet is not None
-        return self.kernels.attend(qkv, rope, kv, batch, scale, gated)
+        rope = Rope(self.rotary, mixer.qk_norms, gated=self.config.deltanet is not None)
+        qkv, scale = self._inputs(x, mixer), self.config.attention_scale
+        return self.kernels.attend(qkv, rope, kv, batch, scale)
 
     def _deltanet(
         self,

@@ -89,7 +89,7 @@ class Faulty(ReferenceKernels):
         ("attention", 20, r"rope \+ attention at 0 decode \+ 20 prefill"),
         ("cache", 1, r"rope \+ attention at 1 decode \+ 0 prefill"),
         ("head", 2, r"norm \+ head in bf16 at 0 decode \+ 2 prefill"),
-        ("sampling", 4, "sampling"),
+        ("sampling", 4, r"sampling at 4 decode \+ 0 prefill"),
     ],
 )
 def test_one_wrong_row_is_named_with_its_op_size_and_card(qwen, op, num_rows, message):
@@ -107,6 +107,12 @@ def test_a_hybrid_model_passes_unless_deltanet_is_wrong(hybrid):
     check_kernels(runner_of(hybrid, ROUNDING, max_rows_with_drafts=9), 20)
     with pytest.raises(StartupError, match=r"deltanet at 7 decode \+ 0 prefill differs"):
         check_kernels(runner_of(hybrid, Faulty(op="deltanet", num_rows=7), 4, 9), 20)
+
+
+def test_a_piece_of_a_state_that_is_all_zeros_raises_no_false_alarm(tmp_path):
+    """Pieces are short here, and a sequence's first token has only zeros for its past."""
+    folder = write_tiny(tmp_path, "qwen3_5_moe", head_dim=16)
+    check_kernels(runner_of(folder, ROUNDING, max_rows_with_drafts=4, kv_cache_dtype="fp8"), 4)
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,19 @@
 """The blocks, padding and folding around cuDNN, shrunk, with PyTorch's CPU attention for it."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 
+from tests.kernels.rig import Rig, hybrid, shape_of
+from warpdecode.check.compare import TOLERANCE, row_error
+from warpdecode.check.steps import Step
 from warpdecode.kernels.attention import cudnn
-from warpdecode.kernels.check.compare import TOLERANCE, Rig, row_error
-from warpdecode.kernels.check.inputs import Shape, Step
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.kernels.runtime.card import make_card
 
-SHAPE = Shape("long", 64, 2, 1, 64, num_experts=2, top_k=1, expert_width=16, vocab_size=16)
-GATED = replace(SHAPE, rotary_dim=16, deltanet=(1, 1, 16))
+SHAPE = shape_of(64, 2, 1, 64, num_experts=2, top_k=1, expert_width=16, vocab_size=16)
+GATED = hybrid(SHAPE, 1, 1, 16, rotary_dim=16)
 UNIT = 32
 
 

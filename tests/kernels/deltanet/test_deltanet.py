@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from warpdecode.kernels.check.compare import TOLERANCE, row_error
+from warpdecode.check.compare import TOLERANCE, row_error
 from warpdecode.kernels.deltanet.reference import state_rows
 from warpdecode.kernels.ops import Batch, DeltaRule, Norm, State
 from warpdecode.kernels.reference import ReferenceKernels

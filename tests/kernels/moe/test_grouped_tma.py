@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from tests.kernels.cards import with_card
-from warpdecode.kernels.check.compare import TOLERANCE, Rig, row_error
-from warpdecode.kernels.check.inputs import Shape, Step
+from tests.kernels.rig import Rig, shape_of
+from warpdecode.check.compare import TOLERANCE, row_error
+from warpdecode.check.steps import Step
 from warpdecode.kernels.gemm import tiles
 from warpdecode.kernels.moe.grouped_tma import tma_down
 from warpdecode.kernels.ops import Routing
@@ -16,7 +17,7 @@ from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.kernels.runtime.card import make_card
 from warpdecode.weights.formats import FORMATS
 
-SHAPE = Shape("aligned", 256, 2, 1, 16, num_experts=6, top_k=2, expert_width=256, vocab_size=16)
+SHAPE = shape_of(256, 2, 1, 16, num_experts=6, top_k=2, expert_width=256, vocab_size=16)
 # How many tokens choose each pair of experts.
 ROUTINGS = {
     "edges of tiles": {(0, 5): 64, (1, 5): 65, (5, 2): 128, (3, 5): 129, (4, 5): 32},

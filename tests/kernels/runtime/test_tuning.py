@@ -7,14 +7,15 @@ from typer.testing import CliRunner
 
 from support.checkpoints import CONFIGS
 from tests.kernels.cards import with_card
+from tests.kernels.rig import Rig
+from warpdecode.check.models import SHAPES, forward_inputs
+from warpdecode.check.steps import Step
 from warpdecode.cli.main import app
-from warpdecode.cli.timing import RandomLayers
+from warpdecode.cli.timing import forward_with, random_layers
 from warpdecode.cli.tune import _verify, improve, neighbours
-from warpdecode.kernels.check.compare import SHAPES, Rig
-from warpdecode.kernels.check.inputs import Step
 from warpdecode.kernels.deltanet.chunked import deltanet_scan
 from warpdecode.kernels.gemm import linear
-from warpdecode.kernels.ops import Batch, Routing
+from warpdecode.kernels.ops import Batch, Routing, State
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.kernels.runtime import tuned
 from warpdecode.kernels.runtime.tiles import Tile, tile_name
@@ -103,16 +104,28 @@ class WrongDeltaNet(ReferenceKernels):
         return 1.1 * super().deltanet(*args)
 
 
-@pytest.mark.parametrize("prefill", [False, True])
-def test_a_hybrid_models_layers_are_timed_and_verified(prefill):
+def small_hybrid_layers():
     config = load_config(CONFIGS / "Qwen3.6-35B-A3B")
     deltanet = replace(config.deltanet, num_key_heads=2, num_value_heads=4, head_dim=16)
     config = replace(config, hidden_size=32, vocab_size=64, num_experts=9, expert_width=64)
     kernels, device = ReferenceKernels(torch.bfloat16), torch.device("cpu")
-    layers = RandomLayers(replace(config, deltanet=deltanet), FORMATS["fp8"], kernels, device, 2)
-    assert layers.step(3, 20, prefill)(kernels).isfinite().all()
+    return random_layers(replace(config, deltanet=deltanet), FORMATS["fp8"], kernels, device, 2)
+
+
+@pytest.mark.parametrize("step", [Step((20,) * 3), Step.prompt(3, 20)], ids=str)
+def test_a_hybrid_models_layers_are_timed_and_verified(step):
+    model = small_hybrid_layers()
+    assert forward_with(model, step)(model.kernels).isfinite().all()
     with pytest.raises(StartupError, match="prefill, deltanet did not match"):
-        _verify(layers, WrongDeltaNet(), Step((), ((20, 3),)) if prefill else Step((20,) * 3))
+        _verify(replace(model, kernels=WrongDeltaNet()), step)
+
+
+def test_the_states_that_are_timed_beside_an_fp8_cache_fit_in_fp16():
+    """Or the scan gives NaN, and every token then takes the same experts."""
+    torch.manual_seed(0)
+    model = replace(small_hybrid_layers(), fp8_cache=True)
+    _, batch, cache = forward_inputs(model, Step((20,) * 8))
+    assert State.within(cache, 16, 16, 0).pool[:, batch.state_table].half().isfinite().all()
 
 
 @pytest.mark.parametrize("num_decode", [1, 16, 128, 0])
@@ -128,7 +141,7 @@ def test_two_models_share_no_tuned_tile_of_their_experts(num_decode, triton_kern
         used = {tile_name(*key) for key in kernels.launch.chosen}
         return {name for name in used if name.split()[0].endswith(("_gate_up", "_down"))}
 
-    small, large = names(SHAPES[1]), names(SHAPES[2])
+    small, large = names(SHAPES["Qwen3-30B-A3B"]), names(SHAPES["Qwen3-235B-A22B"])
     assert len(small) == len(large) == 2 and not small & large
 
 

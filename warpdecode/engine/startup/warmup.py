@@ -3,15 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
+from warpdecode.check.models import dry_run
+from warpdecode.check.steps import Step
 from warpdecode.engine.masks.grammar import mask_bytes
-from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, Chunk, Sequence, StepPlan
+from warpdecode.engine.plan import PADDING_PAGE, Chunk, Sequence, StepPlan
 from warpdecode.engine.runner.graphs import padded_draft_sizes
 from warpdecode.engine.runner.runner import SCORED_ROWS, Runner
-from warpdecode.kernels.ops import Batch
-from warpdecode.kernels.sampling.reference import SampleRows
-from warpdecode.model.transformer import Layer, StateUpdate, Weights
 from warpdecode.protocol import MAX_TOP_LOGPROBS, Request, Sampling
 
 _LONG_PREFIX = 2**15 - 1  # It takes kernels of its own, and at this length the most memory.
@@ -33,39 +30,18 @@ def precompile(runner: Runner, max_step_tokens: int) -> None:
     from warpdecode.kernels.attention import cudnn
     from warpdecode.kernels.triton_ops import TritonKernels
 
-    model, cache = runner.model, runner.cache
+    model, steps = runner.model, []
     assert isinstance(model.kernels, TritonKernels)
-    zeros = torch.zeros(max_step_tokens, dtype=torch.int32, device=runner.device)
-    table = runner.states.table if runner.states else None
-
-    def batch(size: int, num_decode: int) -> Batch:
-        rows = zeros[:size]
-        return Batch(rows, rows, zeros[None], PAGE_SIZE, zeros, num_decode, state_table=table)
-
+    for size in _sizes(max_step_tokens):
+        brief = ((0, min(size - n, _SHORT_PROMPT)) for n in range(0, size, _SHORT_PROMPT))
+        steps += [Step.prompt(size, _LONG_PREFIX), Step((), tuple(brief))]
+    steps += [Step((0,) * size) for size in _sizes(runner.num_slots)]
+    steps += [Step((0,), num_drafts=n - 1) for n in padded_draft_sizes(runner.max_rows_with_drafts)]
+    head_steps = map(Step.prompt, _sizes(most_head_rows(runner, max_step_tokens)))
     with model.kernels.compiling() as compilers:
-        weights = replace(model.weights, layers=_distinct_layers(model.weights))
-        short = replace(model, weights=weights, kernels=compilers)
-        for size in _sizes(max_step_tokens):
-            late = (range(_LONG_PREFIX, _LONG_PREFIX + size),)
-            brief = tuple(
-                range(min(size - n, _SHORT_PROMPT)) for n in range(0, size, _SHORT_PROMPT)
-            )
-            for prefills in (late, brief):
-                short.forward(zeros[:size], replace(batch(size, 0), prefills=prefills), cache)
-        for size in _sizes(runner.num_slots):
-            short.forward(zeros[:size], batch(size, size), cache)
-        for size in reversed(padded_draft_sizes(runner.max_rows_with_drafts)):
-            drafted, updates = replace(batch(size, size), has_drafts=True), list[StateUpdate]()
-            short.forward(zeros[:size], drafted, cache, updates)
-            for update in updates:
-                update(replace(drafted, accepted=zeros[:size]))
-        for size in _sizes(most_head_rows(runner, max_step_tokens)):
-            rows, x = zeros[:size], torch.zeros(size, model.config.hidden_size, device=zeros.device)
-            compilers.sample(
-                short.logits(x), SampleRows(rows, rows, rows, rows), runner.sampler.state
-            )
+        dry_run(replace(model, kernels=compilers), steps, head_steps)
         num_heads = len(model.rank.shard(model.config.num_heads))
-        cudnn.plan(model.kernels.launch.card, max_step_tokens, num_heads, cache[0])
+        cudnn.plan(model.kernels.launch.card, max_step_tokens, num_heads, runner.cache[0])
 
 
 def warm_up(runner: Runner, max_step_tokens: int) -> None:
@@ -100,14 +76,6 @@ def warm_up(runner: Runner, max_step_tokens: int) -> None:
     if num_decode := runner.num_slots - 1:
         decodes = [chunk(1, _COSTLIEST, prefill=False)] * num_decode
         run(*decodes, chunk(max_step_tokens - num_decode, _GREEDY, prefill=True))
-
-
-def _distinct_layers(weights: Weights) -> list[Layer]:
-    """A layer's kernels depend on how its matrices are stored, and the next layer's."""
-    matrices = (replace(weights, layers=[layer]).matrices() for layer in weights.layers)
-    forms = [tuple((w.shape, w.format) for w in dense + experts) for dense, experts in matrices]
-    starts = {tuple(forms[i : i + 2]): i for i in range(len(forms))}.values()
-    return [layer for i, layer in enumerate(weights.layers) if i in starts or i - 1 in starts]
 
 
 def _sizes(largest: int) -> Iterator[int]:

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels.attention.rope import is_gated, load_gates, rope_and_cache
+from warpdecode.kernels.attention.rope import load_gates, rope_and_cache
 from warpdecode.kernels.gemm.loops import narrow
 from warpdecode.kernels.ops import Batch, Cache, Rope
 from warpdecode.kernels.runtime.card import Card
@@ -126,8 +126,7 @@ def attend(
 
     own, logs = _attend_block(q[:causal], copy_out(prefix, causal), True, scale)
     own, logs = own[lead : lead + T], logs[:, lead : lead + T]
-    gated = is_gated(qkv, num_heads, cache)
-    if not prefix and not gated:
+    if not prefix and not rope.gated:
         return own if cache.scales.value == 1 else own.mul_(cache.scales.value)
     total, log_total = torch.empty_like(own, dtype=torch.float32), logs.T.contiguous()
 
@@ -135,7 +134,7 @@ def attend(
         num_rows, tile = min(len(part), T - row) * num_heads, _FOLD_TILE
         launch(
             _fold_kernel, (cdiv(num_rows, tile.rows),), tile,
-            part, logs, own[row:], total[row:], log_total[row:], qkv[row:] if gated else None,
+            part, logs, own[row:], total[row:], log_total[row:], qkv[row:] if rope.gated else None,
             cache.scales.value, num_rows, logs.stride(0), int(is_first), int(is_last),
             HEADS=num_heads, KV_HEADS=len(cache.entries) // 2, D=D, TILE_M=tile.rows,
         )  # fmt: skip

@@ -14,24 +14,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels.attention import cudnn
+from warpdecode.kernels.attention import cudnn, softmax
 from warpdecode.kernels.attention.rope import (
     apply_rope,
     cache_token,
     heads_of,
-    is_gated,
     load_gates,
     load_rope,
     rope_and_cache,
-)
-from warpdecode.kernels.attention.softmax import (
-    absorb,
-    absorb_token,
-    context_of,
-    empty_state,
-    entry_of,
-    load_entries,
-    store_part,
 )
 from warpdecode.kernels.attention.tiles import merge_tile, rows_attention, token_attention
 from warpdecode.kernels.gemm.loops import narrow
@@ -67,7 +57,9 @@ def _attend_token_kernel(
     kv_head, t, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     m, d, num_splits = tl.arange(0, TILE_M), tl.arange(0, D)[None, :], tl.num_programs(2)
     position, slot = tl.load(positions + t), tl.load(slots + t)
-    context = context_of(qkv, cache, page_table, slot, kv_head, capacity, table_width, KV_HEADS, D)
+    context = softmax.context_of(
+        qkv, cache, page_table, slot, kv_head, capacity, table_width, KV_HEADS, D
+    )
     head = kv_head * GROUP + tl.minimum(m, GROUP - 1)
     query, key = heads_of(qkv, t, head[:, None], kv_head, HEADS, KV_HEADS, D, GATED)
     at = (t * HEADS + head) * num_splits + split
@@ -75,7 +67,7 @@ def _attend_token_kernel(
     if split == 0:
         q_rope = load_rope(rotary, position, q_gain, D, R)
         k_rope = load_rope(rotary, position, k_gain, D, R)
-        entry = entry_of(context, position, D, PAGE)
+        entry = softmax.entry_of(context, position, D, PAGE)
         wait(PDL)
         q = narrow(apply_rope(query, q_rope, eps), qkv)
         k, v = cache_token(context, entry, key, k_rope, eps, key_scale, value_scale, KV_HEADS)
@@ -83,11 +75,11 @@ def _attend_token_kernel(
         tl.store(log_totals + at, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, m < GROUP)
     elif start < end:
         q_rope = load_rope(rotary, position, q_gain, D, R)
-        entries = load_entries(context, start, end, D, PAGE, TILE_KV, True, "evict_first")
+        entries = softmax.load_entries(context, start, end, D, PAGE, TILE_KV, True, "evict_first")
         wait(PDL)
         queries = narrow(apply_rope(query, q_rope, eps), qkv)
-        state = absorb_token(queries, context, entries, start, end, scale, PAGE)
-        store_part(parts, log_totals, at, m < GROUP, state)
+        state = softmax.absorb_token(queries, context, entries, start, end, scale, PAGE)
+        softmax.store_part(parts, log_totals, at, m < GROUP, state)
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "num_tokens", "capacity", "table_width"])
@@ -117,17 +109,17 @@ def _attend_rows_kernel(
         slot, position = tl.load(slots + first), tl.load(positions + first)
         mine = row_slots == slot
         count = tl.sum(mine.to(tl.int32)) // GROUP
-        context = context_of(
+        context = softmax.context_of(
             q, cache, page_table, slot, kv_head, capacity, table_width, KV_HEADS, D
         )
         length = tl.cdiv(position + count, num_splits * TILE_KV) * TILE_KV
         start, end = split * length, tl.minimum((split + 1) * length, position + count)
         seen_by_all = tl.maximum(tl.minimum(position, end) // TILE_KV * TILE_KV, start)
-        state = absorb(
-            empty_state(TILE_M, D), queries, row_positions, context, start, seen_by_all, scale,
-            PAGE, TILE_KV, False,
-        )  # fmt: skip
-        state = absorb(
+        state = softmax.empty_state(TILE_M, D)
+        state = softmax.absorb(
+            state, queries, row_positions, context, start, seen_by_all, scale, PAGE, TILE_KV, False
+        )
+        state = softmax.absorb(
             state, queries, row_positions, context, seen_by_all, end, scale, PAGE, TILE_KV, True
         )
         own = row
@@ -139,7 +131,7 @@ def _attend_rows_kernel(
             result = narrow(state[0] * (value_scale / state[2][:, None]), out)
             tl.store(out + own.to(tl.int64)[:, None] * D + d, result, mine[:, None])
         else:
-            store_part(out, log_totals, own * num_splits + split, mine, state)
+            softmax.store_part(out, log_totals, own * num_splits + split, mine, state)
         first += count
 
 
@@ -172,11 +164,11 @@ def _merge_kernel(
 
 
 def attend(
-    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, gated: bool
+    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float
 ) -> Tensor:
     num_cached_heads, _, D = cache.entries.shape
     T = len(qkv)
-    out = qkv.new_empty(T, (qkv.shape[1] // D - num_cached_heads) // (1 + gated), D)
+    out = qkv.new_empty(T, (qkv.shape[1] // D - num_cached_heads) // (1 + rope.gated), D)
     scale *= math.log2(math.e) * cache.scales.key
     for form, start, stop in _forms(launch, batch, T, D):
         if stop - start == T:
@@ -210,18 +202,16 @@ def _attend_tokens(
     group, itemsize = num_heads // num_kv, cache.entries.itemsize
     tile = launch.tile(token_attention, bucket(T), num_kv, group, D, itemsize, launch.card)
     parts, log_totals = _new_parts(out, tile.splits)
-    gated = is_gated(qkv, num_heads, cache)
     launch(
         _attend_token_kernel, (num_kv, T, tile.splits), tile,
         qkv, *rope.gains, rope.table, cache.entries, batch.positions, batch.slots, batch.page_table,
         parts, log_totals, scale, rope.eps, cache.scales.key, cache.scales.value,
         cache.entries.shape[1], batch.page_table.shape[1], HEADS=num_heads, KV_HEADS=num_kv, D=D,
-        PAGE=batch.page_size, R=rope.table.shape[1], GATED=gated,
+        PAGE=batch.page_size, R=rope.table.shape[1], GATED=rope.gated,
         TILE_M=tile.rows, TILE_KV=tile.depth,
     )  # fmt: skip
-    _merge(
-        launch, parts, log_totals, out, qkv if gated else None, cache, batch.positions, tile.depth
-    )
+    gates = qkv if rope.gated else None
+    _merge(launch, parts, log_totals, out, gates, cache, batch.positions, tile.depth)
     return out
 
 
@@ -232,7 +222,7 @@ def _attend_rows(
     q, group, itemsize = torch.empty_like(out), num_heads // num_kv, cache.entries.itemsize
     rope_and_cache(launch, qkv, rope, cache, batch, q)
     tile = launch.tile(rows_attention, bucket(T, 1, 1024), num_kv, group, D, itemsize, launch.card)
-    gates = qkv if is_gated(qkv, num_heads, cache) else None
+    gates = qkv if rope.gated else None
     merges = tile.splits > 1 or gates is not None  # The kernel has no registers for the gates.
     parts, log_totals = _new_parts(out, tile.splits) if merges else (out, None)
     launch(

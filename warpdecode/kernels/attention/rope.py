@@ -117,11 +117,6 @@ def rope_tile(group: int, head_dim: int) -> Tile:
     return Tile(warps=bucket(group * max(head_dim, 128) // 1024, 1, 8))
 
 
-def is_gated(qkv: Tensor, num_heads: int, cache: Cache) -> bool:
-    num_cached_heads, _, D = cache.entries.shape
-    return qkv.shape[1] > (num_heads + num_cached_heads) * D
-
-
 def rope_and_cache(
     launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, q: Tensor
 ) -> None:
@@ -133,5 +128,5 @@ def rope_and_cache(
         qkv, *rope.gains, rope.table, batch.positions, batch.slots, batch.page_table, q,
         cache.entries, rope.eps, cache.scales.key, cache.scales.value, capacity,
         batch.page_table.shape[1], HEADS=num_heads, KV_HEADS=num_kv, D=D, PAGE=batch.page_size,
-        R=rope.table.shape[1], GATED=is_gated(qkv, num_heads, cache),
+        R=rope.table.shape[1], GATED=rope.gated,
     )  # fmt: skip

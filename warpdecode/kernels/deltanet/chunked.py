@@ -23,19 +23,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels.deltanet.layer import (
-    Layer,
-    channel_of,
-    convolve,
-    inputs_of,
-    inverse_length,
-    load_decay,
-    load_gates,
-    matrix_rows,
-    normed,
-    past_rows,
-    silu,
-)
+from warpdecode.kernels.deltanet import formulas
+from warpdecode.kernels.deltanet.layer import Layer, channel_of, inputs_of, matrix_rows, past_rows
 from warpdecode.kernels.gemm.loops import dot, narrow
 from warpdecode.kernels.ops import Batch, State
 from warpdecode.kernels.runtime.card import Card
@@ -94,9 +83,9 @@ def _deltanet_conv_kernel(
     at = inputs_of(layer, t) + j * layer.D + d
     for i in tl.static_range(RUN):
         now = tl.load(at + i * (2 * (layer.KEYS + layer.HEADS) * layer.D), t + i < end, 0.0)
-        total, past = convolve(past, now.to(tl.float32), taps)
-        total = silu(total)
-        total *= tl.where(part < 2, inverse_length(total, 1), 1.0)
+        total, past = formulas.convolve(past, now.to(tl.float32), taps)
+        total = formulas.silu(total)
+        total *= tl.where(part < 2, formulas.inverse_length(total, 1), 1.0)
         tl.store(_mixed_at(layer, mixed, head, part, t + i) + d, narrow(total, mixed), t + i < end)
 
 
@@ -123,7 +112,7 @@ def _deltanet_solve_kernel(layer, mixed, pairs, sums, segments, PDL: tl.constexp
     wait(PDL)
     q = tl.load(_mixed_at(layer, mixed, head, 0, t[:, None]) + d, live[:, None], 0.0)
     k = tl.load(_mixed_at(layer, mixed, head, 1, t[:, None]) + d, live[:, None], 0.0)
-    beta, g = load_gates(layer, head, load_decay(layer, head), t, live)
+    beta, g = formulas.load_gates(layer, head, formulas.load_decay(layer, head), t, live)
     G = tl.cumsum(g, 0)
     tl.store(sums + t * layer.HEADS + head, G, live)
     fade = tl.exp(tl.where(i[:, None] >= i[None, :], G[:, None] - G[None, :], -float("inf")))
@@ -166,11 +155,8 @@ def _deltanet_scan_kernel(
     wait(PDL)
     S = tl.load(matrix_rows(layer, state, head) + columns, has_past, 0.0)
     for span in range(3 * first_span, 3 * end_span, 3):
-        start, end, index = (
-            tl.load(spans + span),
-            tl.load(spans + span + 1),
-            tl.load(spans + span + 2),
-        )
+        start, end = tl.load(spans + span), tl.load(spans + span + 1)
+        index = tl.load(spans + span + 2)
         for first in range(start, end, SEGMENT):
             S = _take_segment(layer, tensors, head, columns, S, first, end)
         target = (tl.where(index < 0, state[0], index), first_row, num_pages)
@@ -191,7 +177,7 @@ def _deltanet_norm_kernel(layer, out, first, TILE_M: tl.constexpr, PDL: tl.const
     wait(PDL)
     z = tl.load(inputs_of(layer, t) + channel_of(layer, head, 3) + d, real, 0.0).to(tl.float32)
     reads = tl.load(at, real, 0.0).to(tl.float32)
-    tl.store(at, narrow(normed(layer, reads) * gain * silu(z), out), real)
+    tl.store(at, narrow(formulas.normed(layer, reads) * gain * formulas.silu(z), out), real)
 
 
 def deltanet_scan(num_heads: int, head_dim: int, card: Card) -> Tile:

@@ -76,39 +76,3 @@ def channel_of(layer, head, part):
 @triton.jit
 def inputs_of(layer, t):
     return layer.qkvz + t.to(tl.int64) * (2 * (layer.KEYS + layer.HEADS) * layer.D)
-
-
-@triton.jit
-def load_decay(layer, head):
-    return tl.exp(tl.load(layer.log_rate + head)), tl.load(layer.rate_bias + head)
-
-
-@triton.jit
-def load_gates(layer, head, decay, t, mask):
-    """Return how strongly tokens write, and the logarithm of what they leave of the state."""
-    rate, bias = decay
-    at = layer.ba + t * (2 * layer.HEADS) + head
-    b, a = tl.load(at, mask, 0.0), tl.load(at + layer.HEADS, mask, 0.0) + bias
-    return tl.sigmoid(b), -rate * tl.where(a > 20, a, tl.log(1 + tl.exp(tl.minimum(a, 20))))
-
-
-@triton.jit
-def convolve(past, now, taps):
-    """Return the convolution, and the past for the next token."""
-    total = past[0] * taps[0] + past[1] * taps[1] + past[2] * taps[2] + now * taps[3]
-    return total, [past[1], past[2], now]
-
-
-@triton.jit
-def silu(x):
-    return x * tl.sigmoid(x)
-
-
-@triton.jit
-def inverse_length(vectors, AXIS: tl.constexpr):
-    return tl.rsqrt(tl.sum(vectors * vectors, AXIS, keep_dims=True) + 1e-6)
-
-
-@triton.jit
-def normed(layer, reads):
-    return reads * tl.rsqrt(tl.sum(reads * reads, 1, keep_dims=True) / layer.D + layer.eps)

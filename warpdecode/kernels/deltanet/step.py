@@ -4,19 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels.deltanet.layer import (
-    Layer,
-    channel_of,
-    convolve,
-    inputs_of,
-    inverse_length,
-    load_decay,
-    load_gates,
-    matrix_runs,
-    normed,
-    past_rows,
-    silu,
-)
+from warpdecode.kernels.deltanet import formulas
+from warpdecode.kernels.deltanet.layer import Layer, channel_of, inputs_of, matrix_runs, past_rows
 from warpdecode.kernels.gemm.loops import narrow
 from warpdecode.kernels.ops import Batch, State
 from warpdecode.kernels.runtime.card import Card
@@ -47,9 +36,9 @@ def _mix(layer, head, t, past, taps, gain):
     """Return q, k, v and the gate as the rows of a small tile, and the next token's past."""
     part, d = tl.arange(0, 4)[:, None], tl.arange(0, layer.D)[None, :]
     now = tl.load(inputs_of(layer, t) + channel_of(layer, head, part) + d).to(tl.float32)
-    mixed, past = convolve(past, now, taps)
-    mixed = silu(tl.where(part < 3, mixed, now))
-    return mixed * tl.where(part < 2, inverse_length(mixed, 1), gain), past
+    mixed, past = formulas.convolve(past, now, taps)
+    mixed = formulas.silu(tl.where(part < 3, mixed, now))
+    return mixed * tl.where(part < 2, formulas.inverse_length(mixed, 1), gain), past
 
 
 @triton.jit
@@ -61,7 +50,7 @@ def _advance(layer, S, mixed, beta, g):
     S, k = S * tl.exp(g), _by_run(k, S)
     S += k * (beta * (v - tl.sum(tl.sum(S * k, 0), 0)))[None, None, :]
     read = tl.sum(tl.sum(S * _by_run(q, S), 0), 0, keep_dims=True) * layer.D**-0.5
-    return S, normed(layer, read) * gate[None, :]
+    return S, formulas.normed(layer, read) * gate[None, :]
 
 
 @triton.jit(
@@ -90,11 +79,11 @@ def _deltanet_step_kernel(
         past = [tl.load(at, has_past, 0.0) for at in places]
         conv = layer.conv + 4 * (channel_of(layer, head, qkv) + d)
         taps = [tl.load(conv + tap).to(tl.float32) for tap in (0, 1, 2, 3)]
-        decay = load_decay(layer, head)
+        decay = formulas.load_decay(layer, head)
         gain = tl.load(layer.gain + d + 0 * part, part == 3, 1.0).to(tl.float32)
         wait(PDL)
         for i in range(count if DRAFTS else 1):
-            beta, g = load_gates(layer, head, decay, t + i, True)
+            beta, g = formulas.load_gates(layer, head, decay, t + i, True)
             mixed, past = _mix(layer, head, t + i, past, taps, gain)
             if WRITES:  # Not last, when it would have held registers that S needs.
                 for age in tl.static_range(3):

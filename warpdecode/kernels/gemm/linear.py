@@ -6,17 +6,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from warpdecode.kernels.gemm import mma, tiles
+from warpdecode.kernels.gemm import loops, mma, tiles
 from warpdecode.kernels.gemm.dequant import columns, packed, scale_rows
-from warpdecode.kernels.gemm.loops import (
-    dot_rows,
-    dot_tile,
-    load_inputs,
-    load_rows,
-    narrow,
-    row_tile,
-)
-from warpdecode.kernels.gemm.mma import finish_rows, start_rows
+from warpdecode.kernels.gemm.loops import narrow, row_tile
 from warpdecode.kernels.gemm.partials import sum_partials
 from warpdecode.kernels.ops import Norm
 from warpdecode.kernels.runtime.launch import Launcher, prefetch, release, wait
@@ -57,9 +49,9 @@ def _norm_kernel(
     """Program t writes out[t] = norm(x[t]), for x [T, H] fp32 and out [T, H] bf16."""
     release(PDL)
     row = tl.full((1, 1), H, tl.int64) * tl.program_id(0)
-    gains = load_inputs(gain + tl.zeros_like(row), H, TILE_K)
+    gains = loops.load_inputs(gain + tl.zeros_like(row), H, TILE_K)
     wait(PDL)
-    scaled, factor = _apply_norm(load_inputs(x + row, H, TILE_K), gains, eps, H, OFFSET)
+    scaled, factor = _apply_norm(loops.load_inputs(x + row, H, TILE_K), gains, eps, H, OFFSET)
     _store_normed(out + row, scaled, factor, H, TILE_K)
 
 
@@ -79,19 +71,19 @@ def _matvec_kernel(
     t, tile = tl.program_id(0) % num_tokens, tl.program_id(0) // num_tokens
     n, safe_n = row_tile(tile, N, TILE_N)
     row = tl.full((1, 1), H, tl.int32) * t
-    rows = load_rows(weight, safe_n, H, TILE_K, "evict_first")
+    rows = loops.load_rows(weight, safe_n, H, TILE_K, "evict_first")
     factor = scale_rows(weight, safe_n, scale)
     if gain is not None:
-        gains = load_inputs(gain + tl.zeros_like(row), H, TILE_K)
+        gains = loops.load_inputs(gain + tl.zeros_like(row), H, TILE_K)
     wait(PDL)
-    inputs = load_inputs(x + row, H, TILE_K)
+    inputs = loops.load_inputs(x + row, H, TILE_K)
     if ADD:
         residual = tl.load(out + t * N + n, n < N)
     prefetch(ahead, ahead_bytes, PDL)
     if gain is not None:
         inputs, inverse_rms = _apply_norm(inputs, gains, eps, H, OFFSET)
         factor *= inverse_rms
-    result = dot_rows(weight, rows, inputs) * factor
+    result = loops.dot_rows(weight, rows, inputs) * factor
     if ADD:
         result += residual
     tl.store(out + t * N + n, narrow(result, out), n < N)
@@ -129,11 +121,12 @@ def _mma_kernel(
     num_groups = tl.cdiv(num_tokens, 8)
     t = tl.program_id(0) % num_groups * 8 + tl.arange(0, 8)
     n, safe_n = row_tile(tl.program_id(0) // num_groups, N, 16)
-    loaded = start_rows(weight, safe_n, H, DEPTH, W, EVICT)
+    loaded = mma.start_rows(weight, safe_n, H, DEPTH, W, EVICT)
     factor = scale_rows(weight, safe_n[:, None], scale)
     wait(PDL)
     prefetch(ahead, ahead_bytes, PDL)
-    acc = finish_rows(weight, safe_n, loaded, x, tl.minimum(t, num_tokens - 1), H, DEPTH, W, EVICT)
+    safe_t = tl.minimum(t, num_tokens - 1)
+    acc = mma.finish_rows(weight, safe_n, loaded, x, safe_t, H, DEPTH, W, EVICT)
     _store_tile(out, acc * factor, n, t, num_tokens, N, ADD)
 
 
@@ -155,7 +148,7 @@ def _matmul_kernel(
     t = (first + tl.arange(0, TILE_T)).to(tl.int64)
     tokens = (x + t * H, t < num_tokens) if isinstance(x, tl.tensor) else (x, first)
     wait(PDL)
-    acc = dot_tile(weight, safe_n, tokens, split, SPLITS, H, TILE_T, TILE_K)
+    acc = loops.dot_tile(weight, safe_n, tokens, split, SPLITS, H, TILE_T, TILE_K)
     _store_tile(out + split * N, acc * scale, n, t * SPLITS, num_tokens * SPLITS, N, ADD)
 
 

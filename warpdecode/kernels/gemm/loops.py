@@ -7,16 +7,7 @@ multiply on tensor cores, with the weight rows on the M axis so that few tokens 
 import triton
 import triton.language as tl
 
-from warpdecode.kernels.gemm.dequant import (
-    decode_bf16,
-    decode_codes,
-    decode_scales,
-    in_groups,
-    load_codes,
-    load_columns,
-    load_scales,
-    scale_rows,
-)
+from warpdecode.kernels.gemm import dequant
 from warpdecode.kernels.gemm.upcast import INTERPRETED
 
 # Adjacent columns that one thread multiplies. The same in every format, so that weights, scales and
@@ -57,7 +48,7 @@ def load_inputs(rows, WIDTH: tl.constexpr, TILE_K: tl.constexpr):
     """
     slices = ()  # type: tuple[tl.tensor, ...]
     for start in tl.static_range(0, WIDTH, TILE_K):
-        slices += (load_columns(rows, start, WIDTH, TILE_K, _RUN, ""),)
+        slices += (dequant.load_columns(rows, start, WIDTH, TILE_K, _RUN, ""),)
     return slices
 
 
@@ -67,9 +58,9 @@ def load_rows(weight, rows, WIDTH: tl.constexpr, TILE_K: tl.constexpr, EVICT: tl
     rows = tl.expand_dims(rows, -1)
     codes, scales = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
     for start in tl.static_range(0, WIDTH, TILE_K):
-        codes += (load_codes(weight, rows, start, WIDTH, TILE_K, _RUN, EVICT),)
+        codes += (dequant.load_codes(weight, rows, start, WIDTH, TILE_K, _RUN, EVICT),)
         if weight.scales is not None:
-            scales += (load_scales(weight, rows, start, WIDTH, TILE_K, _RUN),)
+            scales += (dequant.load_scales(weight, rows, start, WIDTH, TILE_K, _RUN),)
     return codes, scales
 
 
@@ -78,9 +69,10 @@ def dot_rows(weight, loaded, inputs):
     """Return the FP32 dot products of loaded rows and inputs, before `scale_rows`."""
     codes, scales = loaded
     for i in tl.static_range(len(codes)):
-        terms = decode_codes(weight, codes[i]) * inputs[i].to(tl.float32)
+        terms = dequant.decode_codes(weight, codes[i]) * inputs[i].to(tl.float32)
         if weight.scales is not None:
-            terms = tl.sum(in_groups(terms, _RUN), -1) * decode_scales(weight, scales[i])
+            terms = tl.sum(dequant.in_groups(terms, _RUN), -1)
+            terms *= dequant.decode_scales(weight, scales[i])
         if i == 0:
             acc = terms
         else:
@@ -118,7 +110,7 @@ def dot_at_once(weight, values, inputs, acc):
 @triton.jit
 def _block_scale(weight, rows, start, WIDTH: tl.constexpr, TILE_K: tl.constexpr):
     """A scale that can divide. One too small for that adds nothing that FP32 would keep."""
-    scale = load_scales(weight, rows, start, WIDTH, TILE_K, TILE_K)
+    scale = dequant.load_scales(weight, rows, start, WIDTH, TILE_K, TILE_K)
     return tl.where(tl.abs(scale) < 2.0**-60, 2.0**-60, scale)
 
 
@@ -130,7 +122,7 @@ def _dot_block(
     tl.static_assert(weight.BLOCK_COLUMNS % TILE_K == 0)
     if acc.shape[1] <= 64:
         sums = dot(values, inputs, None)
-        return acc + sums * load_scales(weight, rows, start, WIDTH, TILE_K, TILE_K)
+        return acc + sums * dequant.load_scales(weight, rows, start, WIDTH, TILE_K, TILE_K)
     else:
         # There is no room for a second accumulator. So `acc` counts in units of this slice's
         # scale, then in those of the next one's, and after the last in units of 1.
@@ -147,19 +139,19 @@ def _dot_codes(
     if codes.dtype == tl.bfloat16:
         return dot(codes, inputs, acc)
     elif weight.scales is None:
-        return dot_at_once(weight, decode_bf16(weight, codes, None), inputs, acc)
+        return dot_at_once(weight, dequant.decode_bf16(weight, codes, None), inputs, acc)
     elif weight.scales.dtype.element_ty == tl.float32:
-        values = decode_bf16(weight, codes, None)
+        values = dequant.decode_bf16(weight, codes, None)
         return _dot_block(acc, weight, rows, values, inputs, start, end, WIDTH, TILE_K)
     else:
-        scales = load_scales(weight, rows, start, WIDTH, TILE_K, TILE_K)
-        return dot_at_once(weight, decode_bf16(weight, codes, scales), inputs, acc)
+        scales = dequant.load_scales(weight, rows, start, WIDTH, TILE_K, TILE_K)
+        return dot_at_once(weight, dequant.decode_bf16(weight, codes, scales), inputs, acc)
 
 
 @triton.jit
 def _dot_slice(acc, weight, rows, inputs, start, end, WIDTH: tl.constexpr, TILE_K: tl.constexpr):
     rows = rows[:, None]
-    codes = load_codes(weight, rows, start, WIDTH, TILE_K, TILE_K, "")
+    codes = dequant.load_codes(weight, rows, start, WIDTH, TILE_K, TILE_K, "")
     return _dot_codes(acc, weight, rows, codes, inputs, start, end, WIDTH, TILE_K)
 
 
@@ -179,7 +171,7 @@ def dot_tile(
         start = split * (WIDTH // SPLITS) + offset
         inputs = _load_tokens(tokens, start, WIDTH, TILE_K)
         sums = _dot_slice(sums, weight, rows, inputs, start, end, WIDTH, TILE_K)
-    return scale_rows(weight, rows[:, None], sums)
+    return dequant.scale_rows(weight, rows[:, None], sums)
 
 
 @triton.jit
@@ -208,7 +200,7 @@ def dot_tma(
             sums = dot(inputs.T, codes.T, sums)
         else:
             sums = _dot_codes(sums, weight, rows, codes, inputs, start, WIDTH, WIDTH, TILE_K)
-    return sums.T if IS_PLAIN else scale_rows(weight, rows, sums)
+    return sums.T if IS_PLAIN else dequant.scale_rows(weight, rows, sums)
 
 
 @triton.jit
@@ -223,8 +215,8 @@ def swiglu_tile(
         inputs = _load_tokens((tokens, live), start, WIDTH, TILE_K)
         gate = _dot_slice(gate, weight, gate_rows, inputs, start, WIDTH, WIDTH, TILE_K)
         up = _dot_slice(up, weight, up_rows, inputs, start, WIDTH, WIDTH, TILE_K)
-    gate = scale_rows(weight, gate_rows[:, None], gate)
-    return swiglu(gate, scale_rows(weight, up_rows[:, None], up))
+    gate = dequant.scale_rows(weight, gate_rows[:, None], gate)
+    return swiglu(gate, dequant.scale_rows(weight, up_rows[:, None], up))
 
 
 @triton.jit

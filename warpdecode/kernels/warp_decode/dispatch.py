@@ -14,17 +14,8 @@ def warp_decode(
     E, _, I = experts.sizes
     form = launch.tile(tiles.warp_form, bucket(len(x)), I, experts.down.format, E).form
     if form == "per_token":
-        per_token.experts_add(launch, x, routing, experts, _shared(routing, experts), scale)
+        per_token.experts_add(launch, x, routing, experts, scale)
     elif form == "mma":
         per_expert_mma.experts_add(launch, x, routing, experts, scale, num_live)
     else:
-        shared = _shared(routing, experts)
-        per_expert_tiled.experts_add(launch, x, routing, experts, shared, scale, num_live)
-
-
-def _shared(routing: Routing, experts: Experts) -> Experts | None:
-    """The shared expert's own weights, even if they are stacked with the others'."""
-    if experts.shared or not routing.has_shared:
-        return experts.shared
-    E, H, I = experts.sizes
-    return Experts(experts.gate_up.rows((E - 1) * 2 * I, 2 * I), experts.down.rows((E - 1) * H, H))
+        per_expert_tiled.experts_add(launch, x, routing, experts, scale, num_live)

@@ -11,7 +11,7 @@ from warpdecode.kernels.gemm.dequant import packed
 from warpdecode.kernels.gemm.loops import dot_tile, narrow, row_tile, swiglu
 from warpdecode.kernels.gemm.partials import sum_partials
 from warpdecode.kernels.moe.token_lists import make_groups, mean_group
-from warpdecode.kernels.ops import Experts, Routing
+from warpdecode.kernels.ops import Experts, Routing, shared_expert
 from warpdecode.kernels.runtime.launch import Launcher, wait
 from warpdecode.kernels.runtime.tiles import Tile, cdiv
 from warpdecode.kernels.warp_decode import tiles
@@ -111,18 +111,12 @@ def _per_expert_tiled_down_kernel(
 
 
 def experts_add(
-    launch: Launcher,
-    x: Tensor,
-    routing: Routing,
-    experts: Experts,
-    shared: Experts | None,
-    scale: float,
-    num_live: Tensor,
+    launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float, num_live: Tensor
 ) -> None:
     (T, K), (E, H, I) = routing.ids.shape, experts.sizes
     groups, counts = make_groups(launch, routing.ids, E, num_live)
     act, partials = routing.hidden.new_empty(T * K, I), x.new_empty(T, K, H)
-    mean = mean_group(routing, E, 4, 16)
+    mean, shared = mean_group(routing, E, 4, 16), shared_expert(routing, experts)
 
     def grid(tile: Tile, num_rows: int) -> tuple[int, int]:
         return cdiv(num_rows, tile.rows), E - 1 + cdiv(T, tile.tokens) if shared else E

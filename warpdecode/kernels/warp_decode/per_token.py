@@ -6,7 +6,7 @@ from torch import Tensor
 
 from warpdecode.kernels.gemm.dequant import packed, scale_rows
 from warpdecode.kernels.gemm.loops import dot_rows, load_inputs, load_rows, narrow, row_tile, swiglu
-from warpdecode.kernels.ops import Experts, Routing
+from warpdecode.kernels.ops import Experts, Routing, shared_expert
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
 from warpdecode.kernels.runtime.tiles import cdiv
 from warpdecode.kernels.warp_decode import tiles
@@ -110,15 +110,10 @@ def _per_token_down_kernel(
 
 
 def experts_add(
-    launch: Launcher,
-    x: Tensor,
-    routing: Routing,
-    experts: Experts,
-    shared: Experts | None,
-    scale: float,
+    launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float
 ) -> None:
     (T, K), (_, H, I) = routing.ids.shape, experts.sizes
-    act = routing.hidden.new_empty(T * K, I)
+    act, shared = routing.hidden.new_empty(T * K, I), shared_expert(routing, experts)
     sizes = {"H": H, "I": I, "K": K, "SHARED": int(shared is not None)}
     tile = launch.tile(tiles.per_token_gate_up, min(T, 2), H, experts.gate_up.format, launch.card)
     num_places = K - 1 + tile.rows if shared else K

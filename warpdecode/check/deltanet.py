@@ -2,28 +2,29 @@
 
 import math
 from dataclasses import replace
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from warpdecode.kernels.check.inputs import RandomInputs, Step
+from warpdecode.check.inputs import RandomInputs
+from warpdecode.check.steps import PAGE_SIZE, Step
 from warpdecode.kernels.deltanet.reference import state_rows
-from warpdecode.kernels.ops import CONV_WIDTH, Batch, DeltaRule, Kernels, Norm, State
+from warpdecode.kernels.ops import CONV_WIDTH, DeltaRule, Kernels, Norm, State
+from warpdecode.model.transformer import Transformer
 
 _FIRST_ROW = 48  # As if after another layer's rows.
 
 
 def random_rule(inputs: RandomInputs) -> DeltaRule:
     """Its heads remember from three tokens to five hundred, or a wrong state would soon fade."""
-    assert inputs.shape.deltanet
-    num_keys, num_heads, D = inputs.shape.deltanet
-    conv = inputs.random((2 * num_keys + num_heads) * D, CONV_WIDTH, std=0.5)
+    sizes, num_ranks = inputs.config.deltanet, inputs.rank.size
+    assert sizes
+    num_keys, num_heads = sizes.num_key_heads // num_ranks, sizes.num_value_heads // num_ranks
+    conv = inputs.random((2 * num_keys + num_heads) * sizes.head_dim, CONV_WIDTH, std=0.5)
     rates = torch.linspace(math.log(0.002), math.log(0.3), num_heads, device=inputs.device)
     bias = inputs.random(num_heads, std=0.5, dtype=torch.float32)
-    return DeltaRule(
-        conv, rates, bias, Norm(1 + inputs.random(D, std=0.3, dtype=torch.float32), 1e-4)
-    )
+    gain = 1 + inputs.random(sizes.head_dim, std=0.3, dtype=torch.float32)
+    return DeltaRule(conv, rates, bias, Norm(gain, 1e-4))
 
 
 def _random_state(inputs: RandomInputs, rule: DeltaRule) -> Tensor:
@@ -36,27 +37,21 @@ def _random_state(inputs: RandomInputs, rule: DeltaRule) -> Tensor:
 
 
 class DeltaNetCase:
-    """Each prefill has a snapshot part of the way through. Half of any drafts are accepted."""
+    """Each prefill has a snapshot. Half of any drafts are accepted."""
 
-    def __init__(
-        self,
-        inputs: RandomInputs,
-        rule: DeltaRule,
-        step: Step,
-        batch: Batch,
-        layout: tuple[int, int, int] = (40, 16, 0),
-    ) -> None:
-        """`layout` is the pool's planes, the rows in a piece, and the table's least width."""
-        (num_planes, piece_rows, width), (num_keys, num_heads, D) = layout, rule.sizes
-        T, num_seqs, lengths = len(batch.slots), len(step.runs), [n for _, n in step.prefill]
-        ends = list(accumulate(lengths, initial=step.num_decode))[1:]
-        snapshots = [(ends[i] - n // 3, num_seqs + i) for i, n in enumerate(lengths)]
+    def __init__(self, inputs: RandomInputs, model: Transformer, step: Step) -> None:
+        """The pages are laid out as the model's own, since the kernels are compiled for that."""
+        rule, batch = random_rule(inputs), step.batch(inputs.device)
+        T, (num_keys, num_heads, D) = step.num_rows, rule.sizes
+        page = State.within(model.new_cache(PAGE_SIZE), PAGE_SIZE, D, 0).pool
+        num_planes, _, piece_rows, _ = page.shape
         count = math.ceil((_FIRST_ROW + rule.num_state_rows) / (num_planes * piece_rows))
-        table = batch.slots.new_zeros(num_seqs + len(snapshots), max(width, count))
+        width = max(model.num_state_pages(PAGE_SIZE), count)
+        table = batch.slots.new_zeros(len(step.runs) + len(step.snapshots), width)
         table[:, :count] = torch.randperm(len(table) * count).view(-1, count) + 1
         size = (num_planes, len(table) * count + 1, piece_rows, D)
         self.state = State(torch.full(size, math.nan, device=inputs.device), _FIRST_ROW)
-        self.batch = replace(batch, state_table=table, snapshots=tuple(snapshots))
+        self.batch = replace(batch, state_table=table, snapshots=step.snapshots)
         for slot in (slot for slot, (start, _) in enumerate(step.runs) if start):
             rows = state_rows(self.state, rule, self.batch, slot)
             self.state.pool.view(-1, D)[rows] = _random_state(inputs, rule)
@@ -66,12 +61,9 @@ class DeltaNetCase:
         self._accepted = ((t <= step.num_drafts // 2) | (t > step.num_drafts)).int()
         self._is_padding = (t >= batch.num_live)[:, None]
 
-    def fresh_state(self) -> State:
-        return replace(self.state, pool=self.state.pool.clone())
-
     def __call__(self, kernels: Kernels) -> tuple[Tensor, ...]:
         """Return the output, and the pool's pieces after each pass. Ones stand for nothing."""
-        state = self.fresh_state()
+        state = replace(self.state, pool=self.state.pool.clone())
         out = kernels.deltanet(self.qkvz, self.ba, self.rule, state, self.batch)
         results = [out + self._is_padding, state.pool.nan_to_num(1).flatten(0, 1)]
         if self.batch.has_drafts:

@@ -1,0 +1,227 @@
+"""Runs each of a model's ops at some steps, and compares it with its twin.
+
+The projections and the experts use the model's own weights, on random inputs. They treat each token
+on its own, so the slow twin runs once, on a few hundred tokens that steps of every size then reuse.
+Attention, DeltaNet, routing and sampling use random values throughout.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from warpdecode.check.deltanet import DeltaNetCase
+from warpdecode.check.inputs import RandomInputs, SamplingCase
+from warpdecode.check.steps import Step, Steps
+from warpdecode.kernels.ops import Experts, Kernels, Norm, Router
+from warpdecode.kernels.reference import ReferenceKernels
+from warpdecode.model.transformer import DeltaNet, Transformer
+from warpdecode.weights.formats import E4M3, Weight
+
+# The worst row's relative error against the FP32 twin. One rounding to BF16 costs about 2e-3, an op
+# has at most two, and the worst of many short rows comes to three times the mean.
+TOLERANCE = 1e-2
+_TWIN = ReferenceKernels()
+_NUM_TOKENS = 251  # A prime, so that no tile's size is a multiple of it.
+_DEQUANTIZED_ROWS = 8192  # Of a weight at a time, which bounds the twin's memory.
+_START_UP_ROWS = 16  # Of a step's attention. The twin takes its sequences in turn, on the host.
+
+Outputs = tuple[Tensor, ...]
+ByToken = Callable[[Tensor, Step, Kernels], Tensor]  # An op on the tokens with these indices.
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    op: str
+    step: Step
+    error: float
+    repeatable: bool
+
+    @property
+    def passed(self) -> bool:
+        return self.repeatable and self.error <= TOLERANCE  # NaN fails.
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """An op as a function of the implementation, on inputs that stay fixed."""
+
+    op: str
+    step: Step
+    run: Callable[[Kernels], Outputs]
+    expected: Outputs | None = None  # By default, the twin's. Further outputs need only repeat.
+    floor: float = 0.0
+
+    def judge(self, kernels: Kernels, num_runs: int) -> Result:
+        """Later runs must repeat the first bit for bit, or there is a race."""
+        expected, first = self.expected or self.run(_TWIN), self.run(kernels)
+        errors = [row_error(*pair, self.floor) for pair in zip(first, expected, strict=False)]
+        repeats = (all(map(torch.equal, first, self.run(kernels))) for _ in range(num_runs - 1))
+        return Result(self.op, self.step, float(torch.tensor(errors).max()), all(repeats))
+
+
+def compare(model: Transformer, steps: Steps, at_start_up: bool = False) -> Iterator[Result]:
+    """Start-up has little time, and allows for trained weights."""
+    judge = partial(Case.judge, kernels=model.kernels, num_runs=2 if at_start_up else 3)
+    return map(judge, Cases(model, at_start_up).at(steps))  # A loop would keep a case alive.
+
+
+def row_error(actual: Tensor, expected: Tensor, floor: float = 0.0) -> float:
+    """The largest relative error of any row, so that one bad row cannot hide among good ones.
+
+    A row counts as having a norm of at least `floor`. One of zeros must match exactly.
+    """
+    actual, expected = actual.flatten(1).float(), expected.flatten(1).float()
+    errors, norms = (actual - expected).norm(dim=1), expected.norm(dim=1).clamp(min=floor)
+    return float((errors / norms).masked_fill_(errors == 0, 0).max())
+
+
+class Cases:
+    def __init__(self, model: Transformer, at_start_up: bool = False) -> None:
+        self._model, self._device, self._at_start_up = model, model.rotary.device, at_start_up
+        self._inputs = RandomInputs(model.config, self._device, model.fp8_cache, model.rank)
+        self._x = self._inputs.random(_NUM_TOKENS, model.config.hidden_size, dtype=torch.float32)
+
+    def at(self, steps: Steps) -> Iterator[Case]:
+        """Layers that are stored alike launch the same variants, so one stands for them all."""
+        weights, dense = self._model.weights, [replace(s, num_padding=0) for s in steps.dense]
+        mixers, ffns = [ly.mixer for ly in weights.layers], [ly.ffn for ly in weights.layers]
+        for w, mixer in {_form(w, m.output): (w, m) for m in mixers for w in m.inputs}.values():
+            name = "qkvz" if isinstance(mixer, DeltaNet) else "qkv"
+            yield from self._norm_project(name, mixer.norm, w, mixer.output, dense)
+        for mixer in {_form(m.ba): m for m in mixers if isinstance(m, DeltaNet)}.values():
+            yield from self._norm_project("ba", mixer.norm, mixer.ba, None, dense)
+        outputs = zip((mixer.output for mixer in mixers), weights.upcoming, strict=True)
+        for output, upcoming in {_form(*pair): pair for pair in outputs}.values():
+            yield from self._project_add(output, upcoming, dense)
+        for ffn in {_form(f.router.weight, f.experts.gate_up): f for f in ffns}.values():
+            yield from self._route(ffn.router, ffn.experts.gate_up, steps.dense)
+        for ffn in {_experts_form(f.experts): f for f in ffns}.values():
+            yield from self._experts(ffn.experts, steps.experts)
+        yield from map(self._attention, steps.attention)
+        for step in steps.deltanet if self._model.config.deltanet else ():
+            yield Case("deltanet", step, DeltaNetCase(self._inputs, self._model, step))
+        yield from self._norm_project("head", weights.final_norm, weights.head, None, steps.head)
+        if any(step.num_rows == 1 for step in steps.head):  # Its kernels have no other variant.
+            sample = SamplingCase(self._model.config.vocab_size, self._device)
+            yield Case("sampling", Step((0,) * 3, num_drafts=1), sample)
+
+    def _norm_project(
+        self, name: str, norm: Norm, weight: Weight, upcoming: Weight | None, steps: Sequence[Step]
+    ) -> Iterator[Case]:
+        """Only those with FP32 results, such as the head, prefetch nothing."""
+        dtype, scale = torch.bfloat16, 1.0
+        if upcoming is None:
+            dtype, scale = torch.float32, self._model.config.logit_scale
+        count = math.lcm(_DEQUANTIZED_ROWS, weight.format.block_rows)
+        pieces = (weight.rows(start, count) for start in range(0, weight.shape[0], count))
+        parts = [_TWIN.norm_project(self._x, norm, w, torch.float32, scale) for w in pieces]
+
+        def run(tokens: Tensor, step: Step, kernels: Kernels) -> Tensor:
+            return kernels.norm_project(self._x[tokens], norm, weight, dtype, scale, upcoming)
+
+        op = f"norm + {name} in {weight.format.name}"
+        return self._by_token(op, run, steps, torch.cat(parts, dim=1))
+
+    def _project_add(self, weight: Weight, upcoming: Weight, steps: list[Step]) -> Iterator[Case]:
+        hidden = self._inputs.random(_NUM_TOKENS, weight.shape[1])
+
+        def run(tokens: Tensor, step: Step, kernels: Kernels) -> Tensor:
+            x, scale = self._x[tokens], self._model.config.residual_scale
+            kernels.project_add(x, hidden[tokens], weight, scale, upcoming)
+            return x.sub_(self._x[tokens])
+
+        return self._by_token(f"output + residual in {weight.format.name}", run, steps)
+
+    def _experts(self, experts: Experts, steps: Sequence[Step]) -> Iterator[Case]:
+        routing = self._inputs.routing(_NUM_TOKENS)
+
+        def run(tokens: Tensor, step: Step, kernels: Kernels) -> Tensor:
+            batch = step.blank_batch(self._device)
+            x, scale = self._x[tokens], self._model.config.residual_scale
+            kernels.experts_add(x, routing.rows(tokens), experts, batch, scale)
+            return x.sub_(self._x[tokens])
+
+        name = "mixed experts" if experts.shared else "experts"
+        return self._by_token(f"{name} in {experts.down.format.name}", run, steps)
+
+    def _by_token(
+        self, op: str, run: ByToken, steps: Sequence[Step], expected: Tensor | None = None
+    ) -> Iterator[Case]:
+        """With trained weights a row's terms may cancel, so it counts as the typical one at least.
+
+        It also counts as a thousandth of the residual, which FP32 would round a tiny sum into.
+        """
+        if expected is None:
+            every = torch.arange(_NUM_TOKENS, device=self._device)
+            expected = run(every, Step.prompt(_NUM_TOKENS), _TWIN)
+        floor = max(float(expected.norm(dim=1).median()), 1e-3 * expected.shape[1] ** 0.5)
+
+        def case(step: Step) -> Case:
+            # Each step starts at another token, so what the last left in memory is no answer.
+            size, live = step.num_rows, slice(step.num_rows - step.num_padding)
+            tokens = torch.arange(size, 2 * size, device=self._device) % _NUM_TOKENS
+            wanted, least = (expected[tokens[live]],), floor if self._at_start_up else 0.0
+            return Case(op, step, lambda k: (run(tokens, step, k)[live],), wanted, least)
+
+        return map(case, steps)
+
+    def _route(self, router: Router, upcoming: Weight, steps: Sequence[Step]) -> Iterator[Case]:
+        """With random weights, since a trained router's large logits magnify any rounding.
+
+        Rounding may still swap two experts in a near-tie. So ids are judged by the probability that
+        the twin gives them, and a repeated id by their count.
+        """
+        format, (E, H) = router.weight.format, router.weight.shape
+        router = replace(router, weight=self._inputs.random_weight(format, E, H))
+        norm, every = self._inputs.random_norm(H), replace(router, top_k=E - router.has_shared)
+
+        def run(x: Tensor, step: Step, kernels: Kernels) -> Outputs:
+            batch = step.blank_batch(x.device)
+            full = _TWIN.route(x, norm, every, batch)
+            ours = kernels.route(x, norm, router, batch, upcoming)
+            by_id = torch.zeros_like(full.gates).scatter_(1, full.ids.long(), full.gates)
+            count = torch.zeros_like(by_id).scatter_(1, ours.ids.long(), 1.0).sum(1, keepdim=True)
+            chosen = by_id.gather(1, ours.ids.long())  # A shared expert's gate drowns the others.
+            return ours.hidden, ours.gates, chosen, chosen[:, : router.top_k], count
+
+        for step in steps:
+            x = self._inputs.random(step.num_rows, H, dtype=torch.float32)
+            yield Case(f"routing in {format.name}", step, partial(run, x, step))
+
+    def _attention(self, step: Step) -> Case:
+        """The twin gives the whole cache, and at start-up the output of only a few rows."""
+        qkv, rope, cache, batch = self._inputs.for_attention(step)
+        count = min(len(qkv), _START_UP_ROWS) if self._at_start_up else len(qkv)
+        rows = torch.arange(count, device=self._device) * (len(qkv) - 1) // max(count - 1, 1)
+        scale = 2 * self._model.config.head_dim**-0.5
+
+        def run(kernels: Kernels) -> Outputs:
+            after = replace(cache, entries=cache.entries.clone())
+            out = kernels.attend(qkv, rope, after, batch, scale)
+            return out[rows], _cached_rows(after.entries), out
+
+        written = replace(cache, entries=cache.entries.clone())
+        _TWIN.rope_and_cache(qkv, rope, written, batch)
+        few = _TWIN.attend(qkv[rows], rope, written, batch.rows(rows), scale)
+        return Case("rope + attention", step, run, (few, _cached_rows(written.entries)))
+
+
+def _cached_rows(entries: Tensor) -> Tensor:
+    """A row for each entry, with ones where it is unwritten.
+
+    An FP8 cache is one row, as a value that rounds the other way can move its own by a hundredth.
+    """
+    values = entries.float().nan_to_num(1)
+    return values[None] if entries.dtype == E4M3 else values.transpose(0, 1)
+
+
+def _form(*weights: Weight) -> tuple[object, ...]:
+    return tuple((weight.shape, weight.format) for weight in weights)
+
+
+def _experts_form(experts: Experts) -> tuple[object, ...]:
+    return _form(experts.gate_up, experts.down), experts.shared and _experts_form(experts.shared)

@@ -1,1 +1,0 @@
-"""Compares the Triton kernels with their PyTorch twins. Start at `compare.py`."""
