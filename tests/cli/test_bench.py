@@ -1,14 +1,23 @@
 import json
+import shutil
 import socket
-from itertools import count
+import statistics
+from collections import Counter
+from itertools import count, pairwise
+from random import Random
 
 import pytest
 from fastapi import FastAPI, Request, Response
 from typer.testing import CliRunner
 
 from support import harness
+from support.checkpoints import write_tiny
+from support.serving import serving
 from warpdecode.cli import main
-from warpdecode.cli.bench import BenchError, BenchOptions, format_json, format_table, run_bench
+from warpdecode.cli.bench import sessions
+from warpdecode.cli.bench.client import BenchError, Run, Timing, _is_output
+from warpdecode.cli.bench.results import format_json, format_table, summarize_turns
+from warpdecode.cli.bench.run import BenchOptions, run_bench
 from warpdecode.server import respond
 
 TOKEN = {"choices": [{"text": "a\u2028b", "finish_reason": None}]}
@@ -34,6 +43,7 @@ def other_server(chunks):
     app = FastAPI()
 
     @app.post("/v1/completions")
+    @app.post("/v1/chat/completions")
     async def complete(request: Request):
         if request.headers.get("authorization") != "Bearer key":
             return Response("Unauthorized", 401)
@@ -146,3 +156,157 @@ def test_a_count_below_one_is_refused_before_any_request(served, flag, value):
 def test_bad_url_gives_a_plain_message(url):
     with pytest.raises(BenchError, match="not a valid URL"):
         bench(url)
+
+
+TEMPLATES = harness.QWEN / "chat_templates"
+
+
+@pytest.fixture
+def small_sessions(monkeypatch):
+    """The tokenizers here have a token for each byte."""
+    monkeypatch.setattr(sessions, "_CHARACTERS_PER_TOKEN", 0.02)
+    monkeypatch.setattr(sessions, "_REPLY_TOKENS", (3, 6))
+
+
+@pytest.fixture
+def coder(tmp_path, small_sessions):
+    engine = harness.ScriptedEngine()
+    engine.set_context(8192)
+    engine.script = [harness.PADDING_ID] * 8
+    folder, template = harness.write_byte_checkpoint(tmp_path), TEMPLATES / "qwen3_coder.jinja"
+    with harness.serve(harness.make_app(folder, engine, chat_template=template)) as server:
+        yield engine, server.url
+
+
+def replay(url, **options):
+    defaults = {"agents": True, "history_tokens": 11_000, "turns": 3, "seed": 0}
+    return run_bench(BenchOptions(url, **defaults | options))
+
+
+def test_sessions_share_a_system_prompt_and_grow_by_a_call_and_its_result():
+    script = sessions.Sessions(Random(0))
+    bodies, [other] = script.session(24_000, 300), script.session(24_000, 0)
+    first = bodies[0]
+    assert (first["tools"], first["messages"][0]) == (other["tools"], other["messages"][0])
+    assert first["messages"][1] != other["messages"][1]
+    sizes = []
+    for before, after in pairwise(bodies):
+        *history, reply, result = after["messages"]
+        assert history == before["messages"] and 60 <= after["max_tokens"] <= 400
+        assert reply["tool_calls"][0]["id"] == result["tool_call_id"]
+        sizes.append(len(result["content"]) / sessions._CHARACTERS_PER_TOKEN)
+    assert 500 < statistics.median(sizes) < 700 and 3000 < max(sizes) <= 8000
+
+
+def test_sizes_suit_the_real_tokenizer(tmp_path):
+    engine = harness.ScriptedEngine()
+    engine.set_context(65536)
+    engine.script, engine.tokens_per_delta = [1] * 400, 400
+    folder, template = harness.write_qwen_checkpoint(tmp_path), TEMPLATES / "qwen3_coder.jinja"
+    with harness.serve(harness.make_app(folder, engine, chat_template=template)) as server:
+        [result] = replay(server.url, history_tokens=24_000, turns=1)
+    # Excerpts differ in density, and with the version of Python.
+    assert len(engine.requests[0].prompt) == pytest.approx(10_000, rel=0.2)
+    assert result.history_tokens == pytest.approx(24_000, rel=0.2)
+
+
+def test_a_seed_gives_the_same_requests_whatever_the_replies(coder):
+    engine, url = coder
+    runs = []
+    for seed, token in [(1, 65), (1, 66), (2, 65)]:
+        engine.script, engine.requests = [token] * 8, []
+        replay(url, concurrency=(2,), turns=2, seed=seed)
+        runs.append(sorted((r.prompt, r.max_tokens) for r in engine.requests))
+    assert runs[0] == runs[1] != runs[2]
+
+
+def test_json_counts_only_the_turns_after_every_cold_one(coder):
+    engine, url = coder
+    engine.num_cached_tokens = 100
+    flags = ["--agents", "--history-tokens", "11000", "--turns", "3", "--concurrency", "2"]
+    output = CliRunner().invoke(main.app, ["bench", url, *flags, "--json"])
+    [result], (_, cold, other_cold, *turns) = json.loads(output.stdout), engine.requests
+    assert (output.exit_code, result["num_requests"], len(turns)) == (0, 6, 6)
+    assert result["history_tokens"] == (len(cold.prompt) + len(other_cold.prompt)) // 2
+    assert result["hit_rate"] == 600 / sum(len(turn.prompt) for turn in turns)
+    assert result["output_tokens"] == sum(turn.max_tokens for turn in turns)
+    assert result["num_short_replies"] == 0
+
+
+def test_turn_figures_follow_from_the_chunks():
+    cold = Run([Timing([9.0, 19.0], 1000, 2, 0, False)], Counter(), 19)
+    turns = [Timing([1, 1.5, 3], 1500, 3, 1000, False), Timing([5], 2500, 4, 2000, True)]
+    result = summarize_turns(cold, Run(turns, Counter(), 8))
+    assert (result.turn_mean_ms, result.longest_pause_ms, result.hit_rate) == (4000, 1500, 0.75)
+    assert (result.ttft_median_ms, result.tpot_median_ms) == (3000, 1000)
+    _, row, short, bundled = format_table([result]).splitlines()
+    assert row.split()[-4:] == ["1000", "75.0%", "1500.0", "4000.0"]
+    assert "1 replies ended early" in short and "3 tokens had no chunk" in bundled
+
+
+@pytest.mark.parametrize(
+    ("choice", "is_output"),
+    [
+        ({"delta": {"role": "assistant", "content": ""}}, False),
+        ({"delta": {"role": "assistant"}, "finish_reason": "length"}, True),
+        ({"delta": {"role": "assistant", "content": "a"}}, True),
+        ({"delta": {"reasoning": "a"}}, True),
+        ({"delta": {"tool_calls": [{"index": 0}]}}, True),
+        ({"delta": {"content": ""}}, True),
+    ],
+)
+def test_a_chunk_with_only_the_role_is_no_token(choice, is_output):
+    assert _is_output({"choices": [choice]}) is is_output
+
+
+def test_a_server_that_holds_the_reply_back_and_reports_no_hits_is_named(small_sessions):
+    role = {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
+    last = {"choices": [{"delta": {}, "finish_reason": "length"}]}
+    with other_server([role, last, USAGE]) as server:
+        [result] = replay(server.url, model="m", api_key="key")
+    assert (result.hit_rate, result.tpot_median_ms, result.longest_pause_ms) == (None, None, None)
+    table = format_table([result])
+    assert "did not report cached tokens" in table and "12 tokens had no chunk" in table
+
+
+def test_a_small_context_gives_the_servers_message(coder):
+    engine, url = coder
+    [result] = replay(url)
+    engine.set_context(result.history_tokens + 8)  # Only the cold turn fits.
+    flags = ["--agents", "--history-tokens", "11000", "--turns", "3", "--seed", "0"]
+    output = CliRunner().invoke(main.app, ["bench", url, *flags])
+    assert output.exit_code == 1 and "0 of 3" in output.stdout
+    assert "maximum context length" in output.stdout
+    with pytest.raises(BenchError, match="maximum context length"):
+        replay(url, history_tokens=20_000)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--turns", "10"],
+        ["--history-tokens", "20000"],
+        ["--max-tokens", "256", "--agents"],
+        ["--history-tokens", "9999", "--agents"],
+        ["--turns", "0", "--agents"],
+        ["--turns", "1001", "--agents"],
+        ["--history-tokens", "1048577", "--agents"],
+    ],
+)
+def test_a_flag_that_would_not_apply_is_refused(flags):
+    result = CliRunner().invoke(main.app, ["bench", "http://127.0.0.1:port", *flags])
+    assert result.exit_code == 2 and flags[0] in result.output
+
+
+def test_a_hybrid_model_prefills_only_what_a_turn_adds(tmp_path, small_sessions, monkeypatch):
+    monkeypatch.setattr(sessions, "_TOOLS", ("read",))
+    folder = write_tiny(tmp_path, "qwen3_5_moe", max_position_embeddings=4096)
+    tokenizer = harness.byte_tokenizer()
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>", "<think>", "</think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    shutil.copy(TEMPLATES / "qwen3_6_v2.jinja", folder / "chat_template.jinja")
+    with serving(folder, "--device", "cpu") as server:
+        [result] = replay(server.url, turns=1)
+    assert (result.num_failed, result.num_short_replies) == (0, 0)
+    # A snapshot lies at most 47 tokens before the end of the cold prompt.
+    assert 0 <= result.history_tokens - round(result.hit_rate * result.prompt_tokens) <= 47

@@ -13,7 +13,10 @@ from typer import Argument, Option
 
 from warpdecode import options
 from warpdecode.cli.access import choose_keys, parse_origins
-from warpdecode.cli.bench import BenchError, BenchOptions, format_json, format_table, run_bench
+from warpdecode.cli.bench.client import BenchError
+from warpdecode.cli.bench.results import format_json, format_table
+from warpdecode.cli.bench.run import BenchOptions, run_bench
+from warpdecode.cli.bench.sessions import SYSTEM_TOKENS
 from warpdecode.logs import configure_logging
 from warpdecode.options import EngineOptions, ServerOptions
 from warpdecode.protocol import StartupError
@@ -259,6 +262,11 @@ def bench(
         int, _count("About how long each prompt is.")
     ] = BenchOptions.prompt_tokens,
     max_tokens: Annotated[int, _count("How long each reply is.")] = BenchOptions.max_tokens,
+    agents: Annotated[bool, Option("--agents", help="Replay a coding agent's sessions.")] = False,
+    history_tokens: Annotated[
+        int, Option(min=SYSTEM_TOKENS, max=2**20, metavar="N", help="Of the first prompt, roughly.")
+    ] = BenchOptions.history_tokens,
+    turns: Annotated[int, Option(min=1, max=1000, help="Timed in a session.")] = BenchOptions.turns,
     model: Annotated[
         str | None, Option(help="By default, the first that the server lists.")
     ] = None,
@@ -277,6 +285,11 @@ def bench(
     levels = [level.strip() for level in concurrency.split(",")]
     if not all(level.isdecimal() and int(level) for level in levels):
         raise typer.BadParameter("--concurrency must be positive integers, such as 1,4,32.")
+    plain_only = ("num_requests", "prompt_tokens", "max_tokens")
+    for name in plain_only if agents else ("history_tokens", "turns"):
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
+            problem = "does not go with" if agents else "needs"
+            raise typer.BadParameter(f"--{name.replace('_', '-')} {problem} --agents.")
     results = run_bench(_from_flags(BenchOptions, context, concurrency=tuple(map(int, levels))))
     print(format_json(results) if as_json else format_table(results))
     if num_failed := sum(result.num_failed for result in results):
