@@ -93,8 +93,9 @@ def _is_too_deep(value: Any) -> bool:
     level: list[Any] = [[value]]
     for _ in range(MAX_JSON_DEPTH + 1):
         items = chain.from_iterable(c.values() if isinstance(c, dict) else c for c in level)
-        level = [item for item in items if isinstance(item, (dict, list))]
-    return bool(level)
+        if not (level := [item for item in items if isinstance(item, (dict, list))]):
+            return False
+    return True
 
 
 def validate(fields: type[FieldsT], payload: Json) -> FieldsT:

@@ -246,6 +246,10 @@ def test_template_has_the_helpers_that_transformers_offers():
         ("{{ messages[0].content + 1 }}", "concatenate"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.clear() }}", "unsafe"),
+        ("{{ {'clear': 1}.clear() }}", "unsafe"),
+        ("{{ {'__class__': 1}.__class__.__name__ }}", "unsafe"),
+        ("{% for m in messages %}{{ loop._iterator.x }}{% endfor %}", "unsafe"),
+        ("{{ namespace().__class__.__name__ }}", "unsafe"),
     ],
 )
 def test_template_that_raises_or_leaves_the_sandbox_gives_a_400(source, problem):

@@ -66,7 +66,7 @@ class _Message(Fields):
     def for_template(self) -> Json:
         """Empty fields are left out, since some templates test only whether a key is there."""
         calls = [tool_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
-        given = {name: value for name, value in dict(self, tool_calls=calls).items() if value}
+        given = {name: value for name, value in dict(vars(self), tool_calls=calls).items() if value}
         role = "system" if self.role == "developer" else self.role
         return given | {"role": role, "content": self.content}
 

@@ -1,5 +1,6 @@
 """Finds where later prompts will probably leave a chat's prompt, for a hybrid model's snapshots."""
 
+from contextlib import suppress
 from itertools import takewhile
 
 from warpdecode.server.conversation import Chat
@@ -17,7 +18,7 @@ def branch_points(chat: Chat, prompt: list[int], tokenizer: Tokenizer) -> tuple[
     is dropped. They are found by control tokens, which no message's text can become.
     """
     opener, call_close = tokenizer.added.get(TURN_OPEN), tokenizer.added.get(CALL_CLOSE)
-    starts = [place for place, token in enumerate(prompt) if token == opener]
+    starts = _places(opener, prompt)
 
     def turns_of(role: str) -> list[int]:
         header = tokenizer.encode(TURN_OPEN + role, add_special_tokens=False)
@@ -25,7 +26,7 @@ def branch_points(chat: Chat, prompt: list[int], tokenizer: Tokenizer) -> tuple[
 
     system_end = min({*starts} - {*turns_of("system")}, default=0)
     # Templates close the list of tools with an example of a call.
-    tools_end = max((i for i in range(system_end) if prompt[i] == call_close), default=0)
+    tools_end = max(_places(call_close, prompt[:system_end]), default=0)
     points = [tools_end] if chat.tools and system_end - tools_end > _MIN_SYSTEM_TOKENS else []
     roles = [message["role"] for message in chat.messages[-2:]]
     if roles[-1] in ("system", "user") and roles[0] != "assistant":
@@ -36,3 +37,12 @@ def branch_points(chat: Chat, prompt: list[int], tokenizer: Tokenizer) -> tuple[
     num_replies += not chat.continues_last_message  # The prompt opens a new one.
     points += [system_end, *turns_of("assistant")[-num_replies:][:1]]
     return tuple(sorted({*points} - {0}))
+
+
+def _places(token_id: int | None, prompt: list[int]) -> list[int]:
+    """`index` walks a long prompt in a third of the time that a loop takes."""
+    places = [-1]
+    with suppress(ValueError):
+        while token_id is not None:
+            places.append(prompt.index(token_id, places[-1] + 1))
+    return places[1:]

@@ -38,11 +38,10 @@ class Markers:
         return rest | {"content": text}
 
     def _value(self, value: Any) -> Any:
-        match value:
-            case str():
-                return self._escape(value)
-            case list():
-                return [self._value(item) for item in value]
-            case dict():
-                return {self._escape(key): self._value(item) for key, item in value.items()}
+        if isinstance(value, str):
+            return self._escape(value)
+        if isinstance(value, dict):
+            return {self._escape(key): self._value(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._value(item) for item in value]
         return value

@@ -7,19 +7,22 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from warpdecode.server.conversation import Chat, Json
 from warpdecode.server.errors import ApiError, invalid
 
 _EFFORTS = ("max", "xhigh", "high", "medium", "low", "minimal", "none")
+_DICT_ATTRIBUTES = frozenset(dir(dict))  # To Jinja, `a.items` is the method even beside such a key.
 
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         """`special_tokens` maps the names that templates use, such as `eos_token`, to text."""
         self.source = source
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
@@ -52,6 +55,20 @@ class ChatTemplate:
             return self.render(Chat(messages, variables))
         except ApiError:
             return ""
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, with the same results. Its look-ups would be most of a long chat's time."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) in (LoopContext, Namespace):  # No other rule is about these types.
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
 
 
 class _GenerationTag(Extension):
