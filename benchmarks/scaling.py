@@ -15,6 +15,7 @@ import socket
 import sys
 import tempfile
 import time
+import uuid
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
@@ -81,6 +82,7 @@ def measure_process(pid: int, url: str, body: dict, warm_up: dict) -> tuple[floa
     ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
 
     def cpu_ms(content: dict) -> float:
+        content = content | {"cache_salt": uuid.uuid4().hex}  # Each is a first turn.
         start_s = time.clock_gettime(clock.value)
         httpx.post(url, json=content, timeout=120, trust_env=False).raise_for_status()
         return (time.clock_gettime(clock.value) - start_s) * 1e3

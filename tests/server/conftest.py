@@ -6,6 +6,7 @@ import tokenizers
 from support import harness
 from warpdecode.options import ServerOptions
 from warpdecode.server.prompt.served_model import load_served_model
+from warpdecode.server.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -33,6 +34,16 @@ def model(qwen_folder):
 @pytest.fixture
 def tokenizer(model):
     return model.tokenizer
+
+
+@pytest.fixture
+def lengths(monkeypatch):
+    """Of each text that is tokenized."""
+    seen, encode = [], Tokenizer.encode
+    monkeypatch.setattr(
+        Tokenizer, "encode", lambda self, t, **k: seen.append(len(t)) or encode(self, t, **k)
+    )
+    return seen
 
 
 @pytest.fixture(scope="session")

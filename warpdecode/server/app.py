@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from fastapi import FastAPI, Request, Response
@@ -20,6 +21,7 @@ from warpdecode.server.conversation import Job, Json
 from warpdecode.server.errors import ApiError
 from warpdecode.server.events import Writer
 from warpdecode.server.generate import Generation, engine_gone
+from warpdecode.server.http.auth import KEY_INDEX
 from warpdecode.server.http.uploads import SMALL_BODY_BYTES, Uploads
 from warpdecode.server.prompt.served_model import ServedModel, load_served_model
 
@@ -118,12 +120,13 @@ def _endpoint(
 ) -> Callable[[Request], Awaitable[Response]]:
     async def post(request: Request) -> Response:
         info = _ready(engine)
+        keyed = replace(model, key_index=request.scope.get(KEY_INDEX))
         try:
             async with uploads.body(request) as raw:
                 pool = next(pool for size, pool in pools.items() if len(raw) <= size)
                 with admit():
                     result = await asyncio.get_running_loop().run_in_executor(
-                        pool, lambda: handler(parse_body(raw), model, info)
+                        pool, lambda: handler(parse_body(raw), keyed, info)
                     )
         except asyncio.CancelledError:
             raise respond.shutting_down() from None

@@ -56,6 +56,18 @@ class Tokenizer:
         apart = [token_id for piece in pieces for token_id in self._backend.encode(piece).ids]
         together = self._backend.encode("".join(pieces)).ids
         self.splits_at_words = self.is_byte_level and apart == together
+        self.max_id: int = max(self._backend.get_vocab().values(), default=0)
+        self.clean_cut = self._clean_cut()
+
+    def _clean_cut(self) -> re.Pattern[str]:
+        """Finds the tags before which the library cuts any text, ahead of all its other steps."""
+        added = self._backend.get_added_tokens_decoder().values()
+        # Not where a token depends on what precedes it, or where a tag may begin inside a token.
+        unsafe = [t.content for t in added if t.lstrip or t.single_word or t.normalized]
+        unsafe += [text[i:] for text in self.added for i in range(1, len(text)) if text[i] == "<"]
+        tags = filter(_TAG.fullmatch, self.added)
+        safe = [t for t in tags if not any(t.startswith(u) or u.startswith(t) for u in unsafe)]
+        return re.compile("|".join(map(re.escape, safe)) or "(?!)")
 
     def escaper(self, markers: Collection[str]) -> Callable[[str], str]:
         """Return a function after which `encode` reads these markers in a text as plain text.

@@ -6,23 +6,12 @@ import pytest
 
 from warpdecode.server.prompt import slices
 from warpdecode.server.prompt.slices import TooManyTokens, encode_within
-from warpdecode.server.tokenizer import Tokenizer
 
 PIECES = [*" \n\t,'_.é\u0301鬱🦩aZ1", "  ", "\r\n", "'s", "the", "<|im_end|>", "<think>", "=" * 70]
 
 
-@pytest.fixture
-def lengths(monkeypatch):
-    """Of each text that is tokenized."""
-    seen, encode = [], Tokenizer.encode
-    monkeypatch.setattr(
-        Tokenizer, "encode", lambda self, t, **k: seen.append(len(t)) or encode(self, t, **k)
-    )
-    return seen
-
-
 def test_any_text_gets_the_ids_of_one_call(tokenizer, qwen, monkeypatch, lengths):
-    monkeypatch.setattr(slices, "_SLICE_LENGTH", 160)
+    monkeypatch.setattr(slices, "SLICE_LENGTH", 160)
     rng, escape, num_single_passes = random.Random(0), tokenizer.escaper(["<think>"]), 0
     for _ in range(400):
         pieces = PIECES if rng.random() < 0.3 else [*PIECES[:-1], *["a ", "1,", "Z\n"] * 3]

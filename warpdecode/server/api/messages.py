@@ -18,7 +18,7 @@ from warpdecode.server.fields.history import Arguments, History, parse_arguments
 from warpdecode.server.fields.thinking import ThinkingFields
 from warpdecode.server.fields.tools import Function
 from warpdecode.server.fields.unsupported import validate_supported
-from warpdecode.server.prompt.prepare import MAX_COUNTED_TOKENS, encode, prepare
+from warpdecode.server.prompt.prepare import encode, prepare
 from warpdecode.server.prompt.render import render
 from warpdecode.server.prompt.served_model import ServedModel
 
@@ -171,7 +171,7 @@ class MessagesBody(CountBody, ReplyFields):
 
 def count_tokens(payload: Json, model: ServedModel, info: EngineInfo) -> Json:
     text = render(validate(CountBody, payload).chat(), model)
-    ids = encode(text, model, info, add_special_tokens=False, up_to=MAX_COUNTED_TOKENS)
+    ids = encode(text, model, info, add_special_tokens=False)
     return {"input_tokens": len(ids)}
 
 

@@ -38,9 +38,7 @@ def tokenize(payload: Json, model: ServedModel, info: EngineInfo) -> Json:
         body = validate(TokenizeChatBody, payload)
         chat = body.chat(payload, ToolChoice())
         text = render(chat, model, add_generation_prompt=body.add_generation_prompt is not False)
-    ids = encode(
-        text, model, info, add_special_tokens=body.add_special_tokens, up_to=MAX_COUNTED_TOKENS
-    )
+    ids = encode(text, model, info, add_special_tokens=body.add_special_tokens)
     return {
         "count": len(ids),
         "max_model_len": info.max_model_len,

@@ -7,13 +7,12 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warpdecode.protocol import EngineInfo, ReportingEngine, Request, TokenDelta
 from warpdecode.server.errors import ApiError
-from warpdecode.server.http.auth import KEY_INDEX
 from warpdecode.server.http.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -66,9 +65,6 @@ class Monitor:
         """Raises `ApiError` if the queue is full."""
         exchange, progress = self._exchange.get(), _Progress(len(request.prompt))
         self._require_room(len(self._open), len(exchange.sequences))
-        if (key := exchange.scope.get(KEY_INDEX)) is not None:
-            # A cache hit would tell the holder of one key what the holder of another has sent.
-            request = replace(request, cache_salt=f"key {key}, salt {request.cache_salt!r}")
 
         def record_and_deliver(delta: TokenDelta) -> None:
             self._record(delta, progress, exchange)

@@ -44,7 +44,7 @@ def prepare(conversation: Conversation, model: ServedModel, info: EngineInfo) ->
             num_logprobs=conversation.num_logprobs,
             score_prompt=conversation.score_prompt,
             grammar=grammar,
-            cache_salt=conversation.cache_salt,
+            cache_salt=_salt(conversation, model),
             prediction=prediction,
             thinking_budget=_thinking_budget(chat, reply, model) if chat else None,
             branch_points=branch_points(chat, prompt, model.tokenizer) if chat else (),
@@ -56,14 +56,20 @@ def prepare(conversation: Conversation, model: ServedModel, info: EngineInfo) ->
 
 
 def encode(
-    text: str, model: ServedModel, info: EngineInfo, *, add_special_tokens: bool, up_to: int = 0
+    text: str, model: ServedModel, info: EngineInfo, *, add_special_tokens: bool
 ) -> list[int]:
-    """Tokenize a prompt. Refuse it once it is longer than both the context and `up_to`."""
-    limit = max(up_to, info.max_model_len)
+    """Tokenize a text that is only counted. Its request has no salt, so it bypasses the cache."""
+    limit = max(MAX_COUNTED_TOKENS, info.max_model_len)
     try:
         return encode_within(model.tokenizer, text, limit, add_special_tokens=add_special_tokens)
     except TooManyTokens as error:
         raise _overflow(error.estimate, info.max_model_len, info.max_model_len) from None
+
+
+def _salt(conversation: Conversation, model: ServedModel) -> str | None:
+    """A cache hit would tell the holder of one key what the holder of another has sent."""
+    salt = conversation.cache_salt
+    return salt if model.key_index is None else f"key {model.key_index}, salt {salt!r}"
 
 
 def _raw_prompts(
@@ -93,11 +99,17 @@ def _tokenize(
     raw: RawPrompt, conversation: Conversation, model: ServedModel, info: EngineInfo
 ) -> list[int]:
     param = "messages" if isinstance(conversation.source, Chat) else "prompt"
+    may_be_outside = not isinstance(raw, str) or model.tokenizer.max_id >= info.vocab_size
     if isinstance(raw, str):
-        raw = encode(raw, model, info, add_special_tokens=conversation.add_special_tokens)
+        salt, limit = _salt(conversation, model), info.max_model_len
+        try:
+            raw = model.token_cache.encode(raw, salt, limit, conversation.add_special_tokens)
+        except TooManyTokens as error:
+            raise _overflow(error.estimate, limit, limit) from None
     if not raw:
         raise invalid(param, "must hold at least one token.")
-    check_ids(param, raw, info.vocab_size)
+    if may_be_outside:
+        check_ids(param, raw, info.vocab_size)
     return raw
 
 

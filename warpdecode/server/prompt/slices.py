@@ -7,7 +7,7 @@ from warpdecode.server.errors import ApiError
 from warpdecode.server.tokenizer import Tokenizer
 
 MAX_RUN = 2**20  # Characters. The tokenizer takes a run as one word, and fails on ten million.
-_SLICE_LENGTH = 2**16
+SLICE_LENGTH = 2**16
 # Where byte-level tokenizers end a word, whatever comes before and after.
 _WORD_END = re.compile(r"(?<=[0-9A-Za-z])[ ,\n]")
 _NO_WORDS = re.compile(r"[\W_]*")
@@ -22,7 +22,7 @@ def encode_within(
     tokenizer: Tokenizer, text: str, limit: int, *, add_special_tokens: bool
 ) -> list[int]:
     """The ids that `tokenizer.encode` gives. Well past `limit`, raise `TooManyTokens` instead."""
-    if len(text) <= _SLICE_LENGTH:
+    if len(text) <= SLICE_LENGTH:
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
     ids: list[int] = []
     is_exact = tokenizer.splits_at_words
@@ -38,12 +38,12 @@ def encode_within(
 def _cuts(text: str) -> Iterator[tuple[int, bool]]:
     """Where each slice ends, and whether a word ends there."""
     start = run = 0
-    while (most := start + _SLICE_LENGTH) < len(text):
-        run = run + _SLICE_LENGTH if _NO_WORDS.fullmatch(text, start, most) else 0
+    while (most := start + SLICE_LENGTH) < len(text):
+        run = run + SLICE_LENGTH if _NO_WORDS.fullmatch(text, start, most) else 0
         if run > MAX_RUN:
             problem = f"it has a run of more than {MAX_RUN} spaces or symbols"
             raise ApiError(f"prompt is too long: {problem}.", code="context_length_exceeded")
-        word_end = _WORD_END.search(text, most - _SLICE_LENGTH // 4, most)
+        word_end = _WORD_END.search(text, most - SLICE_LENGTH // 4, most)
         start = word_end.start() if word_end else most
         yield start, word_end is not None
     yield len(text), True
