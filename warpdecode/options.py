@@ -51,5 +51,6 @@ class ServerOptions:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     no_api_key: bool = False  # The server is meant to be reached from elsewhere without a key.
     allowed_origins: tuple[str, ...] = ()  # Besides local pages and editors' web views.
+    enable_prefix_caching: bool = True  # Here, of token ids.
     max_queued_requests: int = 2048
     shutdown_timeout_s: int = 8  # Within the 10 s that `docker stop` allows.

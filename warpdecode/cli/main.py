@@ -175,6 +175,7 @@ def serve(
         api_keys=keys,
         no_api_key=no_api_key,
         allowed_origins=origins,
+        enable_prefix_caching=enable_prefix_caching,
         max_queued_requests=max_queued_requests,
         shutdown_timeout_s=shutdown_timeout,
     )

@@ -13,10 +13,12 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 
 from support import harness
 from tests.server.apis import BODY, every_api
+from warpdecode.options import ServerOptions
 from warpdecode.server.api import chat
 from warpdecode.server.errors import ApiError
 from warpdecode.server.http.auth import KeyGuard
 from warpdecode.server.prompt import token_cache
+from warpdecode.server.prompt.served_model import load_served_model
 from warpdecode.server.prompt.slices import TooManyTokens
 from warpdecode.server.prompt.token_cache import TokenCache
 from warpdecode.server.tokenizer import Tokenizer
@@ -191,3 +193,13 @@ def test_only_the_same_key_and_salt_skip_the_history(keyed, lengths, route):
             assert is_hit(key, cache_salt="x") == expected
             assert is_hit(key, cache_salt="None") == expected
     assert not is_hit("alice", "/tokenize") and not is_hit("alice", "/v1/messages/count_tokens")
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_it_is_off_with_the_prefix_cache(qwen_folder, lengths, enabled):
+    options = ServerOptions(qwen_folder, "m", enable_prefix_caching=enabled)
+    cache = load_served_model(options).token_cache
+    for _ in range(2):
+        lengths.clear()
+        cache.encode("word " * 1000 + "<|im_start|>more", None, 10_000, add_special=False)
+    assert (sum(lengths) < 5000) == enabled

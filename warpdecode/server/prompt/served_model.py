@@ -17,7 +17,7 @@ from warpdecode.server.parsing.syntax import TURN_CLOSE, can_think, choose_call_
 from warpdecode.server.prompt.fim import Filling
 from warpdecode.server.prompt.markers import Markers
 from warpdecode.server.prompt.template import ChatTemplate
-from warpdecode.server.prompt.token_cache import TokenCache
+from warpdecode.server.prompt.token_cache import TOKEN_CACHE_BYTES, TokenCache
 from warpdecode.server.tokenizer import Tokenizer
 
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -69,7 +69,9 @@ def load_served_model(options: ServerOptions) -> ServedModel:
         filling=Filling(tokenizer),
         end_ids=frozenset(end_ids),
         default_sampling=_default_sampling(generation, generation_path),
-        token_cache=TokenCache(tokenizer),
+        token_cache=TokenCache(
+            tokenizer, TOKEN_CACHE_BYTES if options.enable_prefix_caching else 0
+        ),
     )
 
 

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from warpdecode.server.prompt.slices import SLICE_LENGTH, TooManyTokens, encode_within
 from warpdecode.server.tokenizer import Tokenizer
 
+TOKEN_CACHE_BYTES = 32 * 2**20
 _ENTRY_BYTES = 320  # Besides its ids: the key, the array's header and a place in the table.
 _MIN_PIECE_LENGTH = 2**10  # Characters, so that a chat of tiny messages makes few pieces.
 
@@ -15,7 +16,7 @@ _MIN_PIECE_LENGTH = 2**10  # Characters, so that a chat of tiny messages makes f
 class TokenCache:
     """A piece's key covers the salt and all text up to its end, as a KV page's key does."""
 
-    def __init__(self, tokenizer: Tokenizer, max_bytes: int = 32 * 2**20) -> None:
+    def __init__(self, tokenizer: Tokenizer, max_bytes: int = TOKEN_CACHE_BYTES) -> None:
         self._tokenizer, self._num_free_bytes = tokenizer, max_bytes
         self._pieces: OrderedDict[bytes, array[int]] = OrderedDict()  # The least recent first.
         self._lock = threading.Lock()
