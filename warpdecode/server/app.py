@@ -17,12 +17,13 @@ from warpdecode.protocol import EngineClient, EngineInfo
 from warpdecode.server import respond
 from warpdecode.server.api import chat, completions, messages, responses, tokenize
 from warpdecode.server.body import MAX_BODY_BYTES, Fields, parse_body
-from warpdecode.server.conversation import Job, Json
+from warpdecode.server.conversation import Json
 from warpdecode.server.errors import ApiError
 from warpdecode.server.events import Writer
 from warpdecode.server.generate import Generation, engine_gone
 from warpdecode.server.http.auth import KEY_INDEX
 from warpdecode.server.http.uploads import SMALL_BODY_BYTES, Uploads
+from warpdecode.server.prompt.prepare import Job
 from warpdecode.server.prompt.served_model import ServedModel, load_served_model
 
 # A handler returns the reply itself, or what to generate and how to write it.
@@ -133,7 +134,7 @@ def _endpoint(
         if isinstance(result, dict):
             return respond.json_response(result)
         job, writer = result
-        return respond.GenerationResponse(Generation(job, engine, model.tokenizer), writer)
+        return respond.GenerationResponse(Generation(job, engine), writer)
 
     return post
 

@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Literal
 
-from warpdecode.protocol import Request, Sampling
-
 Json = dict[str, Any]
 RawPrompt = str | list[int]
 ConstraintKind = Literal["json", "regex", "choice", "grammar"]
@@ -61,27 +59,6 @@ class Constraint:
 
 
 @dataclass(frozen=True, slots=True)
-class Conversation:
-    """A validated request that has yet to meet the tokenizer and the engine's limits."""
-
-    source: Chat | list[RawPrompt]
-    sampling: Sampling
-    max_tokens: int | None  # None takes all the room left.
-    constraint: Constraint | None = None
-    cache_salt: str | None = None
-    add_special_tokens: bool = False
-    num_choices: int = 1  # For each prompt.
-    min_tokens: int = 0
-    stop_strings: list[str] = field(default_factory=list)
-    stop_token_ids: list[int] = field(default_factory=list)
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    num_logprobs: int | None = None
-    score_prompt: bool = False
-    prediction: RawPrompt | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class ReplyFormat:
     """What to look for in the model's output. By default it is all text."""
 
@@ -90,13 +67,3 @@ class ReplyFormat:
     tools: list[Tool] = field(default_factory=list)
     allows_several_calls: bool = True
     forced_tools: list[Tool] = field(default_factory=list)  # If any, the reply must call one.
-
-
-@dataclass(frozen=True, slots=True)
-class Job:
-    """A conversation that the engine can run. A choice's number is its place in `requests`."""
-
-    conversation: Conversation
-    requests: list[Request]
-    num_prompt_tokens: int  # A prompt counts once, however many choices share it.
-    reply_format: ReplyFormat

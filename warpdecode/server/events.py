@@ -67,8 +67,6 @@ Event = Content | Tokens | Done
 class Writer(Protocol):
     """An API's reply to one request: a whole body, or server-sent events ready for the wire."""
 
-    is_streamed: bool
-
     def whole(self, events: list[Event]) -> Json: ...
 
     def opening(self) -> str: ...

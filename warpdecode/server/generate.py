@@ -4,11 +4,10 @@ import asyncio
 from contextlib import suppress
 
 from warpdecode.protocol import EngineClient, TokenDelta
-from warpdecode.server.conversation import Job
 from warpdecode.server.errors import ApiError
 from warpdecode.server.events import Done, Event
 from warpdecode.server.parsing.sequence import SequenceParser
-from warpdecode.server.tokenizer import Tokenizer
+from warpdecode.server.prompt.prepare import Job
 
 MAX_BACKLOG_BYTES = 32 * 2**20
 _BYTES_PER_TOKEN, _BYTES_PER_ALTERNATIVE = 400, 120  # Roughly, as Python objects.
@@ -17,15 +16,15 @@ _BYTES_PER_TOKEN, _BYTES_PER_ALTERNATIVE = 400, 120  # Roughly, as Python object
 class Generation:
     """A context manager: entering submits every choice, and leaving aborts those still open."""
 
-    def __init__(self, job: Job, engine: EngineClient, tokenizer: Tokenizer) -> None:
-        self._requests = job.requests
+    def __init__(self, job: Job, engine: EngineClient) -> None:
+        self.job = job
         self._engine = engine
         self._open = {
-            request.id: SequenceParser(choice, job, tokenizer)
+            request.id: SequenceParser(choice, job.body, job.reply_format, job.model.tokenizer)
             for choice, request in enumerate(job.requests)
         }
         self._waiting: list[TokenDelta] = []
-        num_alternatives = job.conversation.num_logprobs or 0
+        num_alternatives = job.requests[0].num_logprobs or 0
         token_bytes = _BYTES_PER_TOKEN + num_alternatives * _BYTES_PER_ALTERNATIVE
         self._num_waiting_tokens, self._max_waiting_tokens = 0, MAX_BACKLOG_BYTES // token_bytes
         self._error: ApiError | None = None
@@ -35,7 +34,7 @@ class Generation:
         if self._engine.failure is not None:  # It may have died while the prompt was tokenized.
             raise engine_gone(self._engine.failure)
         try:
-            for request in self._requests:
+            for request in self.job.requests:
                 self._engine.submit(request, self._deliver)
         except BaseException:  # Such as a full queue, after some of the choices got in.
             self._abort()

@@ -54,7 +54,7 @@ class GenerationResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._fail_on_disconnect(receive))
         try:
-            if self._writer.is_streamed:
+            if self._generation.job.body.stream:
                 await self._stream(send)
             else:
                 response = await self._whole()

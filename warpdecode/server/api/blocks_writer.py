@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from warpdecode.server.conversation import Job, Json
+from warpdecode.server.conversation import Json
 from warpdecode.server.events import Done, Event, Reasoning, Text, ToolArguments, ToolStart
+from warpdecode.server.prompt.prepare import Job
 from warpdecode.server.respond import to_json
 
 
@@ -25,9 +26,8 @@ class Block:
 class BlocksWriter(ABC):
     """A `Writer` for one choice. Each API says which events each change to a block becomes."""
 
-    def __init__(self, job: Job, model_name: str, *, is_streamed: bool) -> None:
-        self.is_streamed = is_streamed
-        self._job, self._model_name = job, model_name
+    def __init__(self, job: Job) -> None:
+        self._job = job
         self._id = uuid.uuid4().hex
         self._blocks: list[Block] = []
         self._done: Done | None = None

@@ -1,6 +1,5 @@
 """OpenAI's Chat Completions API. /tokenize takes its messages and tools too."""
 
-from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field, model_validator
@@ -8,7 +7,7 @@ from pydantic import AliasChoices, Field, model_validator
 from warpdecode.protocol import MAX_TOP_LOGPROBS, EngineInfo
 from warpdecode.server.api.choices_writer import Call, ChoicesWriter, Part, blank_choice
 from warpdecode.server.body import Fields
-from warpdecode.server.conversation import Chat, Job, Json, Tool, ToolChoice
+from warpdecode.server.conversation import Chat, Json, Tool, ToolChoice
 from warpdecode.server.errors import invalid
 from warpdecode.server.events import Event, Writer
 from warpdecode.server.fields.common import ChoicesFields
@@ -17,7 +16,7 @@ from warpdecode.server.fields.history import Arguments, tool_call
 from warpdecode.server.fields.thinking import ThinkingFields
 from warpdecode.server.fields.tools import Function, ToolFields
 from warpdecode.server.fields.unsupported import validate_supported
-from warpdecode.server.prompt.prepare import prepare
+from warpdecode.server.prompt.prepare import Job, prepare, with_choices
 from warpdecode.server.prompt.served_model import ServedModel
 
 _ROLE = {"role": "assistant"}
@@ -113,13 +112,10 @@ def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Wr
         raise invalid("top_logprobs", "needs logprobs to be true.")
     if body.add_generation_prompt is False and not body.continue_final_message:
         raise invalid("add_generation_prompt", "may be false only with continue_final_message.")
-    conversation = replace(
-        body.conversation(body.chat(payload, body.choice()), model.default_sampling),
-        num_choices=body.num_choices(),
-        num_logprobs=body.top_logprobs if body.logprobs else None,
-    )
-    job = prepare(conversation, model, info)
-    return job, _ChatWriter(body, job, model)
+    n = body.num_choices()
+    job = prepare(body, body.chat(payload, body.choice()), model, info)
+    job = with_choices(job, n, body.top_logprobs if body.logprobs else None)
+    return job, _ChatWriter(body, job)
 
 
 class _ChatWriter(ChoicesWriter):
@@ -127,6 +123,7 @@ class _ChatWriter(ChoicesWriter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     empty_content: ClassVar[Json] = {"delta": {}}
+    counts_reasoning = True
 
     def whole(self, events: list[Event]) -> Json:
         return super().whole(events) | self._prompt_ids()
@@ -148,8 +145,8 @@ class _ChatWriter(ChoicesWriter):
             message["tool_calls"] = [self._call(*entry) for entry in part.calls.items()]
         if len(message) > 1 and not part.text:
             message["content"] = None
-        content = {"delta": message} if self.is_streamed else {"message": _ROLE | message}
-        if self._job.conversation.num_logprobs is not None:
+        content = {"delta": message} if self._body.stream else {"message": _ROLE | message}
+        if self._job.requests[part.choice].num_logprobs is not None:
             entries = [
                 self._entry(token_id, chosen) | {"top_logprobs": [self._entry(*t) for t in top]}
                 for token_id, (chosen, top) in zip(part.token_ids, part.logprobs, strict=True)
@@ -160,7 +157,7 @@ class _ChatWriter(ChoicesWriter):
     def _call(self, index: int, call: Call) -> Json:
         """The id and the name are sent once, since clients join every string that they get."""
         function = {"arguments": "".join(call.pieces)}
-        entry: Json = {"index": index} if self.is_streamed else {}
+        entry: Json = {"index": index} if self._body.stream else {}
         if call.start is None:
             return entry | {"function": function}
         named = {"name": call.start.name} | function

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from warpdecode.protocol import Logprobs
-from warpdecode.server.conversation import Chat, Job, Json
+from warpdecode.server.conversation import Json
 from warpdecode.server.errors import ApiError
 from warpdecode.server.events import Done, Event, Reasoning, Text, Tokens, ToolArguments, ToolStart
 from warpdecode.server.fields.common import ChoicesFields
-from warpdecode.server.prompt.served_model import ServedModel
+from warpdecode.server.prompt.prepare import Job
 from warpdecode.server.respond import to_json
 
 
@@ -46,17 +46,17 @@ class ChoicesWriter(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     empty_content: ClassVar[Json]
+    counts_reasoning: ClassVar[bool] = False
 
-    def __init__(self, body: ChoicesFields, job: Job, model: ServedModel) -> None:
-        self.is_streamed = body.stream
+    def __init__(self, body: ChoicesFields, job: Job) -> None:
         self._body = body
         self._job = job
-        self._tokenizer = model.tokenizer
+        self._tokenizer = job.model.tokenizer
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": model.name,
+            "model": job.model.name,
         }
         self._done: dict[int, Done] = {}  # For each choice that has ended.
 
@@ -122,9 +122,9 @@ class ChoicesWriter(ABC):
         return list(parts.values())
 
     def _usage(self) -> Json:
-        job, conversation, ends = self._job, self._job.conversation, self._done.values()
+        job, body, ends = self._job, self._body, self._done.values()
         num_tokens = sum(done.num_tokens for done in ends)
-        firsts = [done for done in ends if done.choice % conversation.num_choices == 0]
+        firsts = [done for done in ends if done.choice % body.n == 0]
         num_cached = sum(done.num_cached_tokens for done in firsts)  # Once for each prompt.
         usage: Json = {
             "prompt_tokens": job.num_prompt_tokens,
@@ -133,9 +133,9 @@ class ChoicesWriter(ABC):
             "prompt_tokens_details": {"cached_tokens": num_cached},
         }
         details = {}
-        if isinstance(conversation.source, Chat):
+        if self.counts_reasoning:
             details["reasoning_tokens"] = sum(done.num_reasoning_tokens for done in ends)
-        if conversation.prediction is not None:
+        if body.prediction is not None:
             num_offered = sum(len(request.prediction) for request in job.requests)
             num_accepted = sum(done.num_predicted_tokens for done in ends)
             details["accepted_prediction_tokens"] = num_accepted

@@ -1,19 +1,18 @@
 """OpenAI's Completions API, which continues raw text or token ids."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import Field, SkipValidation, field_validator
 
 from warpdecode.protocol import MAX_TOP_LOGPROBS, EngineInfo, Logprobs
 from warpdecode.server.api.choices_writer import ChoicesWriter, Part
-from warpdecode.server.conversation import Job, Json, RawPrompt
+from warpdecode.server.conversation import Json, RawPrompt
 from warpdecode.server.errors import invalid
 from warpdecode.server.events import Writer
 from warpdecode.server.fields.common import MAX_TOKENS_NAMES, ChoicesFields
 from warpdecode.server.fields.unsupported import validate_supported
-from warpdecode.server.prompt.prepare import prepare
+from warpdecode.server.prompt.prepare import Job, prepare, with_choices
 from warpdecode.server.prompt.served_model import ServedModel
 from warpdecode.server.tokenizer import Detokenizer, Tokenizer
 
@@ -38,21 +37,17 @@ class CompletionsBody(ChoicesFields):
 def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Writer]:
     body = validate_supported(CompletionsBody, payload)
     prompts = _prompts(body.prompt)
-    if len(prompts) * body.n > MAX_CHOICES:
+    if len(prompts) * body.num_choices() > MAX_CHOICES:
         raise invalid("prompt", f"the number of prompts times n must not exceed {MAX_CHOICES}.")
     if body.suffix:
         if body.echo or len(prompts) > 1 or not isinstance(prompts[0], str):
             raise invalid("suffix", "needs one prompt, as text, and does not go with echo.")
         prompts = [model.filling.prompt(prompts[0], body.suffix)]
-    conversation = replace(
-        body.conversation(prompts, model.default_sampling),
-        num_choices=body.num_choices(),
-        num_logprobs=body.logprobs,
-        score_prompt=body.echo and body.logprobs is not None,
-    )
-    job = prepare(conversation, model, info)
+    job = prepare(body, prompts, model, info)
+    score_prompt = body.echo and body.logprobs is not None
+    job = with_choices(job, body.n, body.logprobs, score_prompt=score_prompt)
     echoes = [_echo(prompt, model.tokenizer) if body.echo else "" for prompt in prompts]
-    return job, _CompletionWriter(body, job, model, echoes)
+    return job, _CompletionWriter(body, job, echoes)
 
 
 def _prompts(value: Any) -> list[RawPrompt]:
@@ -78,33 +73,31 @@ class _CompletionWriter(ChoicesWriter):
     whole_object = chunk_object = "text_completion"
     empty_content: ClassVar[Json] = {"text": ""}
 
-    def __init__(
-        self, body: CompletionsBody, job: Job, model: ServedModel, echoes: list[str]
-    ) -> None:
-        super().__init__(body, job, model)
+    def __init__(self, body: CompletionsBody, job: Job, echoes: list[str]) -> None:
+        super().__init__(body, job)
         self._echoes = echoes
         self._cursors: dict[int, _Cursor] = {}  # For each choice that has begun.
 
     def _content(self, part: Part) -> Json:
-        conversation = self._job.conversation
-        prompt = self._job.requests[part.choice].prompt
+        body, request = self._body, self._job.requests[part.choice]
         content: Json = {"text": part.text}
         is_first = part.choice not in self._cursors
         if is_first:
-            echo = self._echoes[part.choice // conversation.num_choices]
+            echo = self._echoes[part.choice // body.n]
             content["text"] = echo + part.text
             self._cursors[part.choice] = _Cursor(
-                self._tokenizer, len(echo), skip_special_tokens=conversation.skip_special_tokens
+                self._tokenizer, len(echo), skip_special_tokens=body.skip_special_tokens
             )
-            if self._body.return_token_ids:
-                content["prompt_token_ids"] = prompt
-        if conversation.num_logprobs is not None:
+            if body.return_token_ids:
+                content["prompt_token_ids"] = request.prompt
+        if request.num_logprobs is not None:
             token_ids = part.token_ids
             logprobs: Sequence[Logprobs | None] = part.logprobs
             offsets = self._cursors[part.choice].advance(token_ids)
-            if is_first and conversation.score_prompt:
+            if is_first and request.score_prompt:
                 cursor = _Cursor(self._tokenizer, 0, skip_special_tokens=False)
-                token_ids, offsets = prompt + token_ids, cursor.advance(prompt) + offsets
+                token_ids = request.prompt + token_ids
+                offsets = cursor.advance(request.prompt) + offsets
                 logprobs = [None, *part.prompt_logprobs, *logprobs]  # Nothing predicts the first.
             content["logprobs"] = self._logprobs(token_ids, logprobs) | {"text_offset": offsets}
         return content

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from warpdecode.protocol import EngineInfo
 from warpdecode.server.api.blocks_writer import Block, BlocksWriter
 from warpdecode.server.body import Fields, validate
-from warpdecode.server.conversation import Chat, Constraint, Job, Json, ToolChoice
+from warpdecode.server.conversation import Chat, Constraint, Json, ToolChoice
 from warpdecode.server.errors import ApiError
 from warpdecode.server.events import Reasoning, ToolStart, Writer
 from warpdecode.server.fields.common import ReplyFields
@@ -18,7 +18,7 @@ from warpdecode.server.fields.history import Arguments, History, parse_arguments
 from warpdecode.server.fields.thinking import ThinkingFields
 from warpdecode.server.fields.tools import Function
 from warpdecode.server.fields.unsupported import validate_supported
-from warpdecode.server.prompt.prepare import encode, prepare
+from warpdecode.server.prompt.prepare import Job, encode, prepare
 from warpdecode.server.prompt.render import render
 from warpdecode.server.prompt.served_model import ServedModel
 
@@ -179,9 +179,8 @@ def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Wr
     body = validate_supported(MessagesBody, payload)
     output = body.output_config.format or body.output_format
     schema = Constraint("json", output.definition, "output_config.format") if output else None
-    conversation = body.conversation(body.chat(), model.default_sampling, schema)
-    job = prepare(conversation, model, info)
-    return job, _MessageWriter(job, model.name, is_streamed=body.stream)
+    job = prepare(body, body.chat(), model, info, schema)
+    return job, _MessageWriter(job)
 
 
 class _MessageWriter(BlocksWriter):
@@ -223,7 +222,7 @@ class _MessageWriter(BlocksWriter):
             "id": f"msg_{self._id}",
             "type": "message",
             "role": "assistant",
-            "model": self._model_name,
+            "model": self._job.model.name,
             "content": [_content(block) for block in self._blocks],
             "usage": self._usage(),
         } | self._stop()

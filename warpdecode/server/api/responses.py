@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from warpdecode.protocol import EngineInfo
 from warpdecode.server.api.responses_writer import Origin, ResponseWriter
 from warpdecode.server.body import Fields
-from warpdecode.server.conversation import Job, Json, Tool
+from warpdecode.server.conversation import Json, Tool
 from warpdecode.server.errors import invalid
 from warpdecode.server.events import Writer
 from warpdecode.server.fields.common import ReplyFields
@@ -19,7 +19,7 @@ from warpdecode.server.fields.history import Arguments, History, tool_call
 from warpdecode.server.fields.thinking import ThinkingFields
 from warpdecode.server.fields.tools import Function, ToolFields, ToolName
 from warpdecode.server.fields.unsupported import validate_supported
-from warpdecode.server.prompt.prepare import prepare
+from warpdecode.server.prompt.prepare import Job, prepare
 from warpdecode.server.prompt.served_model import ServedModel
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt")
@@ -219,12 +219,11 @@ def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Wr
     if not messages:
         raise invalid("input", "must hold a message.")
     chat = body.chat_of(messages, tools, body.choice(), is_prefilled=False)
-    schema = body.text.format.output_schema("text.format")
-    job = prepare(body.conversation(chat, model.default_sampling, schema), model, info)
+    job = prepare(body, chat, model, info, body.text.format.output_schema("text.format"))
     origins = {
         name: Origin(tool.name, space, tool.type == "custom")
         for name, (space, tool) in functions.items()
     }
     settings = body.model_dump(include={"parallel_tool_calls", "tool_choice"})
     settings["tools"] = [t.model_dump(mode="json", exclude_unset=True) for t in body.tools if t]
-    return job, ResponseWriter(job, model.name, origins, settings, is_streamed=body.stream)
+    return job, ResponseWriter(job, origins, settings)

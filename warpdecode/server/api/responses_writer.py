@@ -6,10 +6,11 @@ from itertools import count
 from typing import NamedTuple
 
 from warpdecode.server.api.blocks_writer import Block, BlocksWriter
-from warpdecode.server.conversation import Job, Json
+from warpdecode.server.conversation import Json
 from warpdecode.server.errors import ApiError
 from warpdecode.server.events import Reasoning, Text, ToolStart
 from warpdecode.server.fields.history import parse_arguments
+from warpdecode.server.prompt.prepare import Job
 
 _STREAM_NAMES = {
     Reasoning: "response.reasoning_text",
@@ -28,17 +29,9 @@ class Origin(NamedTuple):
 
 
 class ResponseWriter(BlocksWriter):
-    def __init__(
-        self,
-        job: Job,
-        model_name: str,
-        origins: dict[str, Origin],
-        settings: Json,
-        *,
-        is_streamed: bool,
-    ) -> None:
+    def __init__(self, job: Job, origins: dict[str, Origin], settings: Json) -> None:
         """`settings` are the request's fields that a response repeats."""
-        super().__init__(job, model_name, is_streamed=is_streamed)
+        super().__init__(job)
         self._origins, self._settings = origins, settings
         self._created_at = int(time.time())
         self._sequence_numbers = count()
@@ -115,7 +108,7 @@ class ResponseWriter(BlocksWriter):
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": self._created_at,
-            "model": self._model_name,
+            "model": self._job.model.name,
             "status": "in_progress",
             "output": [],
             "error": None,

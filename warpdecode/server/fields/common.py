@@ -7,7 +7,7 @@ from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
 from warpdecode.protocol import Sampling
 from warpdecode.server.body import Fields
-from warpdecode.server.conversation import Chat, Constraint, Conversation, Json, RawPrompt
+from warpdecode.server.conversation import Json, RawPrompt
 from warpdecode.server.errors import invalid
 from warpdecode.server.fields.constraints import ConstraintFields
 from warpdecode.server.fields.content import part_text
@@ -80,27 +80,6 @@ class ReplyFields(SamplingFields, ConstraintFields):
     add_special_tokens: bool = False  # A template writes its own.
     skip_special_tokens: bool = False  # An answer may hold an edit to a file that mentions one.
     prediction: Prediction | None = None
-
-    def conversation(
-        self, source: Chat | list[RawPrompt], defaults: Sampling, schema: Constraint | None = None
-    ) -> Conversation:
-        """`schema` is from the API's own field, if that is not `response_format`."""
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise invalid("min_tokens", f"must not exceed max_tokens, which is {self.max_tokens}.")
-        return Conversation(
-            source=source,
-            constraint=self.constraint(schema),
-            cache_salt=self.cache_salt,
-            add_special_tokens=self.add_special_tokens,
-            sampling=self.sampling(defaults),
-            max_tokens=self.max_tokens,
-            min_tokens=self.min_tokens,
-            stop_strings=self.stop,
-            stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
-            skip_special_tokens=self.skip_special_tokens,
-            prediction=self.prediction.content if self.prediction else None,
-        )
 
 
 class ChoicesFields(ReplyFields):

@@ -3,27 +3,29 @@
 from collections.abc import Iterator
 
 from warpdecode.protocol import TokenDelta
-from warpdecode.server.conversation import Job, Thinking
+from warpdecode.server.conversation import ReplyFormat, Thinking
 from warpdecode.server.events import Content, Done, Event, Text, Tokens, ToolStart
+from warpdecode.server.fields.common import ReplyFields
 from warpdecode.server.parsing.parser import Parser
 from warpdecode.server.parsing.syntax import CALL_TOKENS, REASONING_TOKENS, THINK_CLOSE
 from warpdecode.server.tokenizer import Detokenizer, Tokenizer
 
 
 class SequenceParser:
-    def __init__(self, choice: int, job: Job, tokenizer: Tokenizer) -> None:
-        conversation, reply = job.conversation, job.reply_format
+    def __init__(
+        self, choice: int, body: ReplyFields, reply: ReplyFormat, tokenizer: Tokenizer
+    ) -> None:
         self._choice = choice
-        self._min_tokens = conversation.min_tokens
+        self._min_tokens = body.min_tokens
         markers = [*CALL_TOKENS] if reply.syntax else []
         markers += REASONING_TOKENS if reply.thinking is not Thinking.NEVER else ()
-        self._stop_strings, self._tokenizer = conversation.stop_strings, tokenizer
+        self._stop_strings, self._tokenizer = body.stop, tokenizer
         if stops := " ".join(self._stop_strings):  # A stop string may spell a special token.
             markers += [marker for marker in tokenizer.special if marker in stops]
         self._detokenizer = Detokenizer(
-            tokenizer, skip_special_tokens=conversation.skip_special_tokens, keep=markers
+            tokenizer, skip_special_tokens=body.skip_special_tokens, keep=markers
         )
-        self._stops = StopScanner(conversation.stop_strings)
+        self._stops = StopScanner(body.stop)
         self._parser = Parser(reply, choice)
         # Where the tag is a token, that alone ends the reasoning, as it does for a grammar.
         self._think_close_id = tokenizer.added.get(THINK_CLOSE)

@@ -1,14 +1,15 @@
-"""Turns a `Conversation` into the engine's requests, or refuses it before any reply has begun."""
+"""Turns a validated body into the engine's requests, or refuses it before any reply has begun."""
 
 import hashlib
 import uuid
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from warpdecode.protocol import GREEDY_BELOW, EngineInfo, Request, Sampling, ThinkingBudget
-from warpdecode.server.conversation import Chat, Conversation, Job, RawPrompt, ReplyFormat, Thinking
+from warpdecode.server.conversation import Chat, Constraint, RawPrompt, ReplyFormat, Thinking
 from warpdecode.server.errors import ApiError, invalid
+from warpdecode.server.fields.common import ReplyFields
 from warpdecode.server.grammar.reply import reply_grammar
 from warpdecode.server.parsing.syntax import CALL_OPEN, GRANITE_CALLS, THINK_CLOSE, THINK_OPEN
 from warpdecode.server.prompt.branches import branch_points
@@ -20,39 +21,65 @@ MAX_COUNTED_TOKENS = 2**19  # Text that is only counted may well exceed the cont
 _BANNED = -100.0  # As a `logit_bias`.
 
 
-def prepare(conversation: Conversation, model: ServedModel, info: EngineInfo) -> Job:
-    """Its time grows with the prompt, so call it off the event loop."""
-    chat = conversation.source if isinstance(conversation.source, Chat) else None
-    sampling = _engine_sampling(_without_calls(conversation.sampling, chat, model), info.vocab_size)
-    stop_ids = _stop_ids(conversation, model, info.vocab_size)
-    raw_prompts, reply = _raw_prompts(conversation.source, model)
-    grammar = _grammar(conversation, reply, model)
-    prediction = _prediction(conversation, model, info)
-    may_fill = not chat and not conversation.ignore_eos
+@dataclass(frozen=True, slots=True)
+class Job:
+    """What the engine is to run for a body. A choice's number is its place in `requests`."""
+
+    body: ReplyFields
+    model: ServedModel
+    requests: list[Request]
+    num_prompt_tokens: int  # A prompt counts once, however many choices share it.
+    reply_format: ReplyFormat
+
+
+def prepare(
+    body: ReplyFields,
+    source: Chat | list[RawPrompt],
+    model: ServedModel,
+    info: EngineInfo,
+    schema: Constraint | None = None,  # From the API's own field, if that is not `response_format`.
+) -> Job:
+    """A request for each prompt. Its time grows with the prompt, so call it off the event loop."""
+    chat = source if isinstance(source, Chat) else None
+    sampling = _without_calls(body.sampling(model.default_sampling), chat, model)
+    sampling = _engine_sampling(sampling, info.vocab_size)
+    stop_ids = _stop_ids(body, model, info.vocab_size)
+    raw_prompts, reply = _raw_prompts(source, model)
+    if (constraint := body.constraint(schema)) and chat and chat.continues_last_message:
+        raise invalid(constraint.param, "cannot be used when the reply's start is given.")
+    grammar = _grammar(body, constraint, reply, model)
+    prediction = _prediction(body, chat, model, info)
+    may_fill = not chat and not body.ignore_eos
     requests = []
-    num_prompt_tokens = 0
     for raw in raw_prompts:
-        prompt = _tokenize(raw, conversation, model, info)
-        max_tokens = _fit(conversation.max_tokens, len(prompt), info.max_model_len)
-        num_prompt_tokens += len(prompt)
-        shared = Request(
-            id="",
+        prompt = _tokenize("messages" if chat else "prompt", raw, body, model, info)
+        max_tokens = _fit(body.max_tokens, len(prompt), info.max_model_len)
+        request = Request(
+            id=uuid.uuid4().hex,
             prompt=prompt,
             max_tokens=max_tokens,
+            sampling=sampling,
             stop_ids=stop_ids | model.filling.stop_ids(prompt) if may_fill else stop_ids,
-            min_tokens=min(conversation.min_tokens, max_tokens),
-            num_logprobs=conversation.num_logprobs,
-            score_prompt=conversation.score_prompt,
+            min_tokens=min(body.min_tokens, max_tokens),
             grammar=grammar,
-            cache_salt=_salt(conversation, model),
+            cache_salt=_salt(body, model),
             prediction=prediction,
             thinking_budget=_thinking_budget(chat, reply, model) if chat else None,
             branch_points=branch_points(chat, prompt, model.tokenizer) if chat else (),
         )
-        for choice in range(conversation.num_choices):
-            seeded = replace(sampling, seed=_choice_seed(sampling.seed, choice))
-            requests.append(replace(shared, id=uuid.uuid4().hex, sampling=seeded))
-    return Job(conversation, requests, num_prompt_tokens, reply)
+        requests.append(request)
+    return Job(body, model, requests, sum(len(request.prompt) for request in requests), reply)
+
+
+def with_choices(job: Job, n: int, num_logprobs: int | None, *, score_prompt: bool = False) -> Job:
+    """Give each prompt `n` requests, with seeds of their own."""
+    requests = []
+    for first in job.requests:
+        scored = replace(first, num_logprobs=num_logprobs, score_prompt=score_prompt)
+        for choice in range(n):
+            seeded = replace(first.sampling, seed=_choice_seed(job.body.seed, choice))
+            requests.append(replace(scored, id=uuid.uuid4().hex, sampling=seeded))
+    return replace(job, requests=requests)
 
 
 def encode(
@@ -66,9 +93,9 @@ def encode(
         raise _overflow(error.estimate, info.max_model_len, info.max_model_len) from None
 
 
-def _salt(conversation: Conversation, model: ServedModel) -> str | None:
+def _salt(body: ReplyFields, model: ServedModel) -> str | None:
     """A cache hit would tell the holder of one key what the holder of another has sent."""
-    salt = conversation.cache_salt
+    salt = body.cache_salt
     return salt if model.key_index is None else f"key {model.key_index}, salt {salt!r}"
 
 
@@ -81,29 +108,27 @@ def _raw_prompts(
     return source, ReplyFormat()
 
 
-def _grammar(conversation: Conversation, reply: ReplyFormat, model: ServedModel) -> str | None:
-    source, constraint = conversation.source, conversation.constraint
-    if constraint and isinstance(source, Chat) and source.continues_last_message:
-        raise invalid(constraint.param, "cannot be used when the reply's start is given.")
+def _grammar(
+    body: ReplyFields, constraint: Constraint | None, reply: ReplyFormat, model: ServedModel
+) -> str | None:
     grammar = reply_grammar(reply, constraint, model.tokenizer)
-    if grammar and (conversation.ignore_eos or conversation.min_tokens):
-        param = "ignore_eos" if conversation.ignore_eos else "min_tokens"
+    if grammar and (body.ignore_eos or body.min_tokens):
+        param = "ignore_eos" if body.ignore_eos else "min_tokens"
         problem = "a schema or a forced call decides where the reply ends; leave it out."
         raise invalid(param, problem)
-    if grammar and not {*conversation.stop_token_ids} <= {*model.tokenizer.added.values()}:
+    if grammar and not {*body.stop_token_ids} <= {*model.tokenizer.added.values()}:
         raise invalid("stop_token_ids", "beside a schema or a forced call, use stop for text.")
     return grammar
 
 
 def _tokenize(
-    raw: RawPrompt, conversation: Conversation, model: ServedModel, info: EngineInfo
+    param: str, raw: RawPrompt, body: ReplyFields, model: ServedModel, info: EngineInfo
 ) -> list[int]:
-    param = "messages" if isinstance(conversation.source, Chat) else "prompt"
     may_be_outside = not isinstance(raw, str) or model.tokenizer.max_id >= info.vocab_size
     if isinstance(raw, str):
-        salt, limit = _salt(conversation, model), info.max_model_len
+        salt, limit = _salt(body, model), info.max_model_len
         try:
-            raw = model.token_cache.encode(raw, salt, limit, conversation.add_special_tokens)
+            raw = model.token_cache.encode(raw, salt, limit, body.add_special_tokens)
         except TooManyTokens as error:
             raise _overflow(error.estimate, limit, limit) from None
     if not raw:
@@ -113,12 +138,15 @@ def _tokenize(
     return raw
 
 
-def _prediction(conversation: Conversation, model: ServedModel, info: EngineInfo) -> list[int]:
-    param, raw, limit = "prediction.content", conversation.prediction or [], info.max_model_len
+def _prediction(
+    body: ReplyFields, chat: Chat | None, model: ServedModel, info: EngineInfo
+) -> list[int]:
+    raw = body.prediction.content if body.prediction else []
+    param, limit = "prediction.content", info.max_model_len
     if isinstance(raw, str):
         with suppress(TooManyTokens):
             raw = encode_within(model.tokenizer, raw, limit, add_special_tokens=False)
-    elif raw and isinstance(conversation.source, Chat):
+    elif raw and chat:
         raise invalid(param, "must be text. Only /v1/completions takes token ids.")
     if isinstance(raw, str) or len(raw) > limit:
         raise invalid(param, f"must not be longer than the context, {limit} tokens.")
@@ -175,14 +203,17 @@ def _engine_sampling(sampling: Sampling, vocab_size: int) -> Sampling:
     check_ids("logit_bias", sampling.logit_bias, vocab_size)
     if min(sampling.temperature, sampling.top_p) < GREEDY_BELOW:
         sampling = replace(sampling, temperature=0.0, top_p=1.0)
-    return replace(sampling, top_k=sampling.top_k if 0 < sampling.top_k < vocab_size else 0)
+    top_k = sampling.top_k if 0 < sampling.top_k < vocab_size else 0
+    return replace(sampling, top_k=top_k, seed=_choice_seed(sampling.seed, 0))
 
 
-def _stop_ids(conversation: Conversation, model: ServedModel, vocab_size: int) -> frozenset[int]:
-    check_ids("stop_token_ids", conversation.stop_token_ids, vocab_size)
-    ids = {*conversation.stop_token_ids, *(() if conversation.ignore_eos else model.end_ids)}
+def _stop_ids(body: ReplyFields, model: ServedModel, vocab_size: int) -> frozenset[int]:
+    if body.max_tokens is not None and body.min_tokens > body.max_tokens:
+        raise invalid("min_tokens", f"must not exceed max_tokens, which is {body.max_tokens}.")
+    check_ids("stop_token_ids", body.stop_token_ids, vocab_size)
+    ids = {*body.stop_token_ids, *(() if body.ignore_eos else model.end_ids)}
     stop_ids = frozenset(token_id for token_id in ids if token_id < vocab_size)
-    if conversation.min_tokens and len(stop_ids) == vocab_size:
+    if body.min_tokens and len(stop_ids) == vocab_size:
         raise invalid("stop_token_ids", "must leave a token to draw until min_tokens is reached.")
     return stop_ids
 
