@@ -1,6 +1,7 @@
 """What happens while a reply is generated, and the `Writer` by which an API reports it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from warpdecode.protocol import FinishReason, Logprobs
@@ -10,19 +11,16 @@ from warpdecode.server.errors import ApiError
 
 @dataclass(slots=True)
 class Text:
-    choice: int
     text: str
 
 
 @dataclass(slots=True)
 class Reasoning:
-    choice: int
     text: str
 
 
 @dataclass(slots=True)
 class ToolStart:
-    choice: int
     index: int  # Among the choice's calls.
     id: str
     name: str
@@ -32,26 +30,14 @@ class ToolStart:
 class ToolArguments:
     """A piece of the JSON of the call that started last."""
 
-    choice: int
     index: int
     text: str
-
-
-@dataclass(slots=True)
-class Tokens:
-    """Tokens as they were sampled. Their text may come later, or never."""
-
-    choice: int
-    ids: list[int]
-    logprobs: list[Logprobs]  # Both lists are empty unless they were asked for.
-    prompt_logprobs: list[Logprobs]
 
 
 @dataclass(slots=True)
 class Done:
     """How a choice ended. Its counts are kept here while it runs."""
 
-    choice: int
     reason: FinishReason | Literal["tool_calls"] = "stop"
     stop_string: str | None = None
     num_tokens: int = 0
@@ -60,19 +46,34 @@ class Done:
     num_predicted_tokens: int = 0  # Of the prediction, those that appeared in the reply.
 
 
-Content = Text | Reasoning | ToolStart | ToolArguments
-Event = Content | Tokens | Done
+Event = Text | Reasoning | ToolStart | ToolArguments
+
+
+def text_of(kind: type[Text | Reasoning | ToolArguments], events: Iterable[Event]) -> str:
+    return "".join(event.text for event in events if isinstance(event, kind))
+
+
+@dataclass(slots=True)
+class Part:
+    """What one choice has added to the reply: a chunk's worth, or all of it."""
+
+    choice: int
+    events: list[Event] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)  # Their text may come later, or never.
+    logprobs: list[Logprobs] = field(default_factory=list)  # Both are empty unless asked for.
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    done: Done | None = None
 
 
 class Writer(Protocol):
     """An API's reply to one request: a whole body, or server-sent events ready for the wire."""
 
-    def whole(self, events: list[Event]) -> Json: ...
+    def whole(self, parts: list[Part]) -> Json: ...
 
     def opening(self) -> str: ...
 
-    def chunks(self, events: list[Event]) -> str:
-        """Empty if the events hold nothing that the API shows."""
+    def chunks(self, parts: list[Part]) -> str:
+        """Empty if the parts hold nothing that the API shows."""
 
     def keep_alive(self) -> str: ...
 

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from warpdecode.server.conversation import Json
 from warpdecode.server.errors import ApiError
-from warpdecode.server.events import Event, Tokens, Writer
+from warpdecode.server.events import Part, Writer
 from warpdecode.server.generate import Generation
 
 KEEP_ALIVE_S = 10.0
@@ -68,19 +68,19 @@ class GenerationResponse(Response):
         self._generation.fail(ApiError("The client closed the connection.", status=499))
 
     async def _whole(self) -> Response:
-        events: list[Event] = []
         try:
-            with self._generation:
+            with self._generation.submitted():
                 while self._generation.is_running:
-                    events += await self._generation.next_events()
+                    await self._generation.advance()
+            parts = self._generation.take_parts()
             # With log-probabilities, writing a long reply would hold up every stream.
-            return await asyncio.to_thread(lambda: json_response(self._writer.whole(events)))
+            return await asyncio.to_thread(lambda: json_response(self._writer.whole(parts)))
         except asyncio.CancelledError:
             raise shutting_down() from None
 
     async def _stream(self, send: Send) -> None:
         generation, writer = self._generation, self._writer
-        with generation:
+        with generation.submitted():
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             try:
                 await _write(send, writer.opening())
@@ -100,15 +100,16 @@ class GenerationResponse(Response):
         """Tokens that the parser holds back are silence to the client, like no tokens at all."""
         deadline = time.monotonic() + KEEP_ALIVE_S
         while (left_s := deadline - time.monotonic()) > 0:
-            chunks = await self._chunks(await self._generation.next_events(left_s))
+            await self._generation.advance(left_s)
+            chunks = await self._chunks(self._generation.take_parts())
             if chunks or not self._generation.is_running:
                 return chunks
         return self._writer.keep_alive()
 
-    async def _chunks(self, events: list[Event]) -> str:
-        if any(isinstance(event, Tokens) and event.prompt_logprobs for event in events):
-            return await asyncio.to_thread(self._writer.chunks, events)  # As long as the prompt.
-        return self._writer.chunks(events)
+    async def _chunks(self, parts: list[Part]) -> str:
+        if any(part.prompt_logprobs for part in parts):
+            return await asyncio.to_thread(self._writer.chunks, parts)  # As long as the prompt.
+        return self._writer.chunks(parts)
 
 
 def shutting_down() -> ApiError:

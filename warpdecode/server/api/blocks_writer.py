@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from warpdecode.server.conversation import Json
-from warpdecode.server.events import Done, Event, Reasoning, Text, ToolArguments, ToolStart
+from warpdecode.server.events import Done, Part, Reasoning, Text, ToolStart
 from warpdecode.server.prompt.prepare import Job
 from warpdecode.server.respond import to_json
 
@@ -45,31 +45,28 @@ class BlocksWriter(ABC):
     def _reply(self) -> Json:
         """The whole reply, as far as it has come."""
 
-    def whole(self, events: list[Event]) -> Json:
-        for _ in self._fold(events):
+    def whole(self, parts: list[Part]) -> Json:
+        for _ in self._fold(*parts):
             pass
         return self._reply()
 
-    def chunks(self, events: list[Event]) -> str:
-        return self._frame(self._fold(events))
+    def chunks(self, parts: list[Part]) -> str:
+        return self._frame(payload for part in parts for payload in self._fold(part))
 
     def _frame(self, payloads: Iterable[Json]) -> str:
         return "".join(f"event: {data['type']}\ndata: {to_json(data)}\n\n" for data in payloads)
 
-    def _fold(self, events: list[Event]) -> Iterator[Json]:
-        for event in events:
-            last = self._blocks[-1] if self._blocks else None
-            if isinstance(event, Done):
-                self._done = event
-                yield from self._closed(last) if last else ()
-            elif isinstance(event, Text | Reasoning | ToolStart) and _starts_block(event, last):
-                yield from self._closed(last) if last else ()
-                self._blocks.append(Block(len(self._blocks), event))
-                yield from self._opened(self._blocks[-1])
-            if isinstance(event, Text | Reasoning | ToolArguments):
-                self._blocks[-1].pieces.append(event.text)
-                yield from self._extended(self._blocks[-1], event.text)
-
-
-def _starts_block(event: Text | Reasoning | ToolStart, last: Block | None) -> bool:
-    return last is None or isinstance(event, ToolStart) or type(event) is not type(last.first)
+    def _fold(self, part: Part) -> Iterator[Json]:
+        blocks = self._blocks
+        for event in part.events:
+            differs = not blocks or type(event) is not type(blocks[-1].first)
+            if isinstance(event, ToolStart) or (isinstance(event, Text | Reasoning) and differs):
+                yield from self._closed(blocks[-1]) if blocks else ()
+                blocks.append(Block(len(blocks), event))
+                yield from self._opened(blocks[-1])
+            if not isinstance(event, ToolStart):
+                blocks[-1].pieces.append(event.text)
+                yield from self._extended(blocks[-1], event.text)
+        self._done = part.done
+        if part.done and blocks:
+            yield from self._closed(blocks[-1])

@@ -1,15 +1,24 @@
 """OpenAI's Chat Completions API. /tokenize takes its messages and tools too."""
 
+from itertools import groupby
 from typing import Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field, model_validator
 
 from warpdecode.protocol import MAX_TOP_LOGPROBS, EngineInfo
-from warpdecode.server.api.choices_writer import Call, ChoicesWriter, Part, blank_choice
+from warpdecode.server.api.choices_writer import ChoicesWriter, blank_choice
 from warpdecode.server.body import Fields
 from warpdecode.server.conversation import Chat, Json, Tool, ToolChoice
 from warpdecode.server.errors import invalid
-from warpdecode.server.events import Event, Writer
+from warpdecode.server.events import (
+    Part,
+    Reasoning,
+    Text,
+    ToolArguments,
+    ToolStart,
+    Writer,
+    text_of,
+)
 from warpdecode.server.fields.common import ChoicesFields
 from warpdecode.server.fields.content import AnyText
 from warpdecode.server.fields.history import Arguments, tool_call
@@ -125,8 +134,8 @@ class _ChatWriter(ChoicesWriter):
     empty_content: ClassVar[Json] = {"delta": {}}
     counts_reasoning = True
 
-    def whole(self, events: list[Event]) -> Json:
-        return super().whole(events) | self._prompt_ids()
+    def whole(self, parts: list[Part]) -> Json:
+        return super().whole(parts) | self._prompt_ids()
 
     def opening(self) -> str:
         role = {"delta": _ROLE | {"content": ""}}
@@ -138,12 +147,13 @@ class _ChatWriter(ChoicesWriter):
         return {"prompt_token_ids": prompt} if self._body.return_token_ids else {}
 
     def _content(self, part: Part) -> Json:
-        message: Json = {"content": part.text}
-        if reasoning := "".join(part.reasoning):
+        message: Json = {"content": text_of(Text, part.events)}
+        if reasoning := text_of(Reasoning, part.events):
             message |= {"reasoning_content": reasoning, "reasoning": reasoning}  # Clients differ.
-        if part.calls:
-            message["tool_calls"] = [self._call(*entry) for entry in part.calls.items()]
-        if len(message) > 1 and not part.text:
+        if of_calls := [e for e in part.events if isinstance(e, ToolStart | ToolArguments)]:
+            by_call = groupby(of_calls, lambda event: event.index)
+            message["tool_calls"] = [self._call(list(events)) for _, events in by_call]
+        if len(message) > 1 and not message["content"]:
             message["content"] = None
         content = {"delta": message} if self._body.stream else {"message": _ROLE | message}
         if self._job.requests[part.choice].num_logprobs is not None:
@@ -154,14 +164,14 @@ class _ChatWriter(ChoicesWriter):
             content["logprobs"] = {"content": entries}
         return content
 
-    def _call(self, index: int, call: Call) -> Json:
+    def _call(self, events: list[ToolStart | ToolArguments]) -> Json:
         """The id and the name are sent once, since clients join every string that they get."""
-        function = {"arguments": "".join(call.pieces)}
-        entry: Json = {"index": index} if self._body.stream else {}
-        if call.start is None:
+        first, function = events[0], {"arguments": text_of(ToolArguments, events)}
+        entry: Json = {"index": first.index} if self._body.stream else {}
+        if not isinstance(first, ToolStart):
             return entry | {"function": function}
-        named = {"name": call.start.name} | function
-        return entry | {"id": call.start.id, "type": "function", "function": named}
+        named = {"name": first.name} | function
+        return entry | {"id": first.id, "type": "function", "function": named}
 
     def _entry(self, token_id: int, logprob: float) -> Json:
         raw = self._tokenizer.token_bytes(token_id)

@@ -3,40 +3,14 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
 from typing import ClassVar
 
-from warpdecode.protocol import Logprobs
 from warpdecode.server.conversation import Json
 from warpdecode.server.errors import ApiError
-from warpdecode.server.events import Done, Event, Reasoning, Text, Tokens, ToolArguments, ToolStart
+from warpdecode.server.events import Done, Part
 from warpdecode.server.fields.common import ChoicesFields
 from warpdecode.server.prompt.prepare import Job
 from warpdecode.server.respond import to_json
-
-
-@dataclass(slots=True)
-class Call:
-    start: ToolStart | None = None  # None if it started in an earlier chunk.
-    pieces: list[str] = field(default_factory=list)
-
-
-@dataclass(slots=True)
-class Part:
-    """What a run of events says about one choice: a chunk's worth, or all of it."""
-
-    choice: int
-    pieces: list[str] = field(default_factory=list)
-    reasoning: list[str] = field(default_factory=list)
-    calls: dict[int, Call] = field(default_factory=dict)
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[Logprobs] = field(default_factory=list)
-    prompt_logprobs: list[Logprobs] = field(default_factory=list)
-    finish_reason: str | None = None
-
-    @property
-    def text(self) -> str:
-        return "".join(self.pieces)
 
 
 class ChoicesWriter(ABC):
@@ -64,15 +38,15 @@ class ChoicesWriter(ABC):
     def _content(self, part: Part) -> Json:
         """The fields of a choice that are the API's own."""
 
-    def whole(self, events: list[Event]) -> Json:
-        choices = [self._choice(part) for part in self._fold(events)]
+    def whole(self, parts: list[Part]) -> Json:
+        choices = [self._choice(part) for part in parts]
         return {**self._envelope, "choices": choices, "usage": self._usage()}
 
     def opening(self) -> str:
         return ""
 
-    def chunks(self, events: list[Event]) -> str:
-        return "".join(self._chunk([self._choice(part)]) for part in self._fold(events))
+    def chunks(self, parts: list[Part]) -> str:
+        return "".join(self._chunk([self._choice(part)]) for part in parts)
 
     def keep_alive(self) -> str:
         """A real chunk, since agents hang up on a stream of SSE comments.
@@ -94,37 +68,17 @@ class ChoicesWriter(ABC):
 
     def _choice(self, part: Part) -> Json:
         choice = blank_choice(part.choice) | self._content(part)
-        choice["finish_reason"] = part.finish_reason
+        if part.done:
+            choice["finish_reason"] = part.done.reason
+            self._done[part.choice] = part.done
         if self._body.return_token_ids:
             choice["token_ids"] = part.token_ids
         return choice
 
-    def _fold(self, events: list[Event]) -> list[Part]:
-        parts = {choice: Part(choice) for choice in sorted({event.choice for event in events})}
-        for event in events:
-            part = parts[event.choice]
-            match event:
-                case Text():
-                    part.pieces.append(event.text)
-                case Reasoning():
-                    part.reasoning.append(event.text)
-                case ToolStart():
-                    part.calls[event.index] = Call(event)
-                case ToolArguments():
-                    part.calls.setdefault(event.index, Call()).pieces.append(event.text)
-                case Tokens():
-                    part.token_ids += event.ids
-                    part.logprobs += event.logprobs
-                    part.prompt_logprobs += event.prompt_logprobs
-                case Done():
-                    part.finish_reason = event.reason
-                    self._done[event.choice] = event
-        return list(parts.values())
-
     def _usage(self) -> Json:
         job, body, ends = self._job, self._body, self._done.values()
         num_tokens = sum(done.num_tokens for done in ends)
-        firsts = [done for done in ends if done.choice % body.n == 0]
+        firsts = [done for choice, done in self._done.items() if choice % body.n == 0]
         num_cached = sum(done.num_cached_tokens for done in firsts)  # Once for each prompt.
         usage: Json = {
             "prompt_tokens": job.num_prompt_tokens,

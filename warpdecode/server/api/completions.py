@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 from pydantic import Field, SkipValidation, field_validator
 
 from warpdecode.protocol import MAX_TOP_LOGPROBS, EngineInfo, Logprobs
-from warpdecode.server.api.choices_writer import ChoicesWriter, Part
+from warpdecode.server.api.choices_writer import ChoicesWriter
 from warpdecode.server.conversation import Json, RawPrompt
 from warpdecode.server.errors import invalid
-from warpdecode.server.events import Writer
+from warpdecode.server.events import Part, Text, Writer, text_of
 from warpdecode.server.fields.common import MAX_TOKENS_NAMES, ChoicesFields
 from warpdecode.server.fields.unsupported import validate_supported
 from warpdecode.server.prompt.prepare import Job, prepare, with_choices
@@ -80,11 +80,11 @@ class _CompletionWriter(ChoicesWriter):
 
     def _content(self, part: Part) -> Json:
         body, request = self._body, self._job.requests[part.choice]
-        content: Json = {"text": part.text}
+        content: Json = {"text": text_of(Text, part.events)}
         is_first = part.choice not in self._cursors
         if is_first:
             echo = self._echoes[part.choice // body.n]
-            content["text"] = echo + part.text
+            content["text"] = echo + content["text"]
             self._cursors[part.choice] = _Cursor(
                 self._tokenizer, len(echo), skip_special_tokens=body.skip_special_tokens
             )

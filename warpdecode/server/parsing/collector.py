@@ -3,19 +3,19 @@
 import uuid
 
 from warpdecode.server.conversation import ReplyFormat
-from warpdecode.server.events import Content, Reasoning, Text, ToolArguments, ToolStart
+from warpdecode.server.events import Event, Reasoning, Text, ToolArguments, ToolStart
 from warpdecode.server.parsing.reader import Reader, Reading, Trimmed
 
 
 class Collector:
-    def __init__(self, reply_format: ReplyFormat, choice: int) -> None:
+    def __init__(self, reply_format: ReplyFormat) -> None:
         self.reader = Reader()
         self.schemas = {tool.name: tool.parameters for tool in reply_format.tools}
         self.text = Trimmed(self.add_text)  # Whitespace around a call is not part of the answer.
-        self.events: list[Content] = []
+        self.events: list[Event] = []
         self.num_calls = self.num_whole_calls = 0
         self.ends_in_call = False
-        self._format, self._choice = reply_format, choice
+        self._format = reply_format
 
     def skip(self, *closers: str) -> Reading[bool]:
         """Step over a tag that follows a call's arguments, and say whether it was there."""
@@ -34,17 +34,17 @@ class Collector:
         self.ends_in_call = True
         # Claude Code drops a call whose id it has seen in an earlier turn.
         call_id = f"call_{uuid.uuid4().hex[:24]}"
-        self.events.append(ToolStart(self._choice, self.num_calls, call_id, name))
+        self.events.append(ToolStart(self.num_calls, call_id, name))
         self.num_calls += 1
 
     def add_arguments(self, text: str) -> None:
         if text:
-            self.events.append(ToolArguments(self._choice, self.num_calls - 1, text))
+            self.events.append(ToolArguments(self.num_calls - 1, text))
 
     def add_reasoning(self, text: str) -> None:
-        self.events.append(Reasoning(self._choice, text))
+        self.events.append(Reasoning(text))
 
     def add_text(self, text: str) -> None:
         if text:
             self.ends_in_call = False
-            self.events.append(Text(self._choice, text))
+            self.events.append(Text(text))

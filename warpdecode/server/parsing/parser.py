@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import islice
 
 from warpdecode.server.conversation import CallSyntax, ReplyFormat, Thinking
-from warpdecode.server.events import Content, Text
+from warpdecode.server.events import Event, Text
 from warpdecode.server.parsing import json_calls, syntax, xml_calls
 from warpdecode.server.parsing.collector import Collector
 from warpdecode.server.parsing.reader import Reading, Sink, Trimmed
@@ -23,8 +23,8 @@ _SYNTAXES = {
 class Parser:
     """A call starts once its name is known. What fails to parse before that comes out as text."""
 
-    def __init__(self, reply_format: ReplyFormat, choice: int = 0) -> None:
-        self.found = Collector(reply_format, choice)
+    def __init__(self, reply_format: ReplyFormat) -> None:
+        self.found = Collector(reply_format)
         self.is_reasoning = reply_format.thinking is Thinking.OPEN
         self.is_in_call = False
         self.may_end_reasoning = True  # While this is off, the closing tag is only being quoted.
@@ -33,7 +33,7 @@ class Parser:
         self._openers = _SYNTAXES[reply_format.syntax][0] if reply_format.syntax else ()
         self._reading = self._read()
 
-    def feed(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> list[Content]:
+    def feed(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> list[Event]:
         """`is_cut` says that a limit made this text the last, rather than the model."""
         self._reader.feed(text)
         self._reader.is_closed, self._reader.is_cut = is_last, is_cut

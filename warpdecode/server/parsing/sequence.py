@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from warpdecode.protocol import TokenDelta
 from warpdecode.server.conversation import ReplyFormat, Thinking
-from warpdecode.server.events import Content, Done, Event, Text, Tokens, ToolStart
+from warpdecode.server.events import Done, Event, Part, Text, ToolStart
 from warpdecode.server.fields.common import ReplyFields
 from warpdecode.server.parsing.parser import Parser
 from warpdecode.server.parsing.syntax import CALL_TOKENS, REASONING_TOKENS, THINK_CLOSE
@@ -12,10 +12,7 @@ from warpdecode.server.tokenizer import Detokenizer, Tokenizer
 
 
 class SequenceParser:
-    def __init__(
-        self, choice: int, body: ReplyFields, reply: ReplyFormat, tokenizer: Tokenizer
-    ) -> None:
-        self._choice = choice
+    def __init__(self, body: ReplyFields, reply: ReplyFormat, tokenizer: Tokenizer) -> None:
         self._min_tokens = body.min_tokens
         markers = [*CALL_TOKENS] if reply.syntax else []
         markers += REASONING_TOKENS if reply.thinking is not Thinking.NEVER else ()
@@ -26,17 +23,16 @@ class SequenceParser:
             tokenizer, skip_special_tokens=body.skip_special_tokens, keep=markers
         )
         self._stops = StopScanner(body.stop)
-        self._parser = Parser(reply, choice)
+        self._parser = Parser(reply)
         # Where the tag is a token, that alone ends the reasoning, as it does for a grammar.
         self._think_close_id = tokenizer.added.get(THINK_CLOSE)
         self._parser.may_end_reasoning = self._think_close_id is None
-        self._done = Done(choice)
+        self._done = Done()
         self._num_calls = 0
 
-    def read(self, delta: TokenDelta) -> list[Event]:
-        """Read token by token, so that the result does not depend on how tokens were grouped."""
+    def read(self, delta: TokenDelta, part: Part) -> None:
+        """Add to `part` token by token, so that it does not matter how tokens were grouped."""
         self._done.num_cached_tokens += delta.num_cached_tokens
-        content: list[Content] = []
         num_read = 0
         for token_id in delta.token_ids:
             num_read += 1
@@ -47,37 +43,36 @@ class SequenceParser:
             if not is_stop_id:
                 # A call's arguments may be a file that mentions any token.
                 text = self._detokenizer.add(token_id, may_skip=not self._parser.is_in_call)
-                content += self._until_stop(self._parser.feed(text))
+                part.events += self._until_stop(self._parser.feed(text))
             if self._has_stopped:
                 break
         # A delta of many tokens is an accepted draft, and a stop string may cut it short.
         num_unread = len(delta.token_ids) - num_read
         self._done.num_predicted_tokens += max(delta.num_predicted_tokens - num_unread, 0)
-        ids, logprobs = delta.token_ids[:num_read], (delta.logprobs or [])[:num_read]
-        tokens = Tokens(self._choice, ids, logprobs, delta.prompt_logprobs or [])
+        part.token_ids += delta.token_ids[:num_read]
+        part.logprobs += (delta.logprobs or [])[:num_read]
+        part.prompt_logprobs += delta.prompt_logprobs or []
         if self._has_stopped or delta.finish_reason:
-            return [tokens, *content, *self._finish(delta)]
-        return [tokens, *content]
+            self._finish(delta, part)
 
     @property
     def _has_stopped(self) -> bool:
         return self._stops.has_matched or self._parser.is_finished
 
-    def _finish(self, delta: TokenDelta) -> list[Event]:
+    def _finish(self, delta: TokenDelta, part: Part) -> None:
         parser = self._parser
-        content: list[Content] = []
         is_cut = delta.finish_reason == "length" and not self._has_stopped
         if not self._has_stopped:
             rest = parser.feed(self._detokenizer.flush(), is_last=True, is_cut=is_cut)
-            content += self._until_stop(rest)
-        content += self._text(self._stops.flush())
+            part.events += self._until_stop(rest)
+        part.events += _text(self._stops.flush())
         # A partial call always counts as cut, or some clients would run what they can make of it.
         is_cut = (
             is_cut and not self._stops.has_matched
         ) or parser.found.num_whole_calls < self._num_calls
         self._done.reason = "length" if is_cut else "tool_calls" if self._num_calls else "stop"
         self._done.stop_string = self._stops.match or self._spelled_stop(delta)
-        return [*content, self._done]
+        part.done = self._done
 
     def _spelled_stop(self, delta: TokenDelta) -> str | None:
         """The stop string that spells the token at which the engine stopped, if there is one."""
@@ -86,21 +81,22 @@ class SequenceParser:
         spelling = self._tokenizer.decode(delta.token_ids[-1:])
         return spelling if spelling in self._stop_strings else None
 
-    def _until_stop(self, events: list[Content]) -> Iterator[Content]:
+    def _until_stop(self, events: list[Event]) -> Iterator[Event]:
         """Stop strings end the answer, but neither the reasoning nor a call's arguments."""
         for event in events:
             if isinstance(event, Text):
                 may_stop = self._done.num_tokens > self._min_tokens
-                yield from self._text(self._stops.add(event.text, may_stop=may_stop))
+                yield from _text(self._stops.add(event.text, may_stop=may_stop))
                 if self._stops.has_matched:
                     return
             else:
                 self._num_calls += isinstance(event, ToolStart)
-                yield from self._text(self._stops.flush())
+                yield from _text(self._stops.flush())
                 yield event
 
-    def _text(self, text: str) -> list[Content]:
-        return [Text(self._choice, text)] if text else []
+
+def _text(text: str) -> list[Event]:
+    return [Text(text)] if text else []
 
 
 class StopScanner:
