@@ -13,6 +13,7 @@ from warpdecode.server.errors import ApiError
 from warpdecode.server.events import Part, Writer
 from warpdecode.server.generate import Generation
 
+IS_WHOLE = "warpdecode.is_whole"  # In a request's scope: whether every choice came to its end.
 KEEP_ALIVE_S = 10.0
 RETRY_AFTER_S = 3
 _FAREWELL_TIMEOUT_S = 1.0
@@ -61,6 +62,7 @@ class GenerationResponse(Response):
                 await response(scope, receive, send)
         finally:
             watcher.cancel()
+            scope[IS_WHOLE] = not self._generation.is_running
 
     async def _fail_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

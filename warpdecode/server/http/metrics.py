@@ -1,6 +1,7 @@
 """The Prometheus series. One named `vllm:` means what it does in vLLM, so its dashboards work."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from fastapi import Response
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
@@ -18,46 +19,41 @@ class Metrics(Collector):
     def __init__(self, model_name: str, stats: Callable[[], EngineStats]) -> None:
         self._model_name, self._stats = model_name, stats
         self._registry = CollectorRegistry()
-        self._registry.register(self)
-        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, cached or not.")
-        self.generation_tokens = self._counter("generation_tokens", "Tokens generated.")
-        self.cache_queries = self._counter("prefix_cache_queries", "Prompt tokens looked up.")
-        self.cache_hits = self._counter("prefix_cache_hits", "Prompt tokens found in the cache.")
-        self.first_token_s = self._histogram(
-            "time_to_first_token_seconds", "From arrival to the first token.", _SECONDS
+        counter = partial(Counter, registry=self._registry)
+        seconds = partial(Histogram, registry=self._registry, buckets=_SECONDS)
+        tokens = partial(Histogram, registry=self._registry, buckets=_TOKENS)
+        self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached or not.")
+        self.generation_tokens = counter("vllm:generation_tokens", "Tokens generated.")
+        self.cache_queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up.")
+        self.cache_hits = counter("vllm:prefix_cache_hits", "Prompt tokens found in the cache.")
+        self.first_token_s = seconds(
+            "vllm:time_to_first_token_seconds", "From arrival to the first token."
         )
-        self.inter_token_s = self._histogram(
-            "inter_token_latency_seconds", "From one token to the next.", _SECONDS
+        self.inter_token_s = seconds(
+            "vllm:inter_token_latency_seconds", "From one token to the next."
         )
-        self.request_s = self._histogram(
-            "e2e_request_latency_seconds", "From arrival to the last token.", _SECONDS
+        self.request_s = seconds(
+            "vllm:e2e_request_latency_seconds", "From arrival to the last token."
         )
-        self.prompt_length = self._histogram("request_prompt_tokens", "Prompt lengths.", _TOKENS)
-        self.reply_length = self._histogram("request_generation_tokens", "Reply lengths.", _TOKENS)
-        ended = Counter(
-            "vllm:request_success",
-            "Sequences that have ended.",
-            ["model_name", "finished_reason"],
-            registry=self._registry,
-        )
-        reasons = ("stop", "length", "abort", "error")
-        self.ended = {reason: ended.labels(model_name, reason) for reason in reasons}
-        self._responses = Counter(
-            "warpdecode:http_responses",
-            "Responses, apart from probes.",
-            ["model_name", "status"],
-            registry=self._registry,
-        )
-
-    def count_response(self, status: int) -> None:
-        self._responses.labels(self._model_name, str(status)).inc()
+        self.prompt_length = tokens("vllm:request_prompt_tokens", "Prompt lengths.")
+        self.reply_length = tokens("vllm:request_generation_tokens", "Reply lengths.")
+        self.ended = counter("vllm:request_success", "Sequences that ended.", ["finished_reason"])
+        for reason in ("stop", "length", "abort", "error"):
+            self.ended.labels(reason)  # So that each shows from the start, as 0.
+        self.responses = counter("warpdecode:http_responses", "Responses, less probes.", ["status"])
 
     async def scrape(self) -> Response:
         """The Prometheus series."""
-        return Response(generate_latest(self._registry), media_type="text/plain; version=0.0.4")
+        return Response(generate_latest(self), media_type="text/plain; version=0.0.4")
 
     def collect(self) -> Iterator[Metric]:
-        """The engine's own counts, read only when someone asks."""
+        for family in (*self._engine_counts(), *self._registry.collect()):
+            for sample in family.samples:
+                sample.labels["model_name"] = self._model_name
+            yield family
+
+    def _engine_counts(self) -> Iterator[Metric]:
+        """They are read only when someone asks."""
         stats = self._stats()
         num_pages = stats.num_used_pages + stats.num_cached_pages + stats.num_empty_pages
         usage = stats.num_used_pages / max(num_pages, 1)
@@ -74,16 +70,4 @@ class Metrics(Collector):
             ("warpdecode:kv_pages_empty", "Pages that hold nothing.", stats.num_empty_pages),
         ]:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(name, meaning, labels=["model_name"])
-            family.add_metric([self._model_name], value)
-            yield family
-
-    def _counter(self, name: str, meaning: str) -> Counter:
-        series = Counter(f"vllm:{name}", meaning, ["model_name"], registry=self._registry)
-        return series.labels(self._model_name)
-
-    def _histogram(self, name: str, meaning: str, buckets: list[float]) -> Histogram:
-        series = Histogram(
-            f"vllm:{name}", meaning, ["model_name"], registry=self._registry, buckets=buckets
-        )
-        return series.labels(self._model_name)
+            yield kind(name, meaning, value)

@@ -1,6 +1,5 @@
 """Follows each HTTP request through the engine: the queue's limit, the metrics and the log line."""
 
-import asyncio
 import logging
 import time
 import uuid
@@ -9,11 +8,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warpdecode.protocol import EngineInfo, ReportingEngine, Request, TokenDelta
 from warpdecode.server.errors import ApiError
 from warpdecode.server.http.metrics import Metrics
+from warpdecode.server.respond import IS_WHOLE
 
 logger = logging.getLogger(__name__)
 _PROBES = ("/health", "/metrics")
@@ -35,13 +36,10 @@ class _Progress:
 class _Exchange:
     """One HTTP request and its response."""
 
-    scope: Scope
     id: str = field(default_factory=lambda: f"req_{uuid.uuid4().hex}")
     start_s: float = field(default_factory=time.monotonic)
     sequences: list[_Progress] = field(default_factory=list)
     status: int = 500
-    is_complete: bool = False
-    was_cut: bool = False
 
 
 class Monitor:
@@ -69,8 +67,6 @@ class Monitor:
         def record_and_deliver(delta: TokenDelta) -> None:
             self._record(delta, progress, exchange)
             deliver(delta)
-            # An abort from inside `deliver` is the server dropping a client that does not read.
-            exchange.was_cut |= not delta.is_final and delta.id not in self._open
 
         exchange.sequences.append(progress)
         self._open.add(request.id)
@@ -79,15 +75,6 @@ class Monitor:
     def abort(self, request_id: str) -> None:
         self._open.discard(request_id)
         self._engine.abort(request_id)
-
-    def watch(self, app: ASGIApp) -> ASGIApp:
-        async def watched(scope: Scope, receive: Receive, send: Send) -> None:
-            if scope["type"] == "http":
-                await self._follow(app, scope, receive, send)
-            else:
-                await app(scope, receive, send)
-
-        return watched
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
@@ -127,44 +114,37 @@ class Monitor:
         progress.num_tokens += len(delta.token_ids)
         metrics.generation_tokens.inc(len(delta.token_ids))
 
-    async def _follow(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = _Exchange(scope)
+    def watch(self, app: ASGIApp) -> ASGIApp:
+        async def watched(scope: Scope, receive: Receive, send: Send) -> None:
+            async def note_and_send(message: Message) -> None:
+                if message["type"] == "http.response.start":
+                    exchange.status = message["status"]
+                    MutableHeaders(scope=message)["x-request-id"] = exchange.id
+                await send(message)
 
-        async def receive_and_note() -> Message:
-            message = await receive()
-            exchange.was_cut |= message["type"] == "http.disconnect" and not exchange.is_complete
-            return message
+            token = self._exchange.set(exchange := _Exchange())
+            try:
+                await app(scope, receive, note_and_send)
+            finally:
+                self._exchange.reset(token)
+                if scope["type"] == "http":
+                    self._finish(exchange, scope)
 
-        async def note_and_send(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                exchange.status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", exchange.id.encode())]
-            else:
-                exchange.is_complete = not message.get("more_body")
-            await send(message)
+        return watched
 
-        token = self._exchange.set(exchange)
-        try:
-            await app(scope, receive_and_note, note_and_send)
-        finally:
-            self._exchange.reset(token)
-            task = asyncio.current_task()  # Shutdown cancels it, and the app still ends its reply.
-            exchange.was_cut |= not exchange.is_complete or bool(task and task.cancelling())
-            if scope["path"] not in _PROBES or exchange.status in (401, 403):
-                self._finish(exchange)
-
-    def _finish(self, exchange: _Exchange) -> None:
-        metrics, sequences, scope = self._metrics, exchange.sequences, exchange.scope
-        has_failed = exchange.status != 200 or any(seq.reason == "error" for seq in sequences)
-        for seq in sequences:
-            # In a reply that went well, only a stop string makes the server end a sequence.
-            seq.reason = seq.reason or ("abort" if exchange.was_cut or has_failed else "stop")
-            metrics.ended[seq.reason].inc()
+    def _finish(self, exchange: _Exchange, scope: Scope) -> None:
+        if scope["path"] in _PROBES and exchange.status not in (401, 403):
+            return
+        metrics = self._metrics
+        for seq in exchange.sequences:
+            # In a whole reply, only a stop string makes the server end a sequence.
+            seq.reason = seq.reason or ("stop" if scope[IS_WHOLE] else "abort")
+            metrics.ended.labels(seq.reason).inc()
             if seq.reason in ("stop", "length") and seq.first_s is not None:
                 metrics.request_s.observe(seq.last_s - exchange.start_s)
                 metrics.prompt_length.observe(seq.num_prompt_tokens)
                 metrics.reply_length.observe(seq.num_tokens)
-        metrics.count_response(exchange.status)
+        metrics.responses.labels(exchange.status).inc()
         # The route as declared: the client's own path might hold a key, or forge a line.
         route = f"{scope['method']} {scope['route'].path}" if "route" in scope else "-"
         logger.info("%s %s %d %s", exchange.id, route, exchange.status, _summary(exchange))
