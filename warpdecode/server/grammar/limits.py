@@ -8,11 +8,11 @@ import random
 import re
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from warpdecode.server.conversation import Json
-from warpdecode.server.parsing.schemas import reference_depth
 
 MAX_KEYS = 1000
 # llguidance follows references and rules by recursion. At 2,000 references or 5,000 rules it
@@ -41,35 +41,39 @@ def check_regex(regex: str) -> int:
 
 
 def check_schema(schema: Json) -> None:
-    if reference_depth(schema) > MAX_REFERENCE_DEPTH:
-        problem = f"the schema's references could nest over {MAX_REFERENCE_DEPTH} levels deep"
-        raise ValueError(f"{problem}; use fewer definitions")
-    stands_for: dict[str, set[str]] = defaultdict(set)
-    _check_subschemas(schema, "#", stands_for)
-    try:
-        TopologicalSorter(stands_for).prepare()
-    except CycleError as error:
-        raise ValueError(f"the schema defines {error.args[1][0][:200]} as itself") from None
-
-
-def _check_subschemas(value: Any, pointer: str, stands_for: dict[str, set[str]]) -> None:
-    """Also note the schemas that each one stands for, with no object or array in between."""
-    if not isinstance(value, dict | list):
-        return
-    if whole := _UNION_STEP.search(pointer):
-        stands_for[pointer[: whole.start()]].add(pointer)
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+    stands_for: dict[str, set[str]] = defaultdict(set)  # With no object or array in between.
+    depths: dict[tuple[str, str], int] = defaultdict(int)  # Of each reference's deepest use.
+    for pointer, base, key, item in _entries(schema, "#", "#"):
+        if whole := _UNION_STEP.search(pointer):
+            stands_for[pointer[: whole.start()]].add(pointer)
         match key, item:
             case "$ref", str():
                 stands_for[pointer].add(item)
+                depths[base, item] = max(depths[base, item], pointer.count("/") + 1)
             case "pattern", str():
                 check_regex(item)
             case "patternProperties", dict():
                 check_regex("".join(item))
             case "properties" | "required", dict() | list() if len(item) > MAX_KEYS:
                 raise ValueError(f"an object of the schema lists over {MAX_KEYS} keys")
-        step = str(key).replace("~", "~0").replace("/", "~1")
-        _check_subschemas(item, f"{pointer}/{step}", stands_for)
+    if sum(depths.values()) > MAX_REFERENCE_DEPTH:  # As if each were followed once.
+        problem = f"the schema's references could nest over {MAX_REFERENCE_DEPTH} levels deep"
+        raise ValueError(f"{problem}; use fewer definitions")
+    try:
+        TopologicalSorter(stands_for).prepare()
+    except CycleError as error:
+        raise ValueError(f"the schema defines {error.args[1][0][:200]} as itself") from None
+
+
+def _entries(value: Any, pointer: str, base: str) -> Iterator[tuple[str, str, Any, Any]]:
+    """Each key and item at any depth, after the pointers to its container and to its base."""
+    if isinstance(value, dict) and any(isinstance(value.get(key), str) for key in ("$id", "id")):
+        base = pointer  # The same reference means something else in here.
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield pointer, base, key, item
+            step = str(key).replace("~", "~0").replace("/", "~1")
+            yield from _entries(item, f"{pointer}/{step}", base)
 
 
 def check_lark(lark: str) -> None:

@@ -64,24 +64,6 @@ def listed_values(schema: Json) -> list[Any] | None:
     return schema["enum"] if isinstance(schema.get("enum"), list) else None
 
 
-def reference_depth(schema: Json) -> int:
-    """A bound on how deep the schema nests once references are followed, each at most once."""
-    deepest: dict[tuple[int, str], int] = {}
-
-    def visit(value: Any, depth: int, base: int) -> None:
-        if isinstance(value, dict):
-            if any(isinstance(value.get(key), str) for key in ("$id", "id")):
-                base = id(value)  # The same reference means something else in here.
-            if isinstance(pointer := value.get("$ref"), str):
-                deepest[base, pointer] = max(deepest.get((base, pointer), 0), depth)
-            value = list(value.values())
-        for item in value if isinstance(value, list) else ():
-            visit(item, depth + 1, base)
-
-    visit(schema, 1, 0)
-    return sum(deepest.values())
-
-
 def branches(schema: Any, root: Json) -> list[Json]:
     """Spell a schema out as alternatives, none of which is a reference, union or list of types."""
     found: list[Json] = []
