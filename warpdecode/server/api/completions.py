@@ -12,6 +12,7 @@ from warpdecode.server.errors import invalid
 from warpdecode.server.events import Part, Text, Writer, text_of
 from warpdecode.server.fields.common import MAX_TOKENS_NAMES, ChoicesFields
 from warpdecode.server.fields.unsupported import validate_supported
+from warpdecode.server.prompt.fim import fim_prompt
 from warpdecode.server.prompt.prepare import Job, prepare, with_choices
 from warpdecode.server.prompt.served_model import ServedModel
 from warpdecode.server.tokenizer import Detokenizer, Tokenizer
@@ -42,7 +43,7 @@ def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Wr
     if body.suffix:
         if body.echo or len(prompts) > 1 or not isinstance(prompts[0], str):
             raise invalid("suffix", "needs one prompt, as text, and does not go with echo.")
-        prompts = [model.filling.prompt(prompts[0], body.suffix)]
+        prompts = [fim_prompt(prompts[0], body.suffix, model.tokenizer)]
     job = prepare(body, prompts, model, info)
     score_prompt = body.echo and body.logprobs is not None
     job = with_choices(job, body.n, body.logprobs, score_prompt=score_prompt)

@@ -13,6 +13,7 @@ from warpdecode.server.fields.common import ReplyFields
 from warpdecode.server.grammar.reply import reply_grammar
 from warpdecode.server.parsing.syntax import CALL_OPEN, GRANITE_CALLS, THINK_CLOSE, THINK_OPEN
 from warpdecode.server.prompt.branches import branch_points
+from warpdecode.server.prompt.fim import fim_stop_ids
 from warpdecode.server.prompt.render import render, reply_format
 from warpdecode.server.prompt.served_model import ServedModel
 from warpdecode.server.prompt.slices import TooManyTokens, encode_within
@@ -59,7 +60,7 @@ def prepare(
             prompt=prompt,
             max_tokens=max_tokens,
             sampling=sampling,
-            stop_ids=stop_ids | model.filling.stop_ids(prompt) if may_fill else stop_ids,
+            stop_ids=stop_ids | fim_stop_ids(prompt, model.tokenizer) if may_fill else stop_ids,
             min_tokens=min(body.min_tokens, max_tokens),
             grammar=grammar,
             cache_salt=_salt(body, model),

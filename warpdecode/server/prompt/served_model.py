@@ -14,7 +14,6 @@ from warpdecode.server.conversation import CallSyntax, Json
 from warpdecode.server.errors import ApiError
 from warpdecode.server.fields.common import SamplingFields
 from warpdecode.server.parsing.syntax import TURN_CLOSE, can_think, choose_call_syntax
-from warpdecode.server.prompt.fim import Filling
 from warpdecode.server.prompt.markers import Markers
 from warpdecode.server.prompt.template import ChatTemplate
 from warpdecode.server.prompt.token_cache import TOKEN_CACHE_BYTES, TokenCache
@@ -32,7 +31,6 @@ class ServedModel:
     call_syntax: CallSyntax | None
     can_think: bool
     markers: Markers
-    filling: Filling
     end_ids: frozenset[int]
     default_sampling: Sampling
     token_cache: TokenCache
@@ -66,7 +64,6 @@ def load_served_model(options: ServerOptions) -> ServedModel:
         call_syntax=choose_call_syntax(source, options.tool_call_parser),
         can_think=can_think(source, options.reasoning_parser),
         markers=Markers(tokenizer),
-        filling=Filling(tokenizer),
         end_ids=frozenset(end_ids),
         default_sampling=_default_sampling(generation, generation_path),
         token_cache=TokenCache(
