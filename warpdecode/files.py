@@ -18,10 +18,11 @@ def require_target(path: Path) -> None:
         )
 
 
-def read_file(path: Path) -> bytes:
+def read_file(path: Path, num_bytes: int = -1) -> bytes:
     require_target(path)
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(num_bytes)
     except FileNotFoundError:
         raise StartupError(f"{path} is missing.") from None
     except OSError as error:

@@ -21,7 +21,7 @@ from warpdecode.logs import configure_logging
 from warpdecode.options import EngineOptions, ServerOptions
 from warpdecode.protocol import StartupError
 
-Options = TypeVar("Options", EngineOptions, BenchOptions)
+Options = TypeVar("Options", EngineOptions, ServerOptions, BenchOptions)
 
 app = typer.Typer(
     help="A small, fast inference server for Qwen3-style mixture-of-experts models.",
@@ -163,20 +163,15 @@ def serve(
     # A wrong architecture explains more than its tokenizer would, and a wrong size starts no rank.
     require_divisible(load_config(folder, overrides), tensor_parallel_size)
     engine_options = _from_flags(EngineOptions, context, model=folder, hf_overrides=overrides)
-    server_options = ServerOptions(
+    server_options = _from_flags(
+        ServerOptions,
+        context,
         model=folder,
         served_model_name=served_model_name or model,
         hf_overrides=overrides,
-        host=host,
-        port=port,
         chat_template=chat_template,
-        tool_call_parser=tool_call_parser,
-        reasoning_parser=reasoning_parser,
         api_keys=keys,
-        no_api_key=no_api_key,
         allowed_origins=origins,
-        enable_prefix_caching=enable_prefix_caching,
-        max_queued_requests=max_queued_requests,
         shutdown_timeout_s=shutdown_timeout,
     )
     failure = asyncio.run(run_server(server_options, engine_options, fetch))

@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from warpdecode.files import read_json, require_target
+from warpdecode.files import read_file, read_json, require_target
 from warpdecode.protocol import StartupError
 
 _SINGLE = "model.safetensors"
@@ -79,15 +79,5 @@ def _open(file: Path, backend: str = "pread") -> Any:
     try:
         return safe_open(file, framework="pt", backend=backend)
     except (SafetensorError, OSError) as error:
-        raise StartupError(f"{file} {_diagnose(file, error)}.") from None
-
-
-def _diagnose(file: Path, error: Exception) -> str:
-    try:
-        with file.open("rb") as stream:
-            start = stream.read(32)
-    except OSError as failure:
-        return f"cannot be read: {failure.strerror}"
-    if start.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not the weights: run `git lfs pull`"
-    return f"is cut off or damaged ({error}): download it again"
+        read_file(file, 32)  # It names a file that cannot be read, or is a Git LFS pointer.
+        raise StartupError(f"{file} is cut off or damaged ({error}): download it again.") from None

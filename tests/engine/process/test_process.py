@@ -4,6 +4,7 @@ import asyncio
 import time
 
 import psutil
+import pytest
 
 from warpdecode.engine.process import client
 from warpdecode.engine.process.client import EngineProcess
@@ -35,10 +36,15 @@ def install_faults():
     time.sleep(1.5 * STALL_TIMEOUT_S)
 
 
+@pytest.fixture(autouse=True)
+def short_timeout(monkeypatch):
+    monkeypatch.setattr(client, "STALL_TIMEOUT_S", STALL_TIMEOUT_S)
+
+
 def with_engine(folder, scenario):
     async def main():
         options = EngineOptions(folder, device="cpu")
-        with EngineProcess(options, install_faults, STALL_TIMEOUT_S) as engine:
+        with EngineProcess(options, install_faults) as engine:
             child = psutil.Process(engine._children[0].pid)
             async with asyncio.timeout(120):
                 await engine.ready.wait()

@@ -90,12 +90,12 @@ def test_scanner_holds_back_only_what_could_become_a_match():
     for _ in range(2000):
         stops = [word(6) for _ in range(rng.randint(1, 3))]
         scanner, seen, delivered = StopScanner(stops), "", ""
-        while not scanner.has_matched and len(seen) < 30:
+        while not scanner.match and len(seen) < 30:
             seen += (piece := word(4))
             delivered += scanner.add(piece, may_stop=True)
             matches = [seen.find(stop) for stop in stops if stop in seen]
             tails = [i for i in range(len(seen) + 1) if any(s.startswith(seen[i:]) for s in stops)]
-            assert scanner.has_matched == bool(matches)
+            assert bool(scanner.match) == bool(matches)
             assert delivered == seen[: min(matches or tails)]
 
 

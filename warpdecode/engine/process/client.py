@@ -32,12 +32,7 @@ _BUSY_LOAD = 0.02  # Of a core. The threads of a rank that only waits use a few 
 class EngineProcess:
     """Enter it on the event loop to start the engine. Leaving it ends the engine."""
 
-    def __init__(
-        self,
-        options: EngineOptions,
-        fetch: Callable[[], object] | None = None,
-        stall_timeout_s: float = STALL_TIMEOUT_S,
-    ) -> None:
+    def __init__(self, options: EngineOptions, fetch: Callable[[], object] | None = None) -> None:
         self.info: EngineInfo | None = None
         self.failure: str | None = None
         self.stats = EngineStats()
@@ -48,7 +43,6 @@ class EngineProcess:
         self._receivers: list[threading.Thread] = []
         self._sender = ThreadPoolExecutor(1)  # In order, and a long prompt never blocks the loop.
         self._open: dict[str, Callable[[TokenDelta], None]] = {}
-        self._stall_timeout_s = stall_timeout_s
         self._owes_report = False  # A report stays due even if every request is aborted.
         self._num_silent_checks = 0.0
 
@@ -94,7 +88,7 @@ class EngineProcess:
         is_on_cpu = self.info is not None and self.info.device == "CPU"
         with contextlib.suppress(psutil.NoSuchProcess):  # The receiver reports a dead engine.
             ranks = [psutil.Process(child.pid) for child in self._children]
-            period_s = self._stall_timeout_s / _CHECKS_PER_TIMEOUT
+            period_s = STALL_TIMEOUT_S / _CHECKS_PER_TIMEOUT
             while self._num_silent_checks < _CHECKS_PER_TIMEOUT:
                 before_s = _cpu_seconds(ranks)
                 await asyncio.sleep(period_s)

@@ -57,7 +57,7 @@ class SequenceParser:
 
     @property
     def _has_stopped(self) -> bool:
-        return self._stops.has_matched or self._parser.is_finished
+        return self._stops.match is not None or self._parser.is_finished
 
     def _finish(self, delta: TokenDelta, part: Part) -> None:
         parser = self._parser
@@ -68,7 +68,7 @@ class SequenceParser:
         part.events += _text(self._stops.flush())
         # A partial call always counts as cut, or some clients would run what they can make of it.
         is_cut = (
-            is_cut and not self._stops.has_matched
+            is_cut and not self._stops.match
         ) or parser.found.num_whole_calls < self._num_calls
         self._done.reason = "length" if is_cut else "tool_calls" if self._num_calls else "stop"
         self._done.stop_string = self._stops.match or self._spelled_stop(delta)
@@ -87,7 +87,7 @@ class SequenceParser:
             if isinstance(event, Text):
                 may_stop = self._done.num_tokens > self._min_tokens
                 yield from _text(self._stops.add(event.text, may_stop=may_stop))
-                if self._stops.has_matched:
+                if self._stops.match:
                     return
             else:
                 self._num_calls += isinstance(event, ToolStart)
@@ -107,10 +107,6 @@ class StopScanner:
         self._initials = {stop[0] for stop in stop_strings}
         self._held = ""
         self.match: str | None = None
-
-    @property
-    def has_matched(self) -> bool:
-        return self.match is not None
 
     def add(self, text: str, *, may_stop: bool) -> str:
         """Return what can be delivered. Only a match that ends within `text` counts."""
