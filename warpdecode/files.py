@@ -7,6 +7,7 @@ from typing import Any
 from warpdecode.protocol import StartupError
 
 IF_CUT_OFF = "If it was cut off, download it again."
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def require_target(path: Path) -> None:
@@ -41,3 +42,13 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise StartupError(f"{path} must hold a JSON object.")
     return value
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of a checkpoint's safetensors files, which need not be there yet."""
+    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+        return [WEIGHTS]
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(v, str) for v in shards.values()):
+        raise StartupError(f"{folder / INDEX} needs a weight_map from tensor names to files.")
+    return sorted(set(shards.values()))

@@ -18,10 +18,9 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 from tqdm import tqdm
 
-from warpdecode.files import read_json
+from warpdecode.files import INDEX, weight_files
 from warpdecode.protocol import StartupError
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _TEXT_FILES = [
     "config.json",
     "hf_quant_config.json",
@@ -30,7 +29,7 @@ _TEXT_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    _INDEX,
+    INDEX,
 ]
 _PARTIAL = ".incomplete"  # The library writes `blobs/ETAG.RANDOM.incomplete`, and never resumes it.
 
@@ -70,25 +69,16 @@ def _snapshot(cached: Path, revision: str | None) -> Path:
 
 def _download_weights(name: str, folder: Path) -> None:
     """With the weights in the cache, this needs no network."""
-    if (folder / _SINGLE).exists():
-        return
-    files = _shards(folder / _INDEX) if (folder / _INDEX).exists() else [_SINGLE]
-    if missing := [file for file in files if not (folder / file).exists()]:
+    paths = list(map(PurePosixPath, weight_files(folder)))
+    for path in paths:
+        if path.is_absolute() or ".." in path.parts or "\\" in str(path) or not path.parts:
+            problem = f"names {str(path)!r}, which is no file in its folder"
+            raise StartupError(f"{folder / INDEX} {problem}.")
+    if missing := [str(path) for path in paths if not (folder / path).exists()]:
         commit = folder.name
         _require_room(name, commit, missing)
         _download(name, commit, missing)
         remove_partial_files(name)  # Of a replica that was stopped while we took over its files.
-
-
-def _shards(index: Path) -> list[str]:
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(v, str) for v in shards.values()):
-        raise StartupError(f"{index} needs a weight_map from tensor names to files.")
-    paths = sorted(map(PurePosixPath, set(shards.values())))
-    for path in paths:
-        if path.is_absolute() or ".." in path.parts or "\\" in str(path) or not path.parts:
-            raise StartupError(f"{index} names {str(path)!r}, which is no file in its folder.")
-    return [str(path) for path in paths]
 
 
 def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
@@ -110,8 +100,9 @@ def _require_room(name: str, commit: str, files: Sequence[str]) -> None:
         raise StartupError(f"{name} has no file {absent[0]}. Weights must be safetensors files.")
     needed = sum(file.file_size or 0 for file in found if file.will_download) - begun
     if needed > free:
+        size = partial(tqdm.format_sizeof, suffix="B")
         raise StartupError(
-            f"{name} needs {_size(needed)} more of disk, but {folder} has {_size(free)} free. "
+            f"{name} needs {size(needed)} more of disk, but {folder} has {size(free)} free. "
             "Make room, or move the cache with HF_HOME (in Docker, with `-v FOLDER:/cache`)."
         )
 
@@ -142,10 +133,6 @@ def _partial_bytes(name: str) -> int:
         with suppress(FileNotFoundError):
             total += file.stat().st_blocks * 512
     return total
-
-
-def _size(num_bytes: int) -> str:
-    return tqdm.format_sizeof(num_bytes, "B")
 
 
 @contextmanager

@@ -8,11 +8,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from warpdecode.files import read_file, read_json, require_target
+from warpdecode.files import INDEX, WEIGHTS, read_file, require_target, weight_files
 from warpdecode.protocol import StartupError
-
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,18 +54,13 @@ class Checkpoint:
 
 
 def _find_files(folder: Path) -> list[Path]:
-    if (folder / _SINGLE).exists():
-        return [folder / _SINGLE]
-    if not (folder / _INDEX).exists():
-        for name in (_SINGLE, _INDEX):
+    if not ((folder / WEIGHTS).exists() or (folder / INDEX).exists()):
+        for name in (WEIGHTS, INDEX):
             require_target(folder / name)
         others = sorted(p.name for p in folder.iterdir() if p.suffix in (".bin", ".gguf", ".pt"))
         hint = f" It has {others[0]}, but only safetensors files are read." if others else ""
-        raise StartupError(f"{folder} has neither {_SINGLE} nor {_INDEX}.{hint}")
-    shards = read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(v, str) for v in shards.values()):
-        raise StartupError(f"{folder / _INDEX} needs a weight_map from tensor names to files.")
-    files = [folder / name for name in sorted(set(shards.values()))]
+        raise StartupError(f"{folder} has neither {WEIGHTS} nor {INDEX}.{hint}")
+    files = [folder / name for name in weight_files(folder)]
     if missing := [file.name for file in files if not file.is_file()]:
         more = f", and so are {len(missing) - 1} more" if missing[1:] else ""
         raise StartupError(f"Shard {missing[0]} is missing from {folder}{more}.")
