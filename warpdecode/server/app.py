@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -16,13 +15,13 @@ from warpdecode.options import ServerOptions
 from warpdecode.protocol import EngineClient, EngineInfo
 from warpdecode.server import respond
 from warpdecode.server.api import chat, completions, messages, responses, tokenize
-from warpdecode.server.body import MAX_BODY_BYTES, Fields, parse_body
+from warpdecode.server.body import Fields, parse_body
 from warpdecode.server.conversation import Json
 from warpdecode.server.errors import ApiError
 from warpdecode.server.events import Writer
 from warpdecode.server.generate import Generation, engine_gone
 from warpdecode.server.http.auth import KEY_INDEX
-from warpdecode.server.http.uploads import SMALL_BODY_BYTES, Uploads
+from warpdecode.server.http.uploads import Uploads
 from warpdecode.server.prompt.prepare import Job
 from warpdecode.server.prompt.served_model import ServedModel, load_served_model
 
@@ -31,10 +30,6 @@ Handler = Callable[[Json, ServedModel, EngineInfo], Json | tuple[Job, Writer]]
 
 Admit = Callable[[], AbstractContextManager[None]]
 Routes = dict[str, tuple[Handler, list[type[Fields]]]]  # With the forms that the body may take.
-
-# The largest body that each thread pool takes, and its threads. Parsing, rendering and tokenizing
-# take time and memory in proportion to a body, so it waits only for others of about its size.
-_POOLS = {SMALL_BODY_BYTES: 8, 512 * 2**10: 4, MAX_BODY_BYTES: 2}
 
 _GENERATING_ROUTES: Routes = {
     "/v1/chat/completions": (chat.accept, [chat.ChatBody]),
@@ -59,13 +54,12 @@ def create_app(
     model = load_served_model(options)
     created = datetime.now(UTC).replace(microsecond=0)
     uploads = Uploads()
-    pools = {size: ThreadPoolExecutor(num_threads) for size, num_threads in _POOLS.items()}
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     for path, (handler, _) in _POST_ROUTES.items():
         admit = preparing if path in _GENERATING_ROUTES else nullcontext
-        app.post(path, summary=path)(_endpoint(handler, model, engine, admit, uploads, pools))
+        app.post(path, summary=path)(_endpoint(handler, model, engine, admit, uploads))
 
     @app.get("/openapi.json", include_in_schema=False)
     def openapi() -> Response:
@@ -112,22 +106,16 @@ def _model_list(name: str, created: datetime, context: int) -> Json:
 
 
 def _endpoint(
-    handler: Handler,
-    model: ServedModel,
-    engine: EngineClient,
-    admit: Admit,
-    uploads: Uploads,
-    pools: dict[int, ThreadPoolExecutor],
+    handler: Handler, model: ServedModel, engine: EngineClient, admit: Admit, uploads: Uploads
 ) -> Callable[[Request], Awaitable[Response]]:
     async def post(request: Request) -> Response:
         info = _ready(engine)
         keyed = replace(model, key_index=request.scope.get(KEY_INDEX))
         try:
             async with uploads.body(request) as raw:
-                pool = next(pool for size, pool in pools.items() if len(raw) <= size)
                 with admit():
                     result = await asyncio.get_running_loop().run_in_executor(
-                        pool, lambda: handler(parse_body(raw), keyed, info)
+                        uploads.pool_for(raw), lambda: handler(parse_body(raw), keyed, info)
                     )
         except asyncio.CancelledError:
             raise respond.shutting_down() from None

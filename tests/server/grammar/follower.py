@@ -1,6 +1,7 @@
 """Follows the grammars that the server writes, with the engine's own masks."""
 
 import random
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -51,7 +52,7 @@ class Follower:
         [self.request], _ = self.grammars.take_compiled(60)
 
     def allowed(self):
-        [mask] = self.grammars.masks(self.request, ())
+        [mask] = self.grammars.masks(self.request, (), time.monotonic() + 60)  # Never late.
         bits = np.frombuffer(mask, np.uint8)
         return np.flatnonzero(np.unpackbits(bits, bitorder="little"))
 

@@ -82,22 +82,20 @@ class Grammars:
             elif matcher := self._matchers.get(delta.id):
                 matcher.output += delta.token_ids
 
-    def masks(
-        self, request: Request, drafts: tuple[int, ...], step_start: float | None = None
-    ) -> list[bytearray]:
+    def masks(self, request: Request, drafts: tuple[int, ...], start_s: float) -> list[bytearray]:
         """The masks of a request's rows, as `Matcher.masks` has them.
 
-        Given the `time.monotonic` of the step's first mask, it returns none if they are late.
+        It returns none if they are late. `start_s` is when the step began its first mask.
         """
         matcher = self._matchers[request.id]
-        spent_s = 0 if step_start is None else time.monotonic() - step_start
+        spent_s = time.monotonic() - start_s
         if not (matcher.future or matcher.is_slow or spent_s > STEP_MASKS_S):
             try:
                 return matcher.masks(drafts)
             except GrammarError:
                 matcher.is_slow = True
         future = self._on_thread(matcher)
-        if not wait([future], None if step_start is None else THREAD_WAIT_S - spent_s).done:
+        if not wait([future], THREAD_WAIT_S - spent_s).done:
             self.late[request.id] = future
             return []
         matcher.future = None

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 from fastapi import Request
@@ -16,6 +17,9 @@ MIN_BYTES_PER_S = 8 * 2**10
 MAX_HELD_BYTES = 512 * 2**20
 SMALL_BODY_BYTES = 64 * 2**10  # No more than its connection buffers anyway, so it always has room.
 FIRST_HEADERS_TIMEOUT_S = 30.0
+# The largest body that each thread pool takes, and its threads. Parsing, rendering and tokenizing
+# take time and memory in proportion to a body, so it waits only for others of about its size.
+_POOLS = {SMALL_BODY_BYTES: 8, 512 * 2**10: 4, MAX_BODY_BYTES: 2}
 
 
 class Connection(H11Protocol):
@@ -48,6 +52,10 @@ class Uploads:
 
     def __init__(self) -> None:
         self._num_bytes = 0
+        self._pools = {size: ThreadPoolExecutor(threads) for size, threads in _POOLS.items()}
+
+    def pool_for(self, raw: bytearray) -> ThreadPoolExecutor:
+        return next(pool for size, pool in self._pools.items() if len(raw) <= size)
 
     @asynccontextmanager
     async def body(self, request: Request) -> AsyncIterator[bytearray]:

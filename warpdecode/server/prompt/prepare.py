@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from warpdecode.protocol import GREEDY_BELOW, EngineInfo, Request, Sampling, ThinkingBudget
 from warpdecode.server.conversation import Chat, Constraint, RawPrompt, ReplyFormat, Thinking
-from warpdecode.server.errors import ApiError, invalid
+from warpdecode.server.errors import invalid
 from warpdecode.server.fields.common import ReplyFields
 from warpdecode.server.grammar.reply import reply_grammar
 from warpdecode.server.parsing.syntax import CALL_OPEN, GRANITE_CALLS, THINK_CLOSE, THINK_OPEN
@@ -91,7 +91,7 @@ def encode(
     try:
         return encode_within(model.tokenizer, text, limit, add_special_tokens=add_special_tokens)
     except TooManyTokens as error:
-        raise _overflow(error.estimate, info.max_model_len, info.max_model_len) from None
+        raise TooManyTokens(error.estimate, info.max_model_len) from None
 
 
 def _salt(body: ReplyFields, model: ServedModel) -> str | None:
@@ -128,10 +128,7 @@ def _tokenize(
     may_be_outside = not isinstance(raw, str) or model.tokenizer.max_id >= info.vocab_size
     if isinstance(raw, str):
         salt, limit = _salt(body, model), info.max_model_len
-        try:
-            raw = model.token_cache.encode(raw, salt, limit, body.add_special_tokens)
-        except TooManyTokens as error:
-            raise _overflow(error.estimate, limit, limit) from None
+        raw = model.token_cache.encode(raw, salt, limit, body.add_special_tokens)
     if not raw:
         raise invalid(param, "must hold at least one token.")
     if may_be_outside:
@@ -187,17 +184,8 @@ def _fit(max_tokens: int | None, num_prompt_tokens: int, max_model_len: int) -> 
     room = max_model_len - num_prompt_tokens
     if room < 0 or (room == 0 and max_tokens != 0):
         maximum = max_model_len if room < 0 else max_model_len - 1
-        raise _overflow(num_prompt_tokens, maximum, max_model_len)
+        raise TooManyTokens(num_prompt_tokens, maximum, max_model_len)
     return room if max_tokens is None else min(max_tokens, room)
-
-
-def _overflow(num_tokens: int, maximum: int, max_model_len: int) -> ApiError:
-    """Coding tools look for this code and these two phrases, and then compact their history."""
-    return ApiError(
-        f"prompt is too long: {num_tokens} tokens > {maximum} maximum. "
-        f"This model's maximum context length is {max_model_len} tokens.",
-        code="context_length_exceeded",
-    )
 
 
 def _engine_sampling(sampling: Sampling, vocab_size: int) -> Sampling:

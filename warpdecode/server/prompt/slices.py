@@ -13,8 +13,15 @@ _WORD_END = re.compile(r"(?<=[0-9A-Za-z])[ ,\n]")
 _NO_WORDS = re.compile(r"[\W_]*")
 
 
-class TooManyTokens(Exception):
-    def __init__(self, estimate: int) -> None:
+class TooManyTokens(ApiError):
+    """Coding tools look for this code and these two phrases, and then compact their history."""
+
+    def __init__(self, estimate: int, maximum: int, context: int | None = None) -> None:
+        super().__init__(
+            f"prompt is too long: {estimate} tokens > {maximum} maximum. "
+            f"This model's maximum context length is {context or maximum} tokens.",
+            code="context_length_exceeded",
+        )
         self.estimate = estimate
 
 
@@ -31,7 +38,7 @@ def encode_within(
         ids += tokenizer.encode(text[start:end], add_special_tokens=False)
         start, is_exact = end, is_exact and is_word_end
         if len(ids) > limit + (0 if is_exact else 16 * num_cuts):  # A cut word has a few more.
-            raise TooManyTokens(len(ids) * len(text) // end)
+            raise TooManyTokens(len(ids) * len(text) // end, limit)
     return ids if is_exact else tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 

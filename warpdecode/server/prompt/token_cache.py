@@ -38,12 +38,13 @@ class TokenCache:
                 try:
                     new = encode_within(tokenizer, part, limit - len(ids), add_special_tokens=False)
                 except TooManyTokens as error:
-                    raise TooManyTokens((len(ids) + error.estimate) * len(text) // end) from None
+                    estimate = (len(ids) + error.estimate) * len(text) // end
+                    raise TooManyTokens(estimate, limit) from None
                 piece = array("I", new)
             ids += piece
             used.append((key, piece))
             if len(ids) > limit and end > SLICE_LENGTH:  # A short text gets its exact count.
-                raise TooManyTokens(len(ids) * len(text) // end)
+                raise TooManyTokens(len(ids) * len(text) // end, limit)
         if len(ids) < limit:
             self._keep(used[:-1])  # The last piece will have grown by the next turn.
         return ids.tolist()
