@@ -1,6 +1,7 @@
 """Soaks a real server, which it starts on loopback, in mixed, cancelled and malformed requests.
 
 python -m benchmarks.soak
+python -m benchmarks.soak --host-cache-gib 0.01 --pool-pages 32 --family qwen3_5_moe
 python -m benchmarks.soak --device cuda --seconds 120 --shape tests/data/configs/Qwen3-30B-A3B
 
 It prints each check, and exits with 1 if any fails.
@@ -12,6 +13,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import shutil
 import statistics
 import subprocess
@@ -119,7 +121,7 @@ def check(passed: bool, text: str) -> bool:
     return passed
 
 
-def check_server(server: Server, tally: Tally) -> Iterator[bool]:
+def check_server(server: Server, tally: Tally, args: argparse.Namespace) -> Iterator[bool]:
     yield check(not tally.failures, f"{len(tally.failures)} failures {tally.failures[:3]}")
     yield check("Traceback" not in server.log, "no traceback in the log")
     metrics = server.wait_for_metrics(
@@ -128,10 +130,16 @@ def check_server(server: Server, tally: Tally) -> Iterator[bool]:
     used, cached, empty = (
         int(metrics[f"warpdecode:kv_pages_{state}"]) for state in ("used", "cached", "empty")
     )
+    state = re.search(r"A state or a snapshot takes (\d+) tokens", server.log)
+    num_pages = args.pool_pages + (int(state[1]) // 16 if state else 0)
     yield check(
-        (used, cached + empty) == (0, POOL_PAGES),
-        f"pages: {used} used, {cached} cached and {empty} empty, of {POOL_PAGES}",
+        (used, cached + empty) == (0, num_pages),
+        f"pages: {used} used, {cached} cached and {empty} empty, of {num_pages}",
     )
+    if args.host_cache_gib:
+        restored = metrics["warpdecode:kv_pages_restored_total"]
+        num_hit = metrics["vllm:prefix_cache_hits_total"] / 16
+        yield check(restored > 0, f"{restored:.0f} pages restored, and {num_hit:.0f} hit")
     for name in ("num_preemptions_total", "prefix_cache_hits_total", "request_success_total abort"):
         yield check(metrics[f"vllm:{name}"] > 0, f"{name}: {metrics[f'vllm:{name}']:.0f}")
     quarter = max(len(tally.memory_mib) // 4, 1)  # The first is the warm-up.
@@ -161,8 +169,10 @@ def write_model(folder: Path, args: argparse.Namespace) -> list[object]:
         write_byte_tokenizer(folder)
         flags += ["--load-format", "dummy"]
     else:
-        write_tiny(folder, "qwen3_moe")
-    return [*flags, "--max-total-tokens", POOL_PAGES * 16]
+        write_tiny(folder, args.family)
+    if args.host_cache_gib is not None:
+        flags += ["--host-cache-gib", args.host_cache_gib]
+    return [*flags, "--max-total-tokens", args.pool_pages * 16]
 
 
 def run(folder: Path, args: argparse.Namespace) -> Iterator[bool]:
@@ -175,7 +185,7 @@ def run(folder: Path, args: argparse.Namespace) -> Iterator[bool]:
         tally = asyncio.run(soak(server.url, work, args.clients, memory))
         elapsed_s = time.monotonic() - start
         print(f"{tally.kinds.total()} requests in {elapsed_s:.0f} s: {dict(tally.kinds)}")
-        yield from check_server(server, tally)
+        yield from check_server(server, tally, args)
     if args.device == "cpu":  # In BF16, a batch rounds differently from a lone run.
         with serving(folder, *flags, "--no-enable-prefix-caching") as server:
             yield asyncio.run(check_lone_runs(server.url, tally.greedy))
@@ -189,6 +199,9 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--shape", type=Path, help="a folder with config.json; by default, tiny")
     parser.add_argument("--layers", type=int, default=4, help="of --shape")
+    parser.add_argument("--family", default="qwen3_moe", help="of the tiny model")
+    parser.add_argument("--pool-pages", type=int, default=POOL_PAGES)
+    parser.add_argument("--host-cache-gib", type=float)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # More only fight with the clients for cores.

@@ -29,6 +29,7 @@ class EngineOptions:
     max_num_seqs: int = 128
     max_num_batched_tokens: int | None = None
     max_total_tokens: int | None = None
+    host_cache_gib: float | None = None  # For all ranks together.
     gpu_memory_utilization: float = 0.92
     enforce_eager: bool = False
     enable_prefix_caching: bool = True

@@ -110,6 +110,8 @@ class EngineStats(NamedTuple):
     num_drafts: int = 0  # One for each sequence in each step in which it had draft tokens.
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
+    num_host_pages: int = 0
+    num_restored_pages: int = 0  # Those that have come back from host memory.
 
 
 class EngineClient(Protocol):

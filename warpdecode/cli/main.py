@@ -103,6 +103,9 @@ def serve(
     max_total_tokens: Annotated[
         int | None, _count("The KV cache's size. By default, from free memory.")
     ] = None,
+    host_cache_gib: Annotated[
+        float | None, Option(min=0, help="Host memory for evicted KV. By default, on with a GPU.")
+    ] = None,
     gpu_memory_utilization: Annotated[
         float, Option(help="The fraction of the card's memory to use.")
     ] = EngineOptions.gpu_memory_utilization,

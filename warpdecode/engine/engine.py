@@ -73,12 +73,19 @@ class Engine:
         if self._grammars.late:
             for request_id in self._grammars.take_late(0 if previous else _IDLE_WAIT_S):
                 self.scheduler.resume(request_id)
+        cache, wait_s = self.scheduler.cache, 0 if self.scheduler.running else _IDLE_WAIT_S
+        if cache.is_transferring and self.runner.transfers.has_ended(0 if previous else wait_s):
+            cache.end_transfer()
         if previous and (previous.plan.has_drafts or self._drafts()):
             deltas += self._commit(previous)
             previous = None
         plan = self.scheduler.plan(None if previous else self._drafts())
         plan.may_force = any(map(self._budgets.is_near, plan.chunks))
+        if plan.before:
+            self.runner.transfer(plan.before)
         self._pending = self.runner.launch(plan) if plan.chunks else None
+        if plan.after:
+            self.runner.transfer(plan.after)
         if previous:
             deltas += self._commit(previous)
         if self._pending and self._pending.unsampled is not None:

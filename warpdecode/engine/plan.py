@@ -86,6 +86,14 @@ class StateMoves:
     saves: list[tuple[int, list[int]]] = field(default_factory=list)
 
 
+class Transfer(NamedTuple):
+    """Copies to host memory, and then from it. Each maps a row there to a page."""
+
+    stores: dict[int, int]
+    loads: dict[int, int]
+    is_awaited: bool  # Nothing more is queued until it has ended, like those before it.
+
+
 @dataclass(slots=True)
 class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)  # Decode first.
@@ -95,6 +103,8 @@ class StepPlan:
     paused: set[Sequence] = field(default_factory=set)  # Their rows sample nothing, and run again.
     awaiting_masks: list[Sequence] = field(default_factory=list)  # Paused after their rows.
     states: StateMoves = field(default_factory=StateMoves)
+    before: Transfer | None = None  # The step needs its pages.
+    after: Transfer | None = None  # It runs beside the next steps, which leave its pages alone.
 
     @property
     def has_drafts(self) -> bool:

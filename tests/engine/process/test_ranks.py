@@ -227,6 +227,21 @@ def test_ranks_load_snapshots_and_verify_drafts_on_states(on_ranks, tmp_path, fa
     assert 0 < stats.num_accepted_tokens < stats.num_draft_tokens
 
 
+def before_and_after_an_eviction(engine):
+    history = asking(random_tokens(85), 2)
+    other = Request("evicts it", random_tokens(engine.info.max_model_len - 1), 1)
+    _, stayed, _, came_back = (run(engine, r)[0] for r in (history, history, other, history))
+    return stayed, came_back, engine.scheduler.stats.num_restored_pages
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", HYBRIDS[1]])
+def test_each_rank_brings_its_shard_back_from_host_memory(on_ranks, tmp_path, family):
+    folder, job = write_tiny(tmp_path, family), partial(leading, before_and_after_an_eviction)
+    sizes = {"max_total_tokens": 192 if family in HYBRIDS else 128, "host_cache_gib": 0.01}
+    stayed, came_back, num_restored = on_ranks(2, job, folder, **sizes)[0]
+    assert came_back == stayed and num_restored * 16 >= stayed[0].num_cached_tokens >= 48
+
+
 def capacity_with_uneven_memory(options, peers):
     with mock.patch.object(memory, "_host_available", lambda _: 2**20 >> peers.rank):
         return start_engine(replace(options, max_num_seqs=64), peers=peers).info.kv_capacity_tokens

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, ChunkResult, pages_for
 from warpdecode.engine.runner.pending import accepted
+from warpdecode.engine.scheduler.host_cache import HostCache
 from warpdecode.engine.scheduler.prefix_cache import KVCacheManager
 from warpdecode.engine.scheduler.scheduler import Scheduler
 from warpdecode.engine.scheduler.snapshots import HybridCacheManager
@@ -34,6 +35,26 @@ class Device:
 
     def __init__(self):
         self.table, self.cache, self.last = {}, {}, {}
+        self.host, self.in_flight, self.busy = {}, None, set()
+
+    def transfer(self, transfer):
+        """One that is not awaited ends as late as it may, and no step may touch its pages."""
+        if transfer:
+            assert transfer.is_awaited or not self.in_flight
+            self.copy(self.in_flight)
+            self.in_flight, self.busy = None, set()
+            if transfer.is_awaited:
+                self.copy(transfer)
+            else:
+                self.in_flight = transfer
+                self.busy = {*transfer.stores.values(), *transfer.loads.values()}
+
+    def copy(self, transfer):
+        for row, page in transfer.stores.items() if transfer else ():
+            self.host[row] = [self.cache.get((page, at)) for at in range(PAGE_SIZE)]
+            assert self.host[row][0] is not None
+        for row, page in transfer.loads.items() if transfer else ():
+            self.cache |= {(page, at): entry for at, entry in enumerate(self.host[row])}
 
     def run(self, plan):
         table = {(slot, index): page for slot, index, page in plan.new_pages}
@@ -44,7 +65,7 @@ class Device:
 
     def locate(self, slot, position):
         page = self.table[slot, position // PAGE_SIZE]
-        assert page != PADDING_PAGE
+        assert page != PADDING_PAGE and page not in self.busy
         return page, position % PAGE_SIZE
 
     def compute(self, chunk):
@@ -88,9 +109,11 @@ class HybridDevice(Device):
         return super().run(plan)
 
     def write(self, pages, *state):
+        assert self.busy.isdisjoint(pages)
         self.cache |= {(page, 0): (index, state) for index, page in enumerate(pages)}
 
     def read(self, pages):
+        assert self.busy.isdisjoint(pages)
         _, state = self.cache[pages[0], 0]
         assert all(self.cache[page, 0] == (index, state) for index, page in enumerate(pages))
         return state
@@ -115,15 +138,22 @@ class Simulation:
     """Plans step N + 1 before step N commits, as the engine does."""
 
     def __init__(
-        self, num_pages, num_slots=4, max_step_tokens=64, caches_prefixes=True, state_size=0
+        self,
+        num_pages,
+        num_slots=4,
+        max_step_tokens=64,
+        caches_prefixes=True,
+        state_size=0,
+        host_rows=0,
     ):
         manager, device = (
             (HybridCacheManager, HybridDevice) if state_size else (KVCacheManager, Device)
         )
-        self.cache = manager(num_pages, caches_prefixes, state_size)
+        self.cache = manager(num_pages, caches_prefixes, state_size, HostCache(host_rows))
         self.scheduler = Scheduler(self.cache, num_slots, max_step_tokens)
         self.num_slots, self.device, self.pending = num_slots, device(), None
         self.deltas = defaultdict(list)
+        self.transfer_steps, self.num_waits, self._steps_left = 3, 0, 0
 
     def step(self, guess=None):
         """Return how many rows each request has in the step that was planned.
@@ -133,10 +163,19 @@ class Simulation:
         if guess or (self.pending and self.pending[0].has_drafts):
             self.commit(self.pending)
             self.pending = None
+        self._steps_left -= 1
+        if self.cache.is_transferring and self._steps_left < 0:
+            self.cache.end_transfer()
         drafts = {seq: guess(seq) for seq in self.scheduler.running} if guess else None
         plan, previous = self.scheduler.plan(drafts), self.pending
         self.check_plan(plan)
+        if plan.before and (plan.before.stores or self._steps_left >= 0):
+            self.num_waits, self._steps_left = self.num_waits + 1, 0
+        self.device.transfer(plan.before)
         self.pending = plan, self.device.run(plan)
+        self.device.transfer(plan.after)
+        if plan.after:
+            self._steps_left = self.transfer_steps
         self.commit(previous)
         return {chunk.seq.request.id: len(chunk.positions) for chunk in plan.chunks}
 
@@ -203,10 +242,11 @@ class Simulation:
         scheduler, cache = self.scheduler, self.cache
         held = Counter(page for seq in scheduler.running for page in seq.pages)
         assert held == {page: n for page, n in enumerate(cache._num_holders) if n}
-        pages = [*held, *cache._idle, *cache._empty, *self.check_snapshots()]
+        pages = [*held, *cache._idle, *cache._empty, *cache._evicted, *self.check_snapshots()]
         assert sorted(pages) == list(range(1, cache.num_pages + 1))
         assert cache._page_of == {key: page for page, key in cache._key_of.items()}
         assert cache._idle.keys() == cache._key_of.keys() - held.keys()
+        assert sorted(cache.host.row_of.values()) == list(range(len(cache.host.row_of)))
         slots = scheduler.free_slots + [seq.slot for seq in scheduler.running]
         assert sorted(slots) == list(range(self.num_slots))
         assert Counter(scheduler.running + scheduler.waiting) == Counter(

@@ -49,11 +49,12 @@ def random_drafts(rng, limit, seq):
     return tuple(drafts)
 
 
-def random_traffic(seed, draft_rate=0.0, pause_rate=0.0, state_size=0):
+def random_traffic(seed, draft_rate=0.0, pause_rate=0.0, state_size=0, host_rows=0):
     """Check every reply, and return a count of what happened on the way."""
     rng, seen = random.Random(seed), Counter()
     num_pages = rng.choice([8, 12]) + state_size * (1, 2, 4, 12)[seed % 4]
-    sim = Simulation(num_pages, 4, rng.choice([4, 17, 64]), seed % 5 > 0, state_size)
+    sim = Simulation(num_pages, 4, rng.choice([4, 17, 64]), seed % 5 > 0, state_size, host_rows)
+    sim.transfer_steps = seed % 4
     requests, aborted = [], set()
     guess = partial(random_drafts, rng, sim.scheduler.max_step_tokens // 4 - 1)
     for step in range(600):
@@ -64,6 +65,7 @@ def random_traffic(seed, draft_rate=0.0, pause_rate=0.0, state_size=0):
             victim = rng.choice([*sim.scheduler.sequences.values()][:6])
             seen[f"abort when {state_of(victim)}"] += 1
             seen["abort among drafts"] += bool(sim.pending and sim.pending[0].has_drafts)
+            seen["abort in a transfer"] += sim.cache.is_transferring and victim is sim.cache._served
             aborted.add(victim.request.id)
             sim.scheduler.abort(victim.request.id)
         cached = set(sim.cache._page_of)
@@ -95,6 +97,7 @@ def random_traffic(seed, draft_rate=0.0, pause_rate=0.0, state_size=0):
     stats = sim.scheduler.stats
     seen["accepted"] = stats.num_accepted_tokens
     seen["rejected"] = stats.num_draft_tokens - stats.num_accepted_tokens
+    seen.update(restored=stats.num_restored_pages, wait=sim.num_waits)
     return seen + Counter(preemption=stats.num_preemptions)
 
 

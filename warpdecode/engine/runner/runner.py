@@ -7,7 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, Chunk, ChunkResult, StepPlan, pages_for
+from warpdecode.engine.plan import (
+    PADDING_PAGE,
+    PAGE_SIZE,
+    Chunk,
+    ChunkResult,
+    StepPlan,
+    Transfer,
+    pages_for,
+)
 from warpdecode.engine.process.pipes import NO_PEERS, RankPipes
 from warpdecode.engine.runner import inputs
 from warpdecode.engine.runner.graphs import DecodeGraphs
@@ -15,6 +23,7 @@ from warpdecode.engine.runner.inputs import download, upload, write
 from warpdecode.engine.runner.pending import PendingLogprobs, PendingStep
 from warpdecode.engine.runner.sampler import Sampler
 from warpdecode.engine.runner.states import States
+from warpdecode.engine.runner.transfers import Transfers
 from warpdecode.kernels.ops import Batch
 from warpdecode.kernels.sampling.reference import SampleRows
 from warpdecode.model.transformer import Transformer
@@ -46,9 +55,10 @@ class Runner:
         length = inputs.max_packed_length(max(num_slots, max_rows_with_drafts))
         self._graph_inputs = torch.zeros(length, dtype=torch.int32, device=device)
 
-    def allocate(self, num_pages: int, with_graphs: bool) -> None:
+    def allocate(self, num_pages: int, with_graphs: bool, num_host_rows: int = 0) -> None:
         """Make the real cache, and then the graphs, which hold its address."""
         self.cache = self.model.new_cache((num_pages + 1) * PAGE_SIZE)
+        self.transfers = Transfers(self.cache, num_host_rows)
         if with_graphs:
             update = self.states.update if self.states else None
             sizes = self.num_slots, self.max_rows_with_drafts
@@ -66,6 +76,10 @@ class Runner:
         if not plan.may_force and all(chunk.seq.request.grammar is None for chunk in step.sampling):
             self.sample(step, {})
         return step
+
+    def transfer(self, transfer: Transfer) -> None:
+        self.followers.send(transfer)
+        self.transfers.start(transfer)
 
     def finish(self, step: PendingStep) -> list[ChunkResult]:
         """Wait for a step. If it has drafts, this must come before the next launch."""
@@ -87,6 +101,8 @@ class Runner:
                 return
             if isinstance(message, list):
                 self._update_states(message)
+            elif isinstance(message, Transfer):
+                self.transfers.start(message)
             else:
                 new_pages, moves, rows = message
                 chunks = [Chunk(_ON_RANK_0, *fields) for fields in rows]

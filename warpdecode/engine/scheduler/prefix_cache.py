@@ -1,86 +1,134 @@
 """The KV cache manager: gives sequences their pages, caches full ones, and evicts old prefixes.
 
-Each page is held by sequences, or idle with a cached prefix, or empty.
+Each page is held by sequences, or idle with a cached prefix, or evicted, or empty. Evicted pages go
+to the host cache, and are empty once that transfer has ended. One transfer at a time runs beside
+the steps. It keeps a reserve of pages empty, and brings a waiting sequence's prefix back.
 """
 
 import hashlib
 import struct
 from collections import OrderedDict
-from collections.abc import Iterable
 
-from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, Sequence, StepPlan, pages_for
+from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, Sequence, StepPlan, Transfer, pages_for
+from warpdecode.engine.scheduler.host_cache import HostCache, Key
 
 _PAGE_TOKENS = struct.Struct(f"<{PAGE_SIZE}I")
+_DRAFT_PAGES = 32  # The reserve without a host cache, where only drafts need one.
 
 
 class KVCacheManager:
     """Owns pages 1 to `num_pages`. A page that it gives to a sequence is listed in the plan."""
 
-    def __init__(self, num_pages: int, caches_prefixes: bool = True, state_size: int = 0) -> None:
+    def __init__(
+        self,
+        num_pages: int,
+        caches_prefixes: bool = True,
+        state_size: int = 0,
+        host: HostCache | None = None,
+    ) -> None:
         self.num_pages, self.caches_prefixes = num_pages, caches_prefixes
         self.state_size = state_size  # The pages of a running sequence's recurrent state.
         self._num_holders = [0] * (num_pages + 1)
         self._empty = list(range(num_pages, PADDING_PAGE, -1))
+        self._evicted: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self.host, self.num_restored = host or HostCache(), 0
+        for_transfers = min(
+            num_pages // 16 + 4 * state_size, min(num_pages, self.host.num_rows) // 4
+        )
+        self._reserve = max(for_transfers, min(num_pages // 64, _DRAFT_PAGES))
+        self.is_transferring = self._must_wait = False
+        self._arriving: set[Key] = set()  # What the transfer loads,
+        self._served: Sequence | None = None  # and for whom.
 
     @property
     def num_free(self) -> int:
-        return len(self._empty) + self.num_idle
+        return len(self._empty) + len(self._evicted) + self.num_idle
 
     @property
     def num_idle(self) -> int:
         return len(self._idle)
 
-    def capacity(self, seq: Sequence) -> int:
-        """How many tokens the sequence could hold with every free page."""
-        return (len(seq.pages) + self.num_free) * PAGE_SIZE
-
     def max_drafts(self, seq: Sequence) -> int:
-        """How many rows may follow those that are planned."""
-        return self.capacity(seq) - seq.num_planned
+        """How many rows may follow those that are planned. They may be wrong, so none evicts."""
+        return (len(seq.pages) + len(self._empty)) * PAGE_SIZE - seq.num_planned
 
-    def fits(self, seq: Sequence, matched: list[int], without: Iterable[Sequence] = ()) -> bool:
-        """Whether a waiting sequence can start, counting the pages of `without` as free."""
-        num_shared = sum(page not in self._idle for page in matched)  # Those take no free page.
-        num_freed = sum(len(other.pages) + len(other.state) for other in without)
-        num_wanted = pages_for(seq.length) - num_shared + self.state_size
-        return num_wanted <= self.num_free + num_freed
+    def num_wanted(self, seq: Sequence, matched: list[bytes]) -> int:
+        """How many free pages a waiting sequence takes. Those that others hold cost nothing."""
+        pages = filter(None, map(self._page_of.get, matched))
+        num_shared = sum(page not in self._idle for page in pages)
+        return pages_for(seq.length) - num_shared + self.state_size
 
-    def match(self, seq: Sequence, position: int) -> list[int]:
-        """Return the cached pages from the one that holds `position`, up to the first miss.
+    def match(self, seq: Sequence, position: int) -> list[bytes]:
+        """Return the keys of cached pages from the one that holds `position`, up to the first miss.
 
         The last token is always computed, even on a full hit: sampling needs its logits.
         """
-        pages: list[int] = []
+        keys: list[bytes] = []
         if not self._shares(seq):
-            return pages
+            return keys
         for index in range(position // PAGE_SIZE, (seq.length - 1) // PAGE_SIZE):
-            if (page := self._page_of.get(page_key(seq, index))) is None:
+            if (key := page_key(seq, index)) not in self._page_of and key not in self.host.row_of:
                 break
-            pages.append(page)
-        return pages
+            keys.append(key)
+        return keys
 
-    def reuse(self, seq: Sequence, matched: list[int], plan: StepPlan) -> int:
+    def is_on_device(self, matched: list[bytes]) -> bool:
+        return not self._absent(matched) and self._arriving.isdisjoint(matched)
+
+    def can_start(self, seq: Sequence, matched: list[bytes]) -> bool:
+        """Whether it needs no transfer first. It leaves some of the reserve to those that run."""
+        has_room = self._num_new(seq, matched) + self._reserve // 4 <= len(self._empty)
+        is_served = seq is self._served and not self.is_transferring
+        return not self.host.num_rows or ((has_room or is_served) and self.is_on_device(matched))
+
+    def reuse(self, seq: Sequence, matched: list[bytes], plan: StepPlan) -> int:
         """Put matched pages in place of those to be computed next, and return where they end."""
         if not seq.pages:
             seq.num_committed_pages = len(matched)
         start = seq.num_planned // PAGE_SIZE
-        self._assign(seq, start, matched, plan)
+        self._assign(seq, start, [self._page_of[key] for key in matched], plan)
         return (start + len(matched)) * PAGE_SIZE
 
     def allocate(self, seq: Sequence, num_tokens: int, plan: StepPlan) -> bool:
         """Add pages until they hold `num_tokens`, or return False if too few are free."""
         if num_tokens <= len(seq.pages) * PAGE_SIZE:
             return True
-        if num_tokens > self.capacity(seq):
+        if pages_for(num_tokens) > len(seq.pages) + self.num_free:
             return False
         self._assign(seq, len(seq.pages), self._take(pages_for(num_tokens) - len(seq.pages)), plan)
         return True
 
     def plan_snapshots(self, plan: StepPlan) -> None:
         """Keys and values can be reused up to any page, so they need none."""
+
+    def plan_transfers(self, waiting: Sequence | None, plan: StepPlan) -> None:
+        """Store what the step has evicted. Then serve a sequence that cannot start, or refill."""
+        if self._must_wait or self.host.stores:
+            plan.before, self._must_wait = Transfer(self.host.take_stores(), {}, True), False
+        if self.is_transferring:
+            return
+        loads, matched = {}, self.match(waiting, 0) if waiting else []
+        if waiting and self.num_wanted(waiting, matched) <= self.num_free:
+            rows, self._served = self.host.lend(self._absent(matched)), waiting
+            pages = self._restore(matched, list(rows), self._num_new(waiting, matched))
+            self.host.give_back(rows)
+            loads = {row: pages[key] for key, row in rows.items()}
+        elif len(self._empty) < self._reserve // 2:
+            self._evict_ahead(0)
+        if loads or self.host.stores:
+            plan.after, self.is_transferring = Transfer(self.host.take_stores(), loads, False), True
+            self.num_restored += len(loads)
+        else:
+            self.end_transfer()
+
+    def end_transfer(self) -> None:
+        """Let the next plan use the transfer's pages. Each rank then waits until it has ended."""
+        self._must_wait |= self.is_transferring
+        self._empty += self._evicted
+        self._evicted, self._arriving, self.is_transferring = [], set(), False
 
     def commit(self, seq: Sequence, num_tokens: int) -> bool:
         """Cache the full pages of the first `num_tokens`. Return whether others may match them.
@@ -108,14 +156,37 @@ class KVCacheManager:
         return self.caches_prefixes and not seq.request.score_prompt  # Scores need every row.
 
     def _take(self, count: int) -> list[int]:
-        while len(self._empty) < count:
-            self._evict_next()
+        if len(self._empty) < count:
+            self._evict_until(count)
+            self.end_transfer()
         return [self._empty.pop() for _ in range(count)]
 
-    def _assign(self, seq: Sequence, start: int, pages: list[int], plan: StepPlan) -> None:
+    def _num_new(self, seq: Sequence, matched: list[bytes]) -> int:
+        return pages_for(seq.length) - len(matched) + self.state_size
+
+    def _absent(self, matched: list[bytes]) -> list[Key]:
+        return [key for key in matched if key not in self._page_of]
+
+    def _restore(self, matched: list[bytes], absent: list[Key], num_new: int) -> dict[Key, int]:
+        """Give the absent keys pages, as the most recently used, and evict for `num_new` more."""
+        self._hold([self._page_of[key] for key in matched if key in self._page_of])
+        self._evict_until(len(absent))
+        self._evict_ahead(len(absent) + num_new)
+        pages = {key: (self._evicted or self._empty).pop() for key in absent}
+        for key in filter(pages.__contains__, matched):
+            self._page_of[key], self._key_of[pages[key]] = pages[key], key
+            self._num_holders[pages[key]] = 1
+        self._release([self._page_of[key] for key in matched])
+        self._arriving = set(absent)
+        return pages
+
+    def _hold(self, pages: list[int]) -> None:
         for page in pages:
             self._num_holders[page] += 1
             self._idle.pop(page, None)
+
+    def _assign(self, seq: Sequence, start: int, pages: list[int], plan: StepPlan) -> None:
+        self._hold(pages)
         self._release(seq.pages[start : start + len(pages)])
         seq.pages[start : start + len(pages)] = pages
         plan.new_pages += [(seq.slot, index, page) for index, page in enumerate(pages, start)]
@@ -130,12 +201,22 @@ class KVCacheManager:
             else:
                 self._empty.append(page)
 
+    def _evict_ahead(self, count: int) -> None:
+        """Make room for the reserve too, but spare the last snapshot, which is about to be used."""
+        self._evict_until(min(count + self._reserve, self.num_free - self.state_size))
+
+    def _evict_until(self, count: int) -> None:
+        while len(self._empty) + len(self._evicted) < count:
+            self._evict_next()
+
     def _evict_next(self) -> None:
-        self._evict(next(iter(self._idle)))
+        page = next(iter(self._idle))
+        self.host.store(self._key_of[page], page)
+        self._evict(page)
 
     def _evict(self, page: int) -> None:
         del self._idle[page], self._page_of[self._key_of.pop(page)]
-        self._empty.append(page)
+        self._evicted.append(page)
 
 
 def page_key(seq: Sequence, index: int) -> bytes:

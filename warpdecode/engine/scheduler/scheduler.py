@@ -35,6 +35,7 @@ class Scheduler:
         self.num_draft_tokens = self.num_accepted_tokens = 0
         self._arrivals = count()
         self._may_admit = False  # Spares plain decode steps a look at a queue that is stuck.
+        self._unready: Sequence | None = None  # The first in the queue that needs a transfer.
 
     @property
     def stats(self) -> EngineStats:
@@ -49,6 +50,8 @@ class Scheduler:
             num_drafts=self.num_drafts,
             num_draft_tokens=self.num_draft_tokens,
             num_accepted_tokens=self.num_accepted_tokens,
+            num_host_pages=len(self.cache.host.row_of),
+            num_restored_pages=self.cache.num_restored,
         )
 
     def add(self, request: Request) -> None:
@@ -69,15 +72,17 @@ class Scheduler:
         """
         plan, num_preemptions = StepPlan(), self.num_preemptions
         self._plan_decodes(plan)
+        self._may_admit |= bool(self._unready) and not self.cache.is_transferring
         # A sequence preempted just now may have a token in flight, and cannot restart without it.
         if self._may_admit and self.num_preemptions == num_preemptions:
-            self._may_admit = False
+            self._may_admit, self._unready = False, None
             self._admit(plan)
         if prefilling := [seq for seq in self.running if seq.num_to_prefill and not seq.is_paused]:
             self._plan_prefills(prefilling, plan)
-        elif drafts:
-            plan.chunks = [self._drafted(c, drafts.get(c.seq, ()), plan) for c in plan.chunks]
         self.cache.plan_snapshots(plan)
+        self.cache.plan_transfers(self._unready, plan)
+        if drafts and not prefilling:
+            plan.chunks = [self._drafted(c, drafts.get(c.seq, ()), plan) for c in plan.chunks]
         return plan
 
     def commit(self, plan: StepPlan, results: list[ChunkResult]) -> list[TokenDelta]:
@@ -122,7 +127,7 @@ class Scheduler:
             seq.num_planned, seq.length = seq.length, seq.length + 1
 
     def _drafted(self, chunk: Chunk, drafts: tuple[int, ...], plan: StepPlan) -> Chunk:
-        """Drafts borrow pages that are free, and never preempt."""
+        """Drafts borrow pages that are empty, and never preempt."""
         seq, rows = chunk.seq, chunk.positions
         drafts = drafts[: self.cache.max_drafts(seq)]
         self.cache.allocate(seq, rows.stop + len(drafts), plan)
@@ -142,7 +147,8 @@ class Scheduler:
         """Shortest first, but half is kept for the oldest, so that short ones cannot starve it."""
         for seq in prefilling:
             # Prompts that arrive together share what the first has computed since they started.
-            if matched := self.cache.match(seq, seq.num_planned):
+            matched = self.cache.match(seq, seq.num_planned)
+            if matched and self.cache.is_on_device(matched):
                 self._skip(seq, matched, plan)
         oldest, budget = prefilling[0], self.max_step_tokens - len(plan.chunks)
         kept = min(oldest.num_to_prefill * self._token_cost(oldest), (budget + 1) // 2)
@@ -176,25 +182,29 @@ class Scheduler:
     def _admit(self, plan: StepPlan) -> None:
         """Start sequences, oldest first, until slots or pages run out."""
         queue = deque(seq for seq in self.waiting if not seq.is_paused)
+        num_promised = 0  # To those that wait for a transfer, so that others can pass them.
         while queue and self._has_room(plan):
             head = queue.popleft()
             matched = self.cache.match(head, 0)
-            if not self.cache.fits(head, matched):
-                self._admit_behind(head, matched, queue, plan)
+            num_wanted = self.cache.num_wanted(head, matched)
+            if num_promised + num_wanted > self.cache.num_free:
+                if not num_promised:
+                    self._admit_behind(head, num_wanted, queue, plan)
                 return
-            self._start(head, matched, plan)
+            if not self._start(head, matched, plan):
+                num_promised += num_wanted
 
     def _admit_behind(
-        self, head: Sequence, matched: list[int], queue: deque[Sequence], plan: StepPlan
+        self, head: Sequence, num_wanted: int, queue: deque[Sequence], plan: StepPlan
     ) -> None:
         """Let smaller sequences pass the head of the queue, but only while it waits for older ones.
 
         Once those that passed are all that is in its way, nothing more does, so it cannot starve.
         """
         passed = [seq for seq in self.running if seq.arrival > head.arrival]
-        if not self.cache.fits(head, matched, without=passed):
+        if num_wanted > self.cache.num_free + sum(len(s.pages) + len(s.state) for s in passed):
             for seq in queue:
-                if self._has_room(plan) and self.cache.fits(seq, matched=[]):
+                if self._has_room(plan) and self.cache.num_wanted(seq, []) <= self.cache.num_free:
                     self._start(seq, self.cache.match(seq, 0), plan)
 
     def _has_room(self, plan: StepPlan) -> bool:
@@ -203,16 +213,21 @@ class Scheduler:
             return False
         return bool(self.free_slots)
 
-    def _start(self, seq: Sequence, matched: list[int], plan: StepPlan) -> None:
+    def _start(self, seq: Sequence, matched: list[bytes], plan: StepPlan) -> bool:
+        """Return False if it must first wait for a transfer."""
         assert seq.length == len(seq.tokens)
+        if not self.cache.can_start(seq, matched):
+            self._unready = self._unready or seq
+            return False
         self.waiting.remove(seq)
         insort(self.running, seq, key=_ARRIVAL)
         seq.slot, seq.num_planned, seq.prefill_length = self.free_slots.pop(), 0, seq.length
         self._skip(seq, matched, plan)
         self.cache.allocate(seq, seq.length, plan)
         plan.admissions.append(seq)
+        return True
 
-    def _skip(self, seq: Sequence, matched: list[int], plan: StepPlan) -> None:
+    def _skip(self, seq: Sequence, matched: list[bytes], plan: StepPlan) -> None:
         """Move a prefill past the tokens that the prefix cache has."""
         end = self.cache.reuse(seq, matched, plan)
         if not seq.was_preempted:  # Finding its own work again is no saving.

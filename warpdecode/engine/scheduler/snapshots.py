@@ -8,6 +8,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from warpdecode.engine.plan import PAGE_SIZE, Chunk, Sequence, StepPlan
+from warpdecode.engine.scheduler.host_cache import HostCache, Key
 from warpdecode.engine.scheduler.prefix_cache import KVCacheManager, page_key
 
 PROMPT_TAIL = 32  # The next turn may rewrite this much of a prompt's end, such as its `<think>`.
@@ -26,8 +27,10 @@ class Snapshot(NamedTuple):
 
 
 class HybridCacheManager(KVCacheManager):
-    def __init__(self, num_pages: int, caches_prefixes: bool, state_size: int) -> None:
-        super().__init__(num_pages, caches_prefixes, state_size)
+    def __init__(
+        self, num_pages: int, caches_prefixes: bool, state_size: int, host: HostCache | None = None
+    ) -> None:
+        super().__init__(num_pages, caches_prefixes, state_size, host)
         self._snapshots: OrderedDict[bytes, Snapshot] = OrderedDict()  # Least recently used first.
         self._writers: dict[bytes, Sequence] = {}  # Of those that no logits vouch for yet.
         self._superseded: dict[bytes, None] = {}  # These two are sets in the order of eviction.
@@ -45,17 +48,17 @@ class HybridCacheManager(KVCacheManager):
         most = super().max_drafts(seq)
         return min(most, -seq.num_planned % DECODE_INTERVAL) if self._shares(seq) else most
 
-    def match(self, seq: Sequence, position: int) -> list[int]:
+    def match(self, seq: Sequence, position: int) -> list[bytes]:
         """Stop at the deepest snapshot, and note a branch if the pages go well past it."""
-        pages, first = super().match(seq, position), position // PAGE_SIZE
-        end = usable = first + len(pages)
-        while usable > first and not self._is_usable(page_key(seq, usable - 1)):
+        keys, first = super().match(seq, position), position // PAGE_SIZE
+        end = usable = first + len(keys)
+        while usable > first and not self._has_snapshot(page_key(seq, usable - 1)):
             usable -= 1
         if (end - usable) * PAGE_SIZE >= DECODE_INTERVAL:
             seq.observed_branch = end * PAGE_SIZE
-        return pages[: usable - first]
+        return keys[: usable - first]
 
-    def reuse(self, seq: Sequence, matched: list[int], plan: StepPlan) -> int:
+    def reuse(self, seq: Sequence, matched: list[bytes], plan: StepPlan) -> int:
         """Also give a new sequence its state, and load the snapshot at the match's end."""
         end, source = super().reuse(seq, matched, plan), None
         if matched:
@@ -117,6 +120,31 @@ class HybridCacheManager(KVCacheManager):
     def _is_usable(self, key: bytes) -> bool:
         return key in self._snapshots and key not in self._writers
 
+    def _has_snapshot(self, key: bytes) -> bool:
+        on_host = ((key, index) in self.host.row_of for index in range(self.state_size))
+        return self._is_usable(key) or all(on_host)
+
+    def _absent(self, matched: list[bytes]) -> list[Key]:
+        is_absent = matched and not self._is_usable(matched[-1])
+        parts = [(matched[-1], index) for index in range(self.state_size)] if is_absent else []
+        return [*super()._absent(matched), *parts]
+
+    def _restore(self, matched: list[bytes], absent: list[Key], num_new: int) -> dict[Key, int]:
+        """Also bring the snapshot at the match's end back, or make it the last to go."""
+        key = matched[-1] if matched else b""
+        if key in self._writers:
+            self._drop(key)
+        elif key in self._snapshots:
+            self._superseded.pop(key, None)
+            self._spare.pop(key, None)
+            self._snapshots.move_to_end(key)
+        pages = super()._restore(matched, absent, num_new)
+        if (key, 0) in pages:
+            state = [pages[key, index] for index in range(self.state_size)]
+            self._snapshots[key] = Snapshot(len(matched) * PAGE_SIZE, state, is_branch=False)
+            self._arriving.add(key)
+        return pages
+
     def _written_by(self, seq: Sequence) -> list[bytes]:
         return [key for key, writer in self._writers.items() if writer is seq]
 
@@ -143,14 +171,20 @@ class HybridCacheManager(KVCacheManager):
     def _evict_next(self) -> None:
         """Superseded snapshots, surplus spare ones, idle pages with theirs, then all the rest."""
         if self._superseded or not self._idle or self._has_too_many_spare():
-            self._drop(next(iter(self._superseded or self._spare or self._snapshots)))
+            self._evict_snapshot(next(iter(self._superseded or self._spare or self._snapshots)))
             return
         if self._is_usable(key := self._key_of[next(iter(self._idle))]):
-            self._drop(key)
+            self._evict_snapshot(key)
         super()._evict_next()
 
+    def _evict_snapshot(self, key: bytes) -> None:
+        if key not in self._writers and key not in self._superseded:
+            for index, page in enumerate(self._snapshots[key].pages):
+                self.host.store((key, index), page)
+        self._drop(key)
+
     def _drop(self, key: bytes) -> None:
-        self._empty += self._snapshots.pop(key).pages
+        self._evicted += self._snapshots.pop(key).pages
         for keys in (self._writers, self._superseded, self._spare):
             keys.pop(key, None)
 

@@ -73,7 +73,10 @@ def start_engine(
         capacity = min(num_pages * PAGE_SIZE, options.max_total_tokens or num_pages * PAGE_SIZE)
         context = _context_that_fits(context, capacity, options)
         num_pages += runner.num_state_pages
-        runner.allocate(num_pages, with_graphs=device.type == "cuda" and not options.enforce_eager)
+        host = budget.host_cache(bytes_per_token * PAGE_SIZE, num_pages)
+        if num_rows := host.num_rows:
+            logger.info("The host cache holds up to %d more tokens.", num_rows * PAGE_SIZE)
+        runner.allocate(num_pages, device.type == "cuda" and not options.enforce_eager, num_rows)
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise
@@ -85,7 +88,7 @@ def start_engine(
         runner.followers = peers
     info = EngineInfo(context, config.vocab_size, capacity, describe(device), _kernel_path(runner))
     manager = HybridCacheManager if runner.states else KVCacheManager
-    cache = manager(num_pages, options.enable_prefix_caching, runner.num_state_pages)
+    cache = manager(num_pages, options.enable_prefix_caching, runner.num_state_pages, host)
     grammars = Grammars(options.model / "tokenizer.json", config.vocab_size)
     scheduler = Scheduler(cache, num_slots, max_step_tokens)
     return Engine(info, scheduler, runner, grammars, _speculator(options, runner))

@@ -6,12 +6,16 @@ import psutil
 import torch
 
 from warpdecode.engine.plan import PAGE_SIZE, pages_for
+from warpdecode.engine.runner.transfers import SLAB_BYTES, rows_per_slab
+from warpdecode.engine.scheduler.host_cache import HostCache
 from warpdecode.engine.startup.device import describe
 from warpdecode.model.parallel import Rank
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import StartupError
 
-_GPU_RESERVE_BYTES = 768 << 20  # For the CUDA graphs, which can only be captured after the cache.
+# For the CUDA graphs, which can only be captured after the cache, and for copies to the host.
+_GPU_RESERVE_BYTES = (768 << 20) + SLAB_BYTES
+_HOST_CACHE_POOLS = 3  # By default the host cache is no larger than this many KV caches.
 _STATES_PER_SLOT = 6  # A sequence's own, and the snapshots that its next turn may need.
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -75,9 +79,34 @@ class MemoryBudget:
                     f"memory that is left holds {most * PAGE_SIZE} tokens."
                 )
             return pages_for(wanted)
-        if self._device.type == "cpu":  # Take half, unless asked for a longer context.
-            most = min(max(most // 2, pages_for(self._options.max_model_len or 1)), most)
+        if self._device.type == "cuda":
+            return most
+        # The CPU takes half, unless asked for a longer context, and no more than its slots can use.
+        most = min(max(most // 2, pages_for(self._options.max_model_len or 1)), most)
         return min(most, (pages_for(context) + _STATES_PER_SLOT * num_state_pages) * num_slots)
+
+    def host_cache(self, page_bytes: int, num_pages: int) -> HostCache:
+        """By default a GPU's takes half of the host's free memory, and stops growing at a quarter.
+
+        That is for replicas on one host, which all saw the same memory free.
+        """
+        wanted, size = self._options.host_cache_gib, self._rank.size
+        is_gpu, pool_bytes = self._device.type == "cuda", num_pages * page_bytes
+        if not self._options.enable_prefix_caching or not (is_gpu if wanted is None else wanted):
+            return HostCache()
+        room = self._rank.minimum(_host_available(size), self._device)
+        room = max(room if is_gpu else room - pool_bytes, 0)
+        if wanted is None:
+            num_bytes = min(room // 2, _HOST_CACHE_POOLS * pool_bytes)
+        elif 0 < wanted * 2**30 <= room * size:
+            num_bytes = int(wanted * 2**30) // size
+        else:
+            raise StartupError(
+                f"--host-cache-gib {wanted:g} does not fit the {gib(room * size)} of host memory "
+                "that is available. Lower it, or raise the container's memory limit."
+            )
+        num_rows = num_bytes * rows_per_slab(page_bytes) // max(SLAB_BYTES, page_bytes)
+        return HostCache(num_rows, lambda: bool(wanted) or _host_available(size) > room // 4)
 
 
 def _host_available(num_ranks: int) -> int:

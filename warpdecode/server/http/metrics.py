@@ -68,6 +68,8 @@ class Metrics(Collector):
             ("warpdecode:kv_pages_used", "Pages that sequences hold.", stats.num_used_pages),
             ("warpdecode:kv_pages_cached", "Pages kept for their prefix.", stats.num_cached_pages),
             ("warpdecode:kv_pages_empty", "Pages that hold nothing.", stats.num_empty_pages),
+            ("warpdecode:kv_pages_host", "Pages in host memory.", stats.num_host_pages),
+            ("warpdecode:kv_pages_restored_total", "Pages brought back.", stats.num_restored_pages),
         ]:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             yield kind(name, meaning, value)
