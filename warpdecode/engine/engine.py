@@ -9,6 +9,7 @@ from warpdecode.engine.plan import Chunk, Drafts, StepPlan
 from warpdecode.engine.runner.pending import PendingStep
 from warpdecode.engine.runner.runner import Runner
 from warpdecode.engine.scheduler.scheduler import Scheduler
+from warpdecode.engine.speculative.ngram import Drafter
 from warpdecode.engine.speculative.policy import Speculator
 from warpdecode.protocol import EngineInfo, Request, TokenDelta
 
@@ -90,12 +91,11 @@ class Engine:
             deltas += self._commit(previous)
         if self._pending and self._pending.unsampled is not None:
             deltas += self._sample_masked(self._pending)
-        if self.speculator:
-            self.speculator.prepare(plan)
         return deltas
 
     def _start(self, request: Request) -> None:
-        self.scheduler.add(request)
+        drafter = Drafter(request.prompt, request.prediction) if self.speculator else None
+        self.scheduler.add(request, drafter)
         self._budgets.add(request)
 
     def _drafts(self) -> Drafts:

@@ -35,7 +35,7 @@ class Sequence:
     page_keys: list[bytes] = field(default_factory=list)  # Prefix hashes, kept by `page_key`.
     num_committed_pages: int = 0  # Leading ones that came from the prefix cache or went to it.
     num_cached_tokens: int = 0  # Prompt tokens that the prefix cache saved it from computing.
-    drafter: Drafter | None = None  # From the end of its prefill, if speculation is on.
+    drafter: Drafter | None = None  # If speculation is on.
     # The rest is for models with recurrent states.
     state: list[int] = field(default_factory=list)  # Its pages, while the sequence runs.
     snapshots: list[bytes] = field(default_factory=list)  # The keys of those along its tokens.

@@ -19,7 +19,7 @@ from warpdecode.engine.plan import ChunkResult
 from warpdecode.engine.runner.pending import accepted
 from warpdecode.engine.scheduler.prefix_cache import KVCacheManager
 from warpdecode.engine.scheduler.scheduler import Scheduler
-from warpdecode.engine.speculative import ngram, policy
+from warpdecode.engine.speculative import ngram
 from warpdecode.engine.speculative.ngram import Drafter
 from warpdecode.engine.speculative.policy import SPEEDS, Speculator, StepCosts
 from warpdecode.model import load
@@ -151,11 +151,8 @@ def test_a_full_batch_gains_from_right_predictions_and_loses_little_to_poor_ones
 
 
 def guess_after(output, prompt, prediction=()):
-    tokens = list(prompt)
-    drafter = Drafter(tokens, list(prediction))
-    drafter.index()
-    tokens += output
-    drafter.advance()
+    drafter = Drafter(prompt, prediction)
+    drafter.advance(output)
     return drafter.guess(0, 4)[0]
 
 
@@ -171,32 +168,23 @@ def test_among_equal_matches_the_next_after_the_edit_wins():
 
 
 def test_a_token_takes_few_comparisons_however_long_the_context(monkeypatch):
-    calls, match_at = [], ngram.Follower._match_at
-    monkeypatch.setattr(ngram.Follower, "_match_at", lambda *a: calls.append(1) or match_at(*a))
+    calls, rank = [], ngram.Follower._rank
+    monkeypatch.setattr(ngram.Follower, "_rank", lambda *a: calls.append(1) or rank(*a))
     prompt = [token for i in range(10_000) for token in (1, 2, 3, 10 + i)]
     guess_after([1, 2, 3], prompt)
     assert 0 < len(calls) <= 24
 
 
-def test_many_long_predictions_are_indexed_over_several_steps_with_short_ones_first(monkeypatch):
-    steps, index, prepare = [], Drafter.index, Speculator.prepare
-    monkeypatch.setattr(policy, "INDEXED_PER_STEP", 1000)
-    monkeypatch.setattr(Speculator, "prepare", lambda *a: steps.append([]) or prepare(*a))
-    monkeypatch.setattr(Drafter, "index", lambda d: steps[-1].append(d.num_to_index) or index(d))
-    predictions = [OUTPUT[50:], OUTPUT, OUTPUT[:400], OUTPUT[:400], OUTPUT[:400], []]
-    result = play([OUTPUT[:200]] * len(predictions), predictions)
-    assert steps[:4] == [[3, 403, 403], [403], [953], [1003]] and not any(steps[4:])
-    assert result.num_predicted == 150
+def test_a_prediction_is_found_from_the_first_tokens_of_the_reply():
+    assert play([OUTPUT[:200]], [OUTPUT[50:]]).num_predicted == 150
 
 
 def test_a_long_reply_leaves_the_garbage_collector_nothing_more_to_visit():
-    tokens, output = [1], text(5000)
-    drafter = Drafter(tokens, [])
+    drafter, output = Drafter([1], []), text(5000)
     gc.collect(1)
     gc.disable()
     try:
-        tokens += output
-        drafter.advance()
+        drafter.advance(output)
         gc.collect(0)
         assert len(gc.get_objects(1)) < len(output) // 10
     finally:

@@ -12,6 +12,7 @@ from operator import attrgetter
 
 from warpdecode.engine.plan import Chunk, ChunkResult, Drafts, Sequence, StepPlan
 from warpdecode.engine.scheduler.prefix_cache import KVCacheManager
+from warpdecode.engine.speculative.ngram import Drafter
 from warpdecode.protocol import EngineStats, FinishReason, Request, TokenDelta
 
 # Attending to this much context costs a token about as much as the rest of the model does
@@ -54,9 +55,9 @@ class Scheduler:
             num_restored_pages=self.cache.num_restored,
         )
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, drafter: Drafter | None = None) -> None:
         tokens = list(request.prompt)
-        seq = Sequence(request, tokens, length=len(tokens), arrival=next(self._arrivals))
+        seq = Sequence(request, tokens, len(tokens), arrival=next(self._arrivals), drafter=drafter)
         self.sequences[request.id] = seq
         self.waiting.append(seq)
         self._may_admit = True
@@ -287,5 +288,5 @@ class Scheduler:
             prompt_logprobs=seq.prompt_logprobs if is_first and request.score_prompt else None,
             finish_reason=reason,
             num_cached_tokens=seq.num_cached_tokens if is_first else 0,
-            num_predicted_tokens=seq.drafter.advance() if seq.drafter else 0,
+            num_predicted_tokens=seq.drafter.advance(tokens) if seq.drafter else 0,
         )

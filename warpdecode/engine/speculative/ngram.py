@@ -4,49 +4,30 @@ Every token is compared with the guess for it, drafted or not. So the odds are l
 and guesses that are never right are never drafted.
 """
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from itertools import count, cycle, islice
-from typing import Any
 
 import numpy as np
 
-MIN_MATCH = 3  # Places are indexed by this many tokens before them.
+MIN_MATCH = 3  # A place is found by this many tokens before it.
 _MAX_MATCH = 32  # A search compares no further back than this,
-_NUM_CANDIDATES = 8  # at this many places on each side of the anchor and in the output.
+_NUM_CANDIDATES = 8  # at this many places on each side of the anchor and at the source's end.
 _ANCHORING_MATCH = 16  # A match this long is no accident.
-_PLACE_BITS = 24
 _TRUSTED_MATCH = 8  # A prediction starts as a match this long, and from there on beats a lookup.
 _CLASSES = (3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 64)  # The shortest match in each.
 _MEMORY = 0.9  # What each miss leaves of the counts before it.
 
 
-def _key(a: Any, b: Any, c: Any) -> Any:
-    """A hash of three tokens, or of three arrays of them, with room for a place in 63 bits."""
-    return ((a * 0x2545F4914F + b * 0x1B87359377 + c) & (2**39 - 1)) << _PLACE_BITS
-
-
 class Follower:
-    """Guesses that `tokens` goes on as `source` does. The two may be the same, growing list.
+    """Guesses that `tokens` goes on as `source` does. The two may be the same, growing array."""
 
-    A token takes a bounded number of comparisons. Until `index`, no place is found in the source
-    as it was given, though one that is known is followed.
-    """
-
-    def __init__(self, source: list[int], tokens: list[int], match: int = 0) -> None:
+    def __init__(self, source: "array[int]", tokens: "array[int]", match: int = 0) -> None:
         self.source, self._tokens = source, tokens
         self.place = 0  # The index in the source of the next guess.
         self.match = match  # How many tokens before it agree. With none, there is no guess.
         self._anchor = len(source) if source is tokens else 0  # Where to search first.
-        self._num_given = len(source)
-        self._index = memoryview(b"")  # Key and place together, at 8 bytes for each token.
-        # The garbage collector forgets a tuple of integers. A list for each token would stall it.
-        self._output_index: dict[int, tuple[int, ...]] = {}
-
-    def index(self) -> None:
-        ids = np.array(self.source[: self._num_given], dtype=np.int64)
-        entries = _key(ids[:-2], ids[1:-1], ids[2:]) + np.arange(MIN_MATCH, len(ids) + 1)
-        self._index = np.sort(entries).data
 
     @property
     def has_guess(self) -> bool:
@@ -55,44 +36,35 @@ class Follower:
     def guesses(self, length: int) -> list[int]:
         """A match that runs into the sequence's own end is a loop, and so it repeats."""
         ahead = self.source[self.place : self.place + length]
-        return list(islice(cycle(ahead), length)) if self.source is self._tokens else ahead
+        return list(islice(cycle(ahead), length) if self.source is self._tokens else ahead)
 
-    def advance(self, end: int) -> bool:
-        """Take in `tokens[end - 1]`, and return whether it was the guess."""
-        is_right = self.has_guess and self.source[self.place] == self._tokens[end - 1]
+    def advance(self) -> bool:
+        """Take in the last of `tokens`, and return whether it was the guess."""
+        is_right = self.has_guess and self.source[self.place] == self._tokens[-1]
         self.place, self.match = self.place + 1, self.match + 1 if is_right else 0
-        if end >= MIN_MATCH:
-            key = _key(*self._tokens[end - MIN_MATCH : end])
-            if not is_right:
-                self._search(key, end)
-            if self.source is self._tokens:
-                earlier = self._output_index.get(key, ())
-                self._output_index[key] = (*earlier, end)[-_NUM_CANDIDATES:]
+        if not is_right and (places := self._candidates()):
+            self.match, *_, self.place = max(map(self._rank, places))
         if self.match >= _ANCHORING_MATCH:
             self._anchor = self.place
         return is_right
 
-    def _search(self, key: int, end: int) -> None:
-        """Take the longest match, and of equal ones the next after the anchor, or the nearest."""
-        index, anchor = self._index, self._anchor
-        middle = bisect_left(index, key + anchor)
-        nearby = index[max(middle - _NUM_CANDIDATES, 0) : middle + _NUM_CANDIDATES]
-        places = [entry - key for entry in nearby if key <= entry < key + 2**_PLACE_BITS]
-        places += self._output_index.get(key, ())
-        if places:
-            match, *_, place = max(
-                (self._match_at(place, end), place >= anchor, -abs(place - anchor), place)
-                for place in places
-            )
-            if match >= MIN_MATCH:  # Otherwise only the hashes were equal.
-                self.place, self.match = place, match
+    def _candidates(self) -> set[int]:
+        """A scan takes far less time than attention does, and an index would stall every turn."""
+        if len(self._tokens) < MIN_MATCH:
+            return set()
+        ids, (a, b, c) = np.frombuffer(self.source, np.uint32), self._tokens[-MIN_MATCH:]
+        ids = ids[:-1] if self.source is self._tokens else ids
+        places = ((ids[:-2] == a) & (ids[1:-1] == b) & (ids[2:] == c)).nonzero()[0] + MIN_MATCH
+        middle = int(places.searchsorted(self._anchor))
+        nearby = places[max(middle - _NUM_CANDIDATES, 0) : middle + _NUM_CANDIDATES]
+        return {*nearby.tolist(), *places[-_NUM_CANDIDATES:].tolist()}
 
-    def _match_at(self, place: int, end: int) -> int:
-        source, tokens, longest = self.source, self._tokens, min(place, end, _MAX_MATCH)
-        for match in range(longest):
-            if source[place - 1 - match] != tokens[end - 1 - match]:
-                return match
-        return longest
+    def _rank(self, place: int) -> tuple[int, bool, int, int]:
+        """The longest match wins, and of equal ones the next after the anchor, or the nearest."""
+        match, longest = MIN_MATCH, min(place, len(self._tokens), _MAX_MATCH)
+        while match < longest and self.source[place - 1 - match] == self._tokens[-1 - match]:
+            match += 1
+        return match, place >= self._anchor, -abs(place - self._anchor), place
 
 
 class Odds:
@@ -122,33 +94,26 @@ class Odds:
 class Drafter:
     """Follows the request's prediction, if it has one, and its own prompt and output."""
 
-    def __init__(self, tokens: list[int], prediction: list[int]) -> None:
-        """`tokens` is the sequence's own list, which holds only the prompt so far."""
-        self._tokens, self._num_seen = tokens, len(tokens)
-        self._lookup = Follower(tokens, tokens)
-        self._prediction = Follower(prediction, tokens, _TRUSTED_MATCH) if prediction else None
+    def __init__(self, prompt: Sequence[int], prediction: Sequence[int]) -> None:
+        self._tokens = tokens = array("I", prompt)
+        self._lookup, predicted = Follower(tokens, tokens), array("I", prediction)
+        self._prediction = Follower(predicted, tokens, _TRUSTED_MATCH) if prediction else None
         self._odds = {follower: Odds() for follower in (self._lookup, self._prediction) if follower}
         self._is_used = bytearray(len(prediction))
         self._num_credited = len(tokens)  # Earlier tokens can no longer count as predicted.
-        self.num_to_index = len(tokens) + len(prediction)
 
-    def index(self) -> None:
-        """Make the prompt and the prediction searchable, in time that grows with their length."""
-        for follower in self._odds:
-            follower.index()
-
-    def advance(self) -> int:
-        """Take in the new tokens, and return how many more of the prediction's have appeared."""
+    def advance(self, tokens: list[int]) -> int:
+        """Take in new tokens, and return how many more of the prediction's have appeared."""
         num_predicted = 0
-        for end in range(self._num_seen + 1, len(self._tokens) + 1):
+        for token in tokens:
+            self._tokens.append(token)
             for follower, odds in self._odds.items():
                 match, had_guess = follower.match, follower.has_guess
-                is_right = follower.advance(end)
+                is_right = follower.advance()
                 if had_guess:
                     odds.record(match, is_right)
             if self._prediction and self._prediction.match:
-                num_predicted += self._credit(self._prediction, end)
-        self._num_seen = len(self._tokens)
+                num_predicted += self._credit(self._prediction, len(self._tokens))
         return num_predicted
 
     def guess(self, num_skipped: int, limit: int) -> tuple[list[int], Iterator[float]] | None:

@@ -11,13 +11,11 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from warpdecode.engine.plan import PAGE_SIZE, Drafts, Sequence, StepPlan
-from warpdecode.engine.speculative.ngram import Drafter
+from warpdecode.engine.plan import PAGE_SIZE, Drafts, Sequence
 from warpdecode.model.transformer import Transformer
 
 _MARGIN = 1.05  # Odds and costs are estimates, so drafts must promise this much of a gain.
 _MIN_CHANCE = 0.02
-INDEXED_PER_STEP = 2**16  # Tokens, or about 6 ms. A longer sequence has a step to itself.
 
 
 class Speeds(NamedTuple):
@@ -71,25 +69,6 @@ class Speculator:
         self._max_draft_tokens, self._max_rows = max_draft_tokens, max_rows
         self._costs = costs
         self._seconds = [costs.seconds(num_rows) for num_rows in range(max_rows + 1)]
-        self._unindexed: dict[Sequence, Drafter] = {}
-
-    def prepare(self, plan: StepPlan) -> None:
-        """Index the prompts that launched steps have finished, while the device works."""
-        for chunk in plan.chunks:
-            if chunk.sample == 0 and (seq := chunk.seq).drafter is None:
-                seq.drafter = self._unindexed[seq] = Drafter(seq.tokens, seq.request.prediction)
-        if self._unindexed:
-            self._index_some()
-
-    def _index_some(self) -> None:
-        """Shortest first, and few at a time: all the choices of a request may start in one step."""
-        self._unindexed = {seq: d for seq, d in self._unindexed.items() if not seq.ended}
-        num_indexed = 0
-        for seq, drafter in sorted(self._unindexed.items(), key=lambda item: item[1].num_to_index):
-            if num_indexed and num_indexed + drafter.num_to_index > INDEXED_PER_STEP:
-                return
-            self._unindexed.pop(seq).index()
-            num_indexed += drafter.num_to_index
 
     def propose(self, running: list[Sequence]) -> Drafts:
         """Maximise the geometric mean of the sequences' speed-ups, or return no drafts.
