@@ -29,14 +29,11 @@ class Engine:
         self._grammars, self.speculator = grammars, speculator
         self._budgets = ThinkingBudgets(grammars.is_blank, info.vocab_size)
         self._pending: PendingStep | None = None
+        self._is_stuck = False  # The last step had nothing to do, and no request has come since.
 
     @property
     def has_work(self) -> bool:
-        return self._is_running or bool(self._grammars.compiling)
-
-    @property
-    def _is_running(self) -> bool:
-        return bool(self.scheduler.sequences or self._pending)
+        return bool(self.scheduler.sequences or self._pending or self._grammars.compiling)
 
     def add(self, request: Request) -> None:
         """Queue a request, or raise ValueError for one that would hang or crash the engine."""
@@ -69,13 +66,13 @@ class Engine:
 
         It waits first only around drafts, which follow N's tokens and make N's length unknown.
         """
-        deltas = self._start_compiled() if self._grammars.compiling else []
-        previous = self._pending
+        previous, cache = self._pending, self.scheduler.cache
+        wait_s = _IDLE_WAIT_S if self._is_stuck else 0
+        deltas = self._start_compiled(wait_s) if self._grammars.compiling else []
         if self._grammars.late:
-            for request_id in self._grammars.take_late(0 if previous else _IDLE_WAIT_S):
+            for request_id in self._grammars.take_late(wait_s):
                 self.scheduler.resume(request_id)
-        cache, wait_s = self.scheduler.cache, 0 if self.scheduler.running else _IDLE_WAIT_S
-        if cache.is_transferring and self.runner.transfers.has_ended(0 if previous else wait_s):
+        if cache.is_transferring and self.runner.transfers.has_ended(wait_s):
             cache.end_transfer()
         if previous and (previous.plan.has_drafts or self._drafts()):
             deltas += self._commit(previous)
@@ -85,6 +82,7 @@ class Engine:
         if plan.before:
             self.runner.transfer(plan.before)
         self._pending = self.runner.launch(plan) if plan.chunks else None
+        self._is_stuck = not (previous or plan.chunks)
         if plan.after:
             self.runner.transfer(plan.after)
         if previous:
@@ -97,6 +95,7 @@ class Engine:
         drafter = Drafter(request.prompt, request.prediction) if self.speculator else None
         self.scheduler.add(request, drafter)
         self._budgets.add(request)
+        self._is_stuck = False
 
     def _drafts(self) -> Drafts:
         return self.speculator.propose(self.scheduler.running) if self.speculator else {}
@@ -105,13 +104,13 @@ class Engine:
         deltas = self.scheduler.commit(step.plan, self.runner.finish(step))
         self._grammars.advance(deltas)
         self._budgets.advance(deltas)
-        for seq in step.plan.awaiting_masks:
-            if not seq.ended:
-                self._grammars.start_mask(seq.request.id)
+        for delta in deltas:
+            if not delta.is_final and self.scheduler.sequences[delta.id].awaits_masks:
+                self._grammars.start_mask(delta.id)
         return deltas
 
-    def _start_compiled(self) -> list[TokenDelta]:
-        ready, failed = self._grammars.take_compiled(0 if self._is_running else _IDLE_WAIT_S)
+    def _start_compiled(self, wait_s: float) -> list[TokenDelta]:
+        ready, failed = self._grammars.take_compiled(wait_s)
         for request in ready:
             self._start(request)
         return failed
@@ -130,9 +129,7 @@ class Engine:
                 self.abort(request.id)
                 failed.append(failure(request.id, error))
                 continue
-            if chunk.seq.awaits_masks and not chunk.seq.is_paused:
-                chunk.seq.is_paused = True
-                step.plan.awaiting_masks.append(chunk.seq)
+            chunk.seq.is_paused |= chunk.seq.awaits_masks
             forced = self._budgets.forced(chunk, own)
             masks |= {first + row: mask for row, mask in [*enumerate(own), *forced.items()]}
         self.runner.sample(step, masks)

@@ -38,7 +38,6 @@ class Sequence:
     drafter: Drafter | None = None  # If speculation is on.
     # The rest is for models with recurrent states.
     state: list[int] = field(default_factory=list)  # Its pages, while the sequence runs.
-    snapshots: list[bytes] = field(default_factory=list)  # The keys of those along its tokens.
     resumed_at: int = 0  # The position of the last snapshot that it loaded.
     observed_branch: int = 0  # Where it leaves cached pages that have no snapshot near their end.
     awaits_masks: bool = False  # A mask came late, so now each row waits until its own is ready.
@@ -101,7 +100,6 @@ class StepPlan:
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # (slot, index, page)
     may_force: bool = False  # A row may have to close its reasoning, so sampling needs masks.
     paused: set[Sequence] = field(default_factory=set)  # Their rows sample nothing, and run again.
-    awaiting_masks: list[Sequence] = field(default_factory=list)  # Paused after their rows.
     states: StateMoves = field(default_factory=StateMoves)
     before: Transfer | None = None  # The step needs its pages.
     after: Transfer | None = None  # It runs beside the next steps, which leave its pages alone.

@@ -19,7 +19,7 @@ both_kinds = pytest.mark.parametrize("state_size", [0, 3], ids=["attention", "hy
 def test_random_traffic_keeps_every_reply_and_off_the_pages_in_flight(monkeypatch, state_size):
     for name, value in {"PROMPT_TAIL": 5, "DECODE_INTERVAL": 32, "KEPT_INTERVAL": 48}.items():
         monkeypatch.setattr(snapshots, name, value)
-    sizes = {1: 40, 2: 9, 3: 100, 4: 2, 6: 20, 7: 9}
+    sizes = {1: 40, 2: 9, 3: 100, 4: 2, 6: 20, 7: 9, 11: 60}
     runs = (random_traffic(seed, 0.2, 0.03, state_size, rows) for seed, rows in sizes.items())
     seen = sum(runs, Counter())
     assert all(seen[event] for event in ["abort in a transfer", "NaN", "preemption"]), seen

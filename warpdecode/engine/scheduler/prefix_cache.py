@@ -35,9 +35,8 @@ class KVCacheManager:
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self.host, self.num_restored = host or HostCache(), 0
-        for_transfers = min(
-            num_pages // 16 + 4 * state_size, min(num_pages, self.host.num_rows) // 4
-        )
+        most = min(num_pages, self.host.num_rows) // 4
+        for_transfers = min(num_pages // 16 + 4 * state_size, most)
         self._reserve = max(for_transfers, min(num_pages // 64, _DRAFT_PAGES))
         self.is_transferring = self._must_wait = False
         self._arriving: set[Key] = set()  # What the transfer loads,
@@ -94,11 +93,10 @@ class KVCacheManager:
 
     def allocate(self, seq: Sequence, num_tokens: int, plan: StepPlan) -> bool:
         """Add pages until they hold `num_tokens`, or return False if too few are free."""
-        if num_tokens <= len(seq.pages) * PAGE_SIZE:
-            return True
-        if pages_for(num_tokens) > len(seq.pages) + self.num_free:
-            return False
-        self._assign(seq, len(seq.pages), self._take(pages_for(num_tokens) - len(seq.pages)), plan)
+        if (count := pages_for(num_tokens) - len(seq.pages)) > 0:
+            if count > self.num_free:
+                return False
+            self._assign(seq, len(seq.pages), self._take(count), plan)
         return True
 
     def plan_snapshots(self, plan: StepPlan) -> None:

@@ -15,7 +15,7 @@ PROMPT_TAIL = 32  # The next turn may rewrite this much of a prompt's end, such 
 DECODE_INTERVAL = 256
 KEPT_INTERVAL = 8192  # Bounds what a branch at an unforeseen place computes again.
 # A snapshot is as large as the KV of thousands of tokens. So spare ones, which a next turn can do
-# without, may fill only this much of the pool at the cost of a recent, long request's pages.
+# without, may fill only this much of the pool at the cost of pages, if a recent request was long.
 SPARE_FRACTION = 1 / 16
 RECENT_REQUESTS = 1024
 
@@ -36,8 +36,7 @@ class HybridCacheManager(KVCacheManager):
         self._superseded: dict[bytes, None] = {}  # These two are sets in the order of eviction.
         self._spare: dict[bytes, None] = {}
         self._max_spare = max(SPARE_FRACTION * num_pages / state_size, 2)
-        self._num_stopped = 0  # The sequences that have left their slots serve as a clock.
-        self._recent_until: dict[int, int] = {}  # For each page that a sequence has left.
+        self._num_since_long = RECENT_REQUESTS  # How many have stopped since a long one did.
 
     @property
     def num_idle(self) -> int:
@@ -50,21 +49,19 @@ class HybridCacheManager(KVCacheManager):
 
     def match(self, seq: Sequence, position: int) -> list[bytes]:
         """Stop at the deepest snapshot, and note a branch if the pages go well past it."""
-        keys, first = super().match(seq, position), position // PAGE_SIZE
-        end = usable = first + len(keys)
-        while usable > first and not self._has_snapshot(page_key(seq, usable - 1)):
-            usable -= 1
-        if (end - usable) * PAGE_SIZE >= DECODE_INTERVAL:
-            seq.observed_branch = end * PAGE_SIZE
-        return keys[: usable - first]
+        num_pages = len(keys := super().match(seq, position))
+        while keys and not self._has_snapshot(keys[-1]):
+            keys.pop()
+        if (num_pages - len(keys)) * PAGE_SIZE >= DECODE_INTERVAL:
+            seq.observed_branch = (position // PAGE_SIZE + num_pages) * PAGE_SIZE
+        return keys
 
     def reuse(self, seq: Sequence, matched: list[bytes], plan: StepPlan) -> int:
         """Also give a new sequence its state, and load the snapshot at the match's end."""
         end, source = super().reuse(seq, matched, plan), None
         if matched:
-            seq.resumed_at, source = end, self._snapshots[_key_at(seq, end)].pages
-            seq.snapshots = [*filter(self._is_usable, seq.page_keys[: end // PAGE_SIZE + 1])]
-            self._rank_path(seq)
+            seq.resumed_at, source = end, self._snapshots[matched[-1]].pages
+            self._rank_path(seq, end)
         if not seq.state:
             seq.state = self._take(self.state_size)  # It may evict the source, and overlap it.
             plan.states.assigned.append((seq.slot, seq.state))
@@ -78,7 +75,7 @@ class HybridCacheManager(KVCacheManager):
         for chunk in plan.chunks:
             seq, rows = chunk.seq, chunk.positions
             for position in _positions(chunk) if self._shares(seq) else ():
-                if not room or (key := _key_at(seq, position)) in self._snapshots:
+                if not room or (key := page_key(seq, position // PAGE_SIZE - 1)) in self._snapshots:
                     continue
                 pages, room = self._take(self.state_size), room - 1
                 self._snapshots[key] = Snapshot(position, pages, position == seq.observed_branch)
@@ -92,21 +89,18 @@ class HybridCacheManager(KVCacheManager):
     def commit(self, seq: Sequence, num_tokens: int) -> bool:
         is_shared = super().commit(seq, num_tokens)
         for key in self._written_by(seq):
-            if self._snapshots[key].position > num_tokens:
+            if (position := self._snapshots[key].position) > num_tokens:
                 continue
             if key in self._page_of:
                 del self._writers[key]
-                seq.snapshots.append(key)
-                self._rank_path(seq)
+                self._rank_path(seq, position)
             else:
                 self._drop(key)  # Its page was another sequence's, and has been evicted.
         return is_shared
 
     def free(self, seq: Sequence, keep: int = 0) -> None:
         if not keep:
-            self._num_stopped += 1
-            until = self._num_stopped + RECENT_REQUESTS if self._is_long(seq) else 0
-            self._recent_until |= dict.fromkeys(seq.pages, until)
+            self._num_since_long = 0 if self._is_long(seq) else self._num_since_long + 1
             self._empty += seq.state
             seq.state = []
             for key in self._written_by(seq):
@@ -148,29 +142,27 @@ class HybridCacheManager(KVCacheManager):
     def _written_by(self, seq: Sequence) -> list[bytes]:
         return [key for key, writer in self._writers.items() if writer is seq]
 
-    def _rank_path(self, seq: Sequence) -> None:
-        """Sort the snapshots along its tokens into needed, spare and superseded ones."""
+    def _rank_path(self, seq: Sequence, end: int) -> None:
+        """Sort the snapshots along its tokens, up to `end`, as needed, spare or superseded."""
         likely = {seq.resumed_at, *_prompt_positions(seq)}
         num_repeated = max(seq.resumed_at, seq.observed_branch)  # An earlier prompt had them too.
-        for key in filter(self._is_usable, seq.snapshots):
+        path = filter(self._snapshots.__contains__, seq.page_keys[: end // PAGE_SIZE + 1])
+        for key in filter(self._is_usable, path):
             position, _, is_branch = self._snapshots[key]
             self._superseded.pop(key, None)
             self._spare.pop(key, None)
             is_lasting = is_branch or position % KEPT_INTERVAL == 0
             if position in likely and (self._is_long(seq) or position <= num_repeated):
                 self._snapshots.move_to_end(key)
-            elif position in likely or is_lasting or key == seq.snapshots[-1]:
+            elif position in likely or is_lasting or position == end:
                 self._spare[key] = None
             else:
                 self._superseded[key] = None
 
-    def _has_too_many_spare(self) -> bool:
-        is_recent = self._num_stopped < self._recent_until.get(next(iter(self._idle)), 0)
-        return is_recent and len(self._spare) > self._max_spare
-
     def _evict_next(self) -> None:
         """Superseded snapshots, surplus spare ones, idle pages with theirs, then all the rest."""
-        if self._superseded or not self._idle or self._has_too_many_spare():
+        has_surplus = self._num_since_long < RECENT_REQUESTS and len(self._spare) > self._max_spare
+        if self._superseded or has_surplus or not self._idle:
             self._evict_snapshot(next(iter(self._superseded or self._spare or self._snapshots)))
             return
         if self._is_usable(key := self._key_of[next(iter(self._idle))]):
@@ -187,10 +179,6 @@ class HybridCacheManager(KVCacheManager):
         self._evicted += self._snapshots.pop(key).pages
         for keys in (self._writers, self._superseded, self._spare):
             keys.pop(key, None)
-
-
-def _key_at(seq: Sequence, position: int) -> bytes:
-    return page_key(seq, position // PAGE_SIZE - 1)
 
 
 def _prompt_positions(seq: Sequence) -> set[int]:

@@ -66,7 +66,7 @@ def start_engine(
         runner = Runner(model, num_slots, max_rows_with_drafts)
         if device.type == "cuda":
             _prepare_kernels(runner, max_step_tokens)
-        bytes_per_token = sum(layer.nbytes for layer in runner.cache) // PAGE_SIZE
+        bytes_per_token = runner.cache.nbytes // PAGE_SIZE
         if state_tokens := runner.num_state_pages * PAGE_SIZE:
             logger.info("A state or a snapshot takes %d tokens of the KV cache.", state_tokens)
         num_pages = budget.num_pages(bytes_per_token, context, num_slots, runner.num_state_pages)
@@ -91,7 +91,9 @@ def start_engine(
     cache = manager(num_pages, options.enable_prefix_caching, runner.num_state_pages, host)
     grammars = Grammars(options.model / "tokenizer.json", config.vocab_size)
     scheduler = Scheduler(cache, num_slots, max_step_tokens)
-    return Engine(info, scheduler, runner, grammars, _speculator(options, runner))
+    costs = StepCosts.of(model, SPEEDS[device.type])
+    speculator = Speculator(costs, options.max_draft_tokens, max_rows_with_drafts)
+    return Engine(info, scheduler, runner, grammars, speculator if max_rows_with_drafts else None)
 
 
 def _prepare_kernels(runner: Runner, max_step_tokens: int) -> None:
@@ -101,13 +103,6 @@ def _prepare_kernels(runner: Runner, max_step_tokens: int) -> None:
         check_kernels(runner, max_step_tokens)
         torch.cuda.empty_cache()  # The KV cache takes what is left after the warm-up's peak alone.
         warm_up(runner, max_step_tokens)
-
-
-def _speculator(options: EngineOptions, runner: Runner) -> Speculator | None:
-    if not options.max_draft_tokens:
-        return None
-    costs = StepCosts.of(runner.model, SPEEDS[runner.device.type])
-    return Speculator(costs, options.max_draft_tokens, runner.max_rows_with_drafts)
 
 
 def _max_rows_with_drafts(options: EngineOptions, num_slots: int, max_step_tokens: int) -> int:
