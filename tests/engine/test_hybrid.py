@@ -156,7 +156,7 @@ def test_late_masks_preempt_once_and_match_transformers(hybrid, gate, first_late
     def on_time_at_first(request, drafts, start):
         if len(grammars._matchers[request.id].output) < first_late:
             gate.release()
-            start = None
+            start += 20
         return masks(request, drafts, start)
 
     grammars.masks = on_time_at_first
