@@ -1,7 +1,9 @@
 """What the server and the engine say to each other."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
 MAX_TOP_LOGPROBS = 20
@@ -41,7 +43,7 @@ class ThinkingBudget:
     close_id: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Request:
     """One sequence to generate. The prompt and `max_tokens` together must fit the context."""
 
@@ -59,6 +61,11 @@ class Request:
     thinking_budget: ThinkingBudget | None = None
     # Lengths of the prompt's prefixes that later prompts are likely to continue in another way.
     branch_points: tuple[int, ...] = ()
+
+    @cached_property
+    def packed_prompt(self) -> "array[int]":
+        """For work on a whole history, which must not take a Python operation for each token."""
+        return array("I", self.prompt)
 
 
 class Logprobs(NamedTuple):

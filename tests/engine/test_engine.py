@@ -145,6 +145,8 @@ def test_a_request_whose_logits_turn_nan_fails_alone(qwen):
         {"prompt": []},
         {"prompt": [263]},
         {"prompt": [-1]},
+        {"prompt": [2**32]},
+        {"prediction": [-1]},
         {"max_tokens": 512},
         {"prediction": [263]},
         {"prediction": [1] * 513},

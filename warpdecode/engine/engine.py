@@ -1,6 +1,9 @@
 """The engine's loop: add, abort and step. Each step is planned while the one before it runs."""
 
 import time
+from array import array
+
+import numpy as np
 
 from warpdecode.engine.masks.grammar import Grammars, failure, mask_bytes
 from warpdecode.engine.masks.matcher import GrammarError
@@ -45,11 +48,7 @@ class Engine:
             raise ValueError(f"The request exceeds the context, {self.info.max_model_len} tokens.")
         if len(request.prediction) > self.info.max_model_len:
             raise ValueError(f"A prediction has at most {self.info.max_model_len} tokens.")
-        ids = [*request.prompt, *request.prediction]
-        ids += [*request.stop_ids, *request.sampling.logit_bias]
-        if budget := request.thinking_budget:
-            ids += [budget.open_id or 0, budget.close_id]
-        if min(ids) < 0 or max(ids) >= self.info.vocab_size:
+        if not _has_valid_ids(request, self.info.vocab_size):
             raise ValueError(f"Token ids must be from 0 to {self.info.vocab_size - 1}.")
         if request.grammar is None:
             self._start(request)
@@ -92,7 +91,7 @@ class Engine:
         return deltas
 
     def _start(self, request: Request) -> None:
-        drafter = Drafter(request.prompt, request.prediction) if self.speculator else None
+        drafter = Drafter(request.packed_prompt, request.prediction) if self.speculator else None
         self.scheduler.add(request, drafter)
         self._budgets.add(request)
         self._is_stuck = False
@@ -143,3 +142,13 @@ class Engine:
             return masks
         self.scheduler.pause(chunk, plan)
         return [bytearray(mask_bytes(self.info.vocab_size))] * len(chunk.samples)
+
+
+def _has_valid_ids(request: Request, vocab_size: int) -> bool:
+    ids = [*request.prediction, *request.stop_ids, *request.sampling.logit_bias]
+    if budget := request.thinking_budget:
+        ids += [budget.open_id or 0, budget.close_id]
+    try:
+        return bool(np.max(request.packed_prompt + array("I", ids)) < vocab_size)
+    except OverflowError:  # An id is negative, or past 32 bits.
+        return False

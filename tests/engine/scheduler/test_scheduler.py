@@ -1,9 +1,11 @@
 """The scheduler and its cache manager: random traffic, the prefix cache and fairness."""
 
+import hashlib
 import random
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 
@@ -140,6 +142,21 @@ def test_keys_depend_on_the_salt_the_whole_prefix_and_every_bit_of_a_token():
     keys += [key(first + page) for first in (page, other)]
     keys += [key([first, *page[1:]]) for first in (2**8, 2**16)]
     assert len(set(keys)) == len(keys)
+
+
+def test_a_turn_hashes_only_its_end_and_gets_the_keys_of_a_reply_page_by_page(monkeypatch):
+    def keys(num_prompt, salt):
+        seq = Sequence(Request("", tokens[:num_prompt], 1, cache_salt=salt), tokens, len(tokens))
+        return [page_key(seq, index) for index in range(len(tokens) // PAGE_SIZE)]
+
+    tokens, sha256 = fresh("history", 5000).prompt, mock.Mock(wraps=hashlib.sha256)
+    assert keys(4500, "a") == keys(1, "a") and {*keys(4500, "a")}.isdisjoint(keys(4500, "b"))
+    monkeypatch.setattr(hashlib, "sha256", sha256)
+    before = keys(5000, "a")
+    assert sha256.call_count == 1 + (5000 - 4096) // PAGE_SIZE
+    tokens[2000] += 1
+    after = keys(5000, "a")
+    assert after == keys(1, "a") and len({*before} & {*after}) == 2000 // PAGE_SIZE
 
 
 def test_only_the_same_salt_shares_and_scoring_shares_nothing():

@@ -6,13 +6,17 @@ the steps. It keeps a reserve of pages empty, and brings a waiting sequence's pr
 """
 
 import hashlib
-import struct
+from array import array
 from collections import OrderedDict
+from functools import lru_cache
+from itertools import accumulate, repeat
 
 from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, Sequence, StepPlan, Transfer, pages_for
 from warpdecode.engine.scheduler.host_cache import HostCache, Key
 
-_PAGE_TOKENS = struct.Struct(f"<{PAGE_SIZE}I")
+_PAGE_BYTES = 4 * PAGE_SIZE
+_RUN_TOKENS = 64 * PAGE_SIZE  # The keys of a prompt's pages are remembered in runs this long.
+_NUM_REMEMBERED_RUNS = 4096  # About 36 MiB.
 _DRAFT_PAGES = 32  # The reserve without a host cache, where only drafts need one.
 
 
@@ -57,7 +61,7 @@ class KVCacheManager:
     def num_wanted(self, seq: Sequence, matched: list[bytes]) -> int:
         """How many free pages a waiting sequence takes. Those that others hold cost nothing."""
         pages = filter(None, map(self._page_of.get, matched))
-        num_shared = sum(page not in self._idle for page in pages)
+        num_shared = len([page for page in pages if self._num_holders[page]])
         return pages_for(seq.length) - num_shared + self.state_size
 
     def match(self, seq: Sequence, position: int) -> list[bytes]:
@@ -65,13 +69,14 @@ class KVCacheManager:
 
         The last token is always computed, even on a full hit: sampling needs its logits.
         """
-        keys: list[bytes] = []
         if not self._shares(seq):
-            return keys
-        for index in range(position // PAGE_SIZE, (seq.length - 1) // PAGE_SIZE):
-            if (key := page_key(seq, index)) not in self._page_of and key not in self.host.row_of:
-                break
-            keys.append(key)
+            return []
+        end = (seq.length - 1) // PAGE_SIZE
+        page_key(seq, end - 1)  # Computes all before it too.
+        keys = seq.page_keys[position // PAGE_SIZE + 1 : end + 1]
+        for index, key in enumerate(keys):
+            if key not in self._page_of and key not in self.host.row_of:
+                return keys[:index]
         return keys
 
     def is_on_device(self, matched: list[bytes]) -> bool:
@@ -187,7 +192,7 @@ class KVCacheManager:
         self._hold(pages)
         self._release(seq.pages[start : start + len(pages)])
         seq.pages[start : start + len(pages)] = pages
-        plan.new_pages += [(seq.slot, index, page) for index, page in enumerate(pages, start)]
+        plan.new_pages += zip(repeat(seq.slot), range(start, start + len(pages)), pages)
 
     def _release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # A prefix is evicted from its end, so the rest stays useful.
@@ -228,6 +233,18 @@ def page_key(seq: Sequence, index: int) -> bytes:
         chain.append(hashlib.sha256(f"salt {seq.request.cache_salt!a}".encode()).digest())
     while len(chain) <= index + 1:
         start = (len(chain) - 1) * PAGE_SIZE
-        page = _PAGE_TOKENS.pack(*seq.tokens[start : start + PAGE_SIZE])
-        chain.append(hashlib.sha256(b"page" + chain[-1] + page).digest())
+        if len(run := seq.request.packed_prompt[start : start + _RUN_TOKENS]) == _RUN_TOKENS:
+            chain += _remembered_keys(chain[-1], run.tobytes())
+        else:
+            chain += _keys(chain[-1], array("I", seq.tokens[start : start + PAGE_SIZE]).tobytes())
     return chain[index + 1]
+
+
+def _keys(key: bytes, tokens: bytes) -> tuple[bytes, ...]:
+    """The keys of the pages that follow the one named `key`."""
+    pages = (tokens[start : start + _PAGE_BYTES] for start in range(0, len(tokens), _PAGE_BYTES))
+    chain = accumulate(pages, lambda a, b: hashlib.sha256(b"page" + a + b).digest(), initial=key)
+    return tuple(chain)[1:]
+
+
+_remembered_keys = lru_cache(_NUM_REMEMBERED_RUNS)(_keys)  # A turn hashes only what is new.
