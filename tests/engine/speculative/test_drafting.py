@@ -51,6 +51,9 @@ class ScriptedRunner:
     def launch(self, plan):
         if plan.chunks[-1].ids is None:
             self.seconds += costs().seconds(sum(len(chunk.positions) for chunk in plan.chunks))
+            for chunk in plan.chunks:
+                each_s = costs().context_s + len(chunk.drafts) * costs().attention_s
+                self.seconds += chunk.positions.start * each_s
             self.seconds += 0 if self.num_in_flight else costs().idle_s
             self.num_idle += not self.num_in_flight
         self.num_in_flight += 1
@@ -67,8 +70,8 @@ class ScriptedRunner:
 
 def play(outputs, predictions=(), prompt=(1, 2, 3)):
     """Return the speed-up over plain decode, and what the engine did."""
-    runner, scheduler = ScriptedRunner(outputs), Scheduler(KVCacheManager(4096), 128, 8192)
-    info = EngineInfo(8192, VOCAB_SIZE, 65536, "", "")
+    runner, scheduler = ScriptedRunner(outputs), Scheduler(KVCacheManager(8192), 128, 2**17)
+    info = EngineInfo(2**17, VOCAB_SIZE, 2**17, "", "")
     grammars = Grammars(CONFIGS / "no tokenizer", VOCAB_SIZE)
     engine = Engine(info, scheduler, runner, grammars, Speculator(costs(), 63, 128))
     given = dict(enumerate(predictions))
@@ -78,8 +81,10 @@ def play(outputs, predictions=(), prompt=(1, 2, 3)):
     ]
     replies = run(engine, *requests)
     assert list(map(tokens_of, replies)) == outputs
+    context_s = len(outputs) * (len(prompt) + len(outputs[0]) / 2) * costs().context_s
+    plain_s = (len(outputs[0]) - 1) * (costs().seconds(len(outputs)) + context_s)
     return SimpleNamespace(
-        speed_up=(len(outputs[0]) - 1) * costs().seconds(len(outputs)) / runner.seconds,
+        speed_up=plain_s / runner.seconds,
         num_idle=runner.num_idle,
         num_draft_tokens=scheduler.num_draft_tokens,
         num_predicted=sum(delta.num_predicted_tokens for delta in replies[0]),
@@ -134,6 +139,13 @@ def test_guesses_that_fail_at_random_cost_at_most_three_percent(fraction_right):
     rng = random.Random(0)
     guess = [token if rng.random() < fraction_right else 0 for token in OUTPUT]
     assert play([OUTPUT], [guess]).speed_up >= 0.97
+
+
+def test_a_batch_drafts_more_where_attention_takes_much_of_a_step():
+    outputs = [text(300, seed) for seed in range(8)]
+    short, long = (play(outputs, outputs[:2], text(length)) for length in (1, 15_000))
+    assert costs().context_s * SPEEDS["cuda"].bytes_per_s == pytest.approx(96 << 10)
+    assert long.num_draft_tokens > 1.3 * short.num_draft_tokens and long.speed_up >= 1.15
 
 
 def test_drafts_shrink_as_the_batch_fills():

@@ -33,14 +33,16 @@ SPEEDS = {"cuda": Speeds(3.2e12, 6e14, 12e-6, 300e-6), "cpu": Speeds(1e10, 5e10,
 
 @dataclass(frozen=True, slots=True)
 class StepCosts:
-    """The time of a decode step. It omits attention, whose reads are the same with drafts."""
+    """The time of a decode step."""
 
     dense_s: float  # Paid once a step.
     experts_s: float  # For reading every expert.
     active_fraction: float  # Of the experts, for one row.
     row_s: float
     idle_s: float
-    state_s: float = 0.0  # For reading or writing one sequence's recurrent state.
+    state_s: float  # For reading or writing one sequence's recurrent state.
+    context_s: float  # For reading a token's KV, once for all of its sequence's rows.
+    attention_s: float  # For one further row to attend to it.
 
     @classmethod
     def of(cls, model: Transformer, speeds: Speeds) -> "StepCosts":
@@ -48,18 +50,21 @@ class StepCosts:
         dense_bytes, expert_bytes = sum(w.nbytes for w in dense), sum(w.nbytes for w in experts)
         dense_size, expert_size = (sum(math.prod(w.shape) for w in ws) for ws in (dense, experts))
         fraction = model.config.top_k / model.config.num_experts
-        state_bytes = model.num_state_pages(PAGE_SIZE) * model.new_cache(PAGE_SIZE).nbytes
+        page = model.new_cache(PAGE_SIZE)
+        query_size = len(model.rank.shard(model.config.num_heads)) * model.config.head_dim
         return cls(
             dense_s=dense_bytes / speeds.bytes_per_s + model.config.num_layers * speeds.layer_s,
             experts_s=expert_bytes / speeds.bytes_per_s,
             active_fraction=fraction,
             row_s=2 * (dense_size + fraction * expert_size) / speeds.flops_per_s,
             idle_s=speeds.idle_s,
-            state_s=state_bytes / speeds.bytes_per_s,
+            state_s=model.num_state_pages(PAGE_SIZE) * page.nbytes / speeds.bytes_per_s,
+            context_s=page.nbytes / PAGE_SIZE / speeds.bytes_per_s,
+            attention_s=4 * len(page) * query_size / speeds.flops_per_s,
         )
 
     def seconds(self, num_rows: int) -> float:
-        """Under uniform routing, which activates the most experts."""
+        """With no context, and under uniform routing, which activates the most experts."""
         active = 1 - (1 - self.active_fraction) ** num_rows
         return self.dense_s + active * self.experts_s + num_rows * self.row_s
 
@@ -89,9 +94,12 @@ class Speculator:
         total, best, num_taken = 0.0, 0.0, 0
         # A plain step reads and writes each state. Drafts read it once more, to update it later.
         states_s = num_rows * self._costs.state_s
-        plain_s, extra_s = self._seconds[num_rows] + 2 * states_s, self._costs.idle_s + 3 * states_s
-        for count, (gain, _) in enumerate(best_first, 1):
+        shared_s = 2 * states_s + sum(seq.length for seq in running) * self._costs.context_s
+        plain_s = self._seconds[num_rows] + shared_s
+        extra_s = shared_s + states_s + self._costs.idle_s
+        for count, (gain, index) in enumerate(best_first, 1):
             total += gain
+            extra_s += running[index].length * self._costs.attention_s
             slowdown = math.log(_MARGIN * (self._seconds[num_rows + count] + extra_s) / plain_s)
             if total - num_rows * slowdown > best:
                 best, num_taken = total - num_rows * slowdown, count
