@@ -28,6 +28,7 @@ class Follower:
         self.place = 0  # The index in the source of the next guess.
         self.match = match  # How many tokens before it agree. With none, there is no guess.
         self._anchor = len(source) if source is tokens else 0  # Where to search first.
+        self.odds = Odds()
 
     @property
     def has_guess(self) -> bool:
@@ -38,15 +39,16 @@ class Follower:
         ahead = self.source[self.place : self.place + length]
         return list(islice(cycle(ahead), length) if self.source is self._tokens else ahead)
 
-    def advance(self) -> bool:
-        """Take in the last of `tokens`, and return whether it was the guess."""
+    def advance(self) -> None:
+        """Take in the last of `tokens`."""
         is_right = self.has_guess and self.source[self.place] == self._tokens[-1]
+        if self.has_guess:
+            self.odds.record(self.match, is_right)
         self.place, self.match = self.place + 1, self.match + 1 if is_right else 0
         if not is_right and (places := self._candidates()):
             self.match, *_, self.place = max(map(self._rank, places))
         if self.match >= _ANCHORING_MATCH:
             self._anchor = self.place
-        return is_right
 
     def _candidates(self) -> set[int]:
         """A scan takes far less time than attention does, and an index would stall every turn."""
@@ -98,7 +100,6 @@ class Drafter:
         self._tokens = tokens = array("I", prompt)
         self._lookup, predicted = Follower(tokens, tokens), array("I", prediction)
         self._prediction = Follower(predicted, tokens, _TRUSTED_MATCH) if prediction else None
-        self._odds = {follower: Odds() for follower in (self._lookup, self._prediction) if follower}
         self._is_used = bytearray(len(prediction))
         self._num_credited = len(tokens)  # Earlier tokens can no longer count as predicted.
 
@@ -107,11 +108,8 @@ class Drafter:
         num_predicted = 0
         for token in tokens:
             self._tokens.append(token)
-            for follower, odds in self._odds.items():
-                match, had_guess = follower.match, follower.has_guess
-                is_right = follower.advance()
-                if had_guess:
-                    odds.record(match, is_right)
+            for follower in filter(None, (self._lookup, self._prediction)):
+                follower.advance()
             if self._prediction and self._prediction.match:
                 num_predicted += self._credit(self._prediction, len(self._tokens))
         return num_predicted
@@ -124,7 +122,7 @@ class Drafter:
             follower = prediction
         if not follower.has_guess:
             return None
-        chances = self._odds[follower].chances(follower.match + num_skipped)
+        chances = follower.odds.chances(follower.match + num_skipped)
         return follower.guesses(num_skipped + limit)[num_skipped:], chances
 
     def _credit(self, prediction: Follower, end: int) -> int:
