@@ -91,6 +91,14 @@ def test_a_nan_leaves_nothing_in_host_memory(state_size):
     assert not sim.cache.host.row_of
 
 
+def test_the_snapshots_of_short_requests_do_not_push_a_history_out_of_host_memory():
+    sim = Simulation(60, max_step_tokens=1024, state_size=10, host_rows=200)
+    sim.run(history := fresh("history", 640))
+    for i in range(40):
+        sim.run(fresh(str(i), 50))
+    assert sim.run(replace(history, id="again")) == [608] and sim.cache.num_restored
+
+
 def test_short_requests_never_starve_one_that_needs_a_restore():
     sim, history, _ = with_an_evicted_history(0)
     sim.scheduler.add(next_turn(history, "long", 58 * PAGE_SIZE))

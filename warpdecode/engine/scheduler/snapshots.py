@@ -170,8 +170,11 @@ class HybridCacheManager(KVCacheManager):
         super()._evict_next()
 
     def _evict_snapshot(self, key: bytes) -> None:
-        if key not in self._writers and key not in self._superseded:
-            for index, page in enumerate(self._snapshots[key].pages):
+        """Those of short requests stay out of the host cache, which they would soon fill."""
+        position, pages, _ = self._snapshots[key]
+        is_short = key in self._spare and position <= self.state_size * PAGE_SIZE
+        if not (is_short or key in self._writers or key in self._superseded):
+            for index, page in enumerate(pages):
                 self.host.store((key, index), page)
         self._drop(key)
 
