@@ -2,36 +2,38 @@
 
 python -m benchmarks.turn
 
-The engine is scripted, and the tokenizer and templates are Qwen's. The text is Python's standard
-library: 10K tokens of instructions and tools, then calls whose results have a median of 600 tokens.
-A turn adds a call and its result, and streams a reply of 200 tokens, one every 2 ms. Linux only.
+The server is the real one, with its pipe to the engine's process, where a script replaces the
+model. The tokenizer and templates are Qwen's. The text is Python's standard library: 10K tokens of
+instructions and tools, then calls whose results have a median of 600 tokens. A turn adds a call and
+its result, and streams a reply of 200 tokens, one every 2 ms. Linux only.
 """
 
+import asyncio
 import ctypes
 import json
 import multiprocessing
-import pickle
+import os
 import random
 import socket
 import statistics
 import sysconfig
 import tempfile
 import time
-from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import httpx
 import tokenizers
-import uvicorn
 
 from support import harness
-from warpdecode.cli.serve import build_app
-from warpdecode.options import ServerOptions
-from warpdecode.protocol import EngineStats, Request
-from warpdecode.server.allocator import limit_kept_memory
-from warpdecode.server.http.uploads import Connection
+from warpdecode.cli.serve import run_server
+from warpdecode.engine.process import client
+from warpdecode.options import EngineOptions, ServerOptions
+from warpdecode.protocol import EngineStats, TokenDelta
 
 TEMPLATES = ("qwen3_coder", "qwen3_6_v2")
 ROUTES = ("chat/completions", "messages", "responses")
@@ -113,37 +115,52 @@ def round_items(route: str, call_id: str, said: str, arguments: dict, result: st
     ]
 
 
+def cpu_seconds(pid: int) -> float:
+    """Over all the threads of a process, and none of its children."""
+    clock = ctypes.c_int()
+    ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
+    return time.clock_gettime(clock.value)
+
+
+def play(reply: list[int], submitted_s, num_tokens, pipe: Connection, *_: object) -> None:
+    """In place of `run_worker`. It notes the server's CPU time as each request arrives."""
+    stats = tuple(EngineStats(num_slots=1))
+    pipe.send(replace(harness.ScriptedEngine().info, max_model_len=262_144))
+    while True:
+        request = pipe.recv()
+        submitted_s.value, num_tokens.value = cpu_seconds(os.getppid()), len(request.prompt)
+        deltas = [TokenDelta(request.id, [token]) for token in reply]
+        for delta in [*deltas, TokenDelta(request.id, [harness.IM_END], finish_reason="stop")]:
+            time.sleep(STEP_S)
+            pipe.send((stats, [tuple(delta)]))
+
+
 class Server:
-    """The real app in a process of its own, which notes its CPU time at each submission."""
+    """The HTTP process, which starts the engine's."""
 
     def __init__(self, options: ServerOptions, reply: list[int]) -> None:
-        self._submitted_s, self.num_tokens = multiprocessing.Value("d"), multiprocessing.Value("i")
-        self._reply = [step for token in reply for step in (STEP_S, token)] + [harness.IM_END]
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.process = multiprocessing.get_context("fork").Process(target=self._run, args=[options])
+        self._submitted_s, self.num_tokens = map(multiprocessing.RawValue, "di")
+        self._worker = partial(play, reply, self._submitted_s, self.num_tokens)
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            self._options = replace(options, port=listener.getsockname()[1])
+        url = f"http://127.0.0.1:{self._options.port}/v1"
+        self._http = httpx.Client(base_url=url, timeout=120, trust_env=False)
+        self.process = multiprocessing.get_context("fork").Process(target=self._run)
 
-    def _run(self, options: ServerOptions) -> None:
-        engine = harness.ScriptedEngine()
-        engine.info = replace(engine.info, max_model_len=262_144)
-        engine.stats = EngineStats(num_slots=1)
-        engine.requests, engine.script = deque(maxlen=0), self._script
-        limit_kept_memory()
-        config = uvicorn.Config(build_app(options, engine), http=Connection, log_config=None)
-        uvicorn.Server(config).run([self._listener])
+    def _run(self) -> None:
+        client.run_worker = self._worker
+        asyncio.run(run_server(self._options, EngineOptions(self._options.model), None))
 
-    def _script(self, request: Request) -> list:
-        pickle.dumps(request)  # As for the engine's pipe.
-        self._submitted_s.value, self.num_tokens.value = time.process_time(), len(request.prompt)
-        return self._reply
+    def is_ready(self) -> bool:
+        with suppress(httpx.ConnectError):
+            return self._http.get("models").is_success
+        return False
 
     def cpu_ms(self, route: str, body: dict) -> tuple[float, float]:
         """Up to the submission, and up to the end of the reply."""
-        clock = ctypes.c_int()
-        ctypes.CDLL(None).clock_getcpuclockid(self.process.pid, ctypes.byref(clock))
-        url = f"http://127.0.0.1:{self._listener.getsockname()[1]}/v1/{route}"
-        start_s = time.clock_gettime(clock.value)
-        httpx.post(url, json=body, timeout=120, trust_env=False).raise_for_status()
-        end_s = time.clock_gettime(clock.value)
+        start_s = cpu_seconds(self.process.pid)
+        self._http.post(route, json=body).raise_for_status()
+        end_s = cpu_seconds(self.process.pid)
         return (self._submitted_s.value - start_s) * 1e3, (end_s - start_s) * 1e3
 
 
@@ -170,10 +187,11 @@ def main() -> None:
             server = Server(ServerOptions(folder, "scripted", chat_template=path), session.reply)
             server.process.start()
             try:
+                harness.wait_until(server.is_ready, 60)
                 for route in ROUTES:
                     print(f"{template:12}{measure(server, session, route)}", flush=True)
             finally:
-                server.process.kill()
+                server.process.terminate()
                 server.process.join()
 
 
