@@ -170,9 +170,10 @@ def medians(server: Server, route: str, bodies: Iterator[dict]) -> str:
 
 
 def measure(server: Server, session: Session, route: str) -> str:
-    server.cpu_ms(route, session.body(route, 0))
+    own = {"cache_salt": route}  # Or it would find the turns that another route has sent.
+    server.cpu_ms(route, session.body(route, 0) | own)
     first = (session.body(route, 0) | {"cache_salt": f"{route} {i}"} for i in range(5))
-    later = (session.body(route, turn) for turn in range(1, NUM_TURNS + 1))
+    later = (session.body(route, turn) | own for turn in range(1, NUM_TURNS + 1))
     cold = f"{server.num_tokens.value} tokens, first turn {medians(server, route, first)}"
     return f"{route:17}{cold}; later turns {medians(server, route, later)}"
 
