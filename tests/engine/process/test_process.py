@@ -79,8 +79,11 @@ def test_a_hang_is_a_stall_but_loading_idling_and_a_slow_step_are_not(qwen, monk
     with_engine(qwen, scenario)
 
 
-def test_a_forward_pass_that_raises_fails_open_and_new_requests(qwen):
+def test_a_forward_pass_that_raises_fails_open_and_new_requests(qwen, monkeypatch):
+    monkeypatch.setattr(client, "_READ_BYTES", 3)  # Every message comes in pieces, its length too.
+
     async def scenario(engine):
+        assert (await start(engine, HEALTHY)).finish_reason == "length"
         ends = [start(engine, HEALTHY, max_tokens=500), start(engine, RAISES)]
         await engine.failed.wait()
         for end in [*ends, start(engine, HEALTHY)]:

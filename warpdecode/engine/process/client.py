@@ -6,9 +6,10 @@ In a thread, the engine would wait up to 5 ms for the GIL after every step.
 import asyncio
 import contextlib
 import multiprocessing
+import os
+import pickle
 import signal
 import statistics
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import resource_tracker
@@ -24,6 +25,7 @@ from warpdecode.options import EngineOptions
 from warpdecode.protocol import EngineInfo, EngineStats, Request, TokenDelta
 
 STALL_TIMEOUT_S = 120.0  # A GPU's longest step takes seconds.
+_READ_BYTES = 2**18  # All that a pipe holds.
 _CHECKS_PER_TIMEOUT = 10
 _CPU_PATIENCE = 30  # A CPU's step may take minutes, so a busy one gets this many timeouts.
 _BUSY_LOAD = 0.02  # Of a core. The threads of a rank that only waits use a few thousandths.
@@ -38,16 +40,15 @@ class EngineProcess:
         self.stats = EngineStats()
         self.ready, self.failed = asyncio.Event(), asyncio.Event()
         self._options, self._fetch = options, fetch
-        self._children: list[BaseProcess] = []  # These three are indexed by rank.
+        self._children: list[BaseProcess] = []  # These two are indexed by rank.
         self._pipes: list[Connection] = []
-        self._receivers: list[threading.Thread] = []
         self._sender = ThreadPoolExecutor(1)  # In order, and a long prompt never blocks the loop.
         self._open: dict[str, Callable[[TokenDelta], None]] = {}
         self._owes_report = False  # A report stays due even if every request is aborted.
         self._num_silent_checks = 0.0
 
     def __enter__(self) -> Self:
-        context, loop = multiprocessing.get_context("spawn"), asyncio.get_running_loop()
+        context, self._loop = multiprocessing.get_context("spawn"), asyncio.get_running_loop()
         for peers in connect_ranks(self._options.tensor_parallel_size):
             pipe, child_pipe = context.Pipe()
             args = (child_pipe, self._options, self._fetch, peers)
@@ -56,17 +57,17 @@ class EngineProcess:
             child_pipe.close()
             peers.close()
             self._pipes.append(pipe)
-            self._receivers.append(threading.Thread(target=self._receive, args=(peers.rank, loop)))
-            self._receivers[-1].start()
+            self._loop.add_reader(pipe, self._receive, peers.rank, bytearray())
         self._watchdog = asyncio.create_task(self._fail_on_stall())
         return self
 
     def __exit__(self, *_: object) -> None:
         self._watchdog.cancel()
-        for child in self._children:
+        for child, pipe in zip(self._children, self._pipes, strict=True):
+            self._loop.remove_reader(pipe)
             child.kill()  # It has nothing to save. Whoever gave `fetch` cleans up after it.
-        for receiver in self._receivers:
-            receiver.join()
+        for child in self._children:
+            child.join()
         self._sender.shutdown(cancel_futures=True)
 
     def submit(self, request: Request, deliver: Callable[[TokenDelta], None]) -> None:
@@ -86,7 +87,7 @@ class EngineProcess:
         await self.ready.wait()
         # Waiting for a GPU that hangs keeps a core busy too, so there it is no sign of progress.
         is_on_cpu = self.info is not None and self.info.device == "CPU"
-        with contextlib.suppress(psutil.NoSuchProcess):  # The receiver reports a dead engine.
+        with contextlib.suppress(psutil.NoSuchProcess):  # `_receive` reports a dead engine.
             ranks = [psutil.Process(child.pid) for child in self._children]
             period_s = STALL_TIMEOUT_S / _CHECKS_PER_TIMEOUT
             while self._num_silent_checks < _CHECKS_PER_TIMEOUT:
@@ -98,17 +99,24 @@ class EngineProcess:
             self._fail("The engine stalled: it has work, but has stopped finishing steps.")
 
     def _send(self, message: Request | str) -> None:
-        with contextlib.suppress(OSError):  # The receiver reports a dead engine.
+        with contextlib.suppress(OSError):  # `_receive` reports a dead engine.
             self._pipes[0].send(message)
 
-    def _receive(self, rank: int, loop: asyncio.AbstractEventLoop) -> None:
-        child, pipe = self._children[rank], self._pipes[rank]
-        with contextlib.suppress(EOFError, OSError):
-            while True:
-                loop.call_soon_threadsafe(self._handle, pipe.recv())
-        child.join()
-        who = f"Rank {rank} of the engine" if rank else "The engine"
-        loop.call_soon_threadsafe(self._fail, f"{who} {_describe_exit(child.exitcode or 0)}")
+    def _receive(self, rank: int, unread: bytearray) -> None:
+        """Take what has come. `recv` would block the loop, and a thread costs more at each step."""
+        child, pipe, data = self._children[rank], self._pipes[rank], b""
+        with contextlib.suppress(OSError):
+            data = os.read(pipe.fileno(), _READ_BYTES)
+        unread += data
+        # `Connection.send` puts four bytes of length before each pickle.
+        while len(unread) >= (end := 4 + int.from_bytes(unread[:4])):
+            message, unread[:end] = unread[4:end], b""
+            self._handle(pickle.loads(message))
+        if not data:
+            self._loop.remove_reader(pipe)
+            exited = self._loop.run_in_executor(None, child.join)
+            who = f"Rank {rank} of the engine" if rank else "The engine"
+            exited.add_done_callback(lambda _: self._fail(f"{who} {_describe_exit(child)}"))
 
     def _handle(self, message: EngineInfo | str | Report) -> None:
         if isinstance(message, EngineInfo):
@@ -153,8 +161,8 @@ def _cpu_seconds(ranks: list[psutil.Process]) -> float:
     return statistics.fmean(sum(rank.cpu_times()[:2]) for rank in ranks)
 
 
-def _describe_exit(exit_code: int) -> str:
-    if exit_code == -signal.SIGKILL:
+def _describe_exit(child: BaseProcess) -> str:
+    if (exit_code := child.exitcode or 0) == -signal.SIGKILL:
         return "was killed (SIGKILL). The machine may have run out of memory."
     if exit_code < 0:
         return f"died of a signal: {signal.strsignal(-exit_code)}."
