@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from warpdecode.protocol import EngineClient, TokenDelta
 from warpdecode.server.errors import ApiError
@@ -50,21 +50,23 @@ class Generation:
     def is_running(self) -> bool:
         return bool(self._open)
 
+    def wake(self) -> None:
+        """Make `advance` return, even with no tokens."""
+        self._has_news.set()
+
     def fail(self, error: ApiError) -> None:
         """Make `advance` raise `error`."""
         self._error = error
         self._has_news.set()
 
-    async def advance(self, timeout_s: float | None = None) -> None:
+    async def advance(self) -> None:
         """Wait for tokens, and add them to the parts. One failed choice fails them all.
 
         That raises `ApiError` in the next call, so that the tokens before it can still be sent.
         """
         if self._error is not None:
             raise self._error
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                await self._has_news.wait()
+        await self._has_news.wait()
         self._has_news.clear()
         deltas, self._waiting, self._num_waiting_tokens = self._waiting, [], 0
         for delta in deltas:

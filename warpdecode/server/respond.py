@@ -23,11 +23,8 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-store"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
 ]
-
-
-def to_json(value: Json) -> str:
-    """ASCII only, since some clients split an event at U+2028 or U+0085."""
-    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+# ASCII only, since some clients split an event at U+2028 or U+0085.
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 def json_response(value: Json, status: int = 200) -> Response:
@@ -53,7 +50,7 @@ class GenerationResponse(Response):
         self._writer = writer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._fail_on_disconnect(receive))
+        watcher = asyncio.create_task(self._watch(receive))
         try:
             if self._generation.job.body.stream:
                 await self._stream(send)
@@ -64,9 +61,14 @@ class GenerationResponse(Response):
             watcher.cancel()
             scope[IS_WHOLE] = not self._generation.is_running
 
-    async def _fail_on_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+    async def _watch(self, receive: Receive) -> None:
+        """It also wakes a silent stream, which is cheaper than a timeout on each token."""
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(KEEP_ALIVE_S / 10):
+                    if (await receive())["type"] == "http.disconnect":
+                        break
+            self._generation.wake()
         self._generation.fail(ApiError("The client closed the connection.", status=499))
 
     async def _whole(self) -> Response:
@@ -101,8 +103,8 @@ class GenerationResponse(Response):
     async def _next_chunks(self) -> str:
         """Tokens that the parser holds back are silence to the client, like no tokens at all."""
         deadline = time.monotonic() + KEEP_ALIVE_S
-        while (left_s := deadline - time.monotonic()) > 0:
-            await self._generation.advance(left_s)
+        while time.monotonic() < deadline:
+            await self._generation.advance()
             chunks = await self._chunks(self._generation.take_parts())
             if chunks or not self._generation.is_running:
                 return chunks

@@ -153,6 +153,14 @@ def test_disconnect_aborts_every_choice(http, engine, caplog, stream, script):
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
+def test_a_disconnect_is_still_noticed_after_a_long_silence(http, engine, monkeypatch):
+    monkeypatch.setattr(respond, "KEEP_ALIVE_S", 0.02)
+    engine.script = []
+    with http.stream("POST", COMPLETIONS, json=BODY | {"stream": True}) as response:
+        assert next(events(response))["keep_alive"]
+    wait_until(lambda: len(engine.aborted) == 1, timeout_s=5)
+
+
 def test_a_prompt_being_tokenized_does_not_freeze_other_requests(http, engine, monkeypatch):
     started, may_finish, encode = threading.Event(), threading.Event(), Tokenizer.encode
 
