@@ -61,9 +61,8 @@ def parse_json(text: str, *, is_finite: bool = False) -> Any:
             f"and {MAX_JSON_VALUES} values"
         )
     text = _LONE_SURROGATE.sub(lambda match: r"\ufffd" if match[1] else match[0], text)
-    number = _finite if is_finite else None
     with suppress(RecursionError):
-        value = json.loads(text, parse_float=number, parse_constant=number)
+        value = _FINITE_JSON.decode(text) if is_finite else json.loads(text)
         if not _is_too_deep(value):
             return value
     raise ValueError(f"it is nested too deeply; the limit is {MAX_JSON_DEPTH} levels")
@@ -87,6 +86,10 @@ def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text} is not a finite number")
     return number
+
+
+# Built once, since every turn parses the arguments of all past calls.
+_FINITE_JSON = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
 
 
 def _is_too_deep(value: Any) -> bool:

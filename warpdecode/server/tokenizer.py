@@ -81,9 +81,12 @@ class Tokenizer:
         anywhere = re.compile("|".join(stems) or "(?!)")
         at_start = re.compile(rf"(?:{'|'.join(cores) or '(?!)'})(?:>|\Z)")
 
+        def broken(marker: re.Match[str]) -> str:
+            return marker[0][0] + self._breaker + marker[0][1:]
+
         def escape(text: str) -> str:
             lead = self._breaker if at_start.match(text) else ""
-            return lead + anywhere.sub(lambda m: m[0][0] + self._breaker + m[0][1:], text)
+            return lead + anywhere.sub(broken, text)
 
         return escape
 

@@ -34,8 +34,8 @@ class Markers:
             text = block[1] + self._escape(block[2]) + block[3] + escape(text[block.end() :])
         else:
             text = escape(text)
-        rest: Json = self._value(message | {"content": ""})
-        return rest | {"content": text}
+        rest = {key: self._value(value) for key, value in message.items() if key != "content"}
+        return message | rest | {"content": text}
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, str):
