@@ -99,6 +99,14 @@ def test_the_snapshots_of_short_requests_do_not_push_a_history_out_of_host_memor
     assert sim.run(replace(history, id="again")) == [608] and sim.cache.num_restored
 
 
+def test_snapshots_in_the_middle_of_histories_leave_host_memory_before_pages(monkeypatch):
+    monkeypatch.setattr(snapshots, "KEPT_INTERVAL", 64)
+    sim = Simulation(80, max_step_tokens=128, state_size=8, host_rows=200)
+    sessions = [fresh(name, 640) for name in "abcd"]
+    assert [sim.run(session) for session in sessions] == [[0]] * 4
+    assert sim.run(replace(sessions[0], id="again")) == [608]
+
+
 def test_short_requests_never_starve_one_that_needs_a_restore():
     sim, history, _ = with_an_evicted_history(0)
     sim.scheduler.add(next_turn(history, "long", 58 * PAGE_SIZE))

@@ -1,7 +1,7 @@
 """Which evicted page lies in which row of host memory."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import takewhile
 
 Key = bytes | tuple[bytes, int]  # A page's key, or a snapshot's and the index of one of its pages.
@@ -36,6 +36,9 @@ class HostCache:
 
     def give_back(self, rows: dict[Key, int]) -> None:
         """The device has these pages too, so they are the first to go."""
-        for key, row in rows.items():
-            self.row_of[key] = row
+        self.row_of.update(rows)
+        self.demote(rows)
+
+    def demote(self, keys: Iterable[Key]) -> None:
+        for key in filter(self.row_of.__contains__, keys):
             self.row_of.move_to_end(key, last=False)

@@ -5,6 +5,7 @@ page's end, named by that page's key. Snapshots count as free memory, so they ne
 """
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from warpdecode.engine.plan import PAGE_SIZE, Chunk, Sequence, StepPlan
@@ -115,13 +116,14 @@ class HybridCacheManager(KVCacheManager):
         return key in self._snapshots and key not in self._writers
 
     def _has_snapshot(self, key: bytes) -> bool:
-        on_host = ((key, index) in self.host.row_of for index in range(self.state_size))
-        return self._is_usable(key) or all(on_host)
+        return self._is_usable(key) or all(part in self.host.row_of for part in self._parts(key))
+
+    def _parts(self, key: bytes) -> Iterator[Key]:
+        return ((key, index) for index in range(self.state_size))
 
     def _absent(self, matched: list[bytes]) -> list[Key]:
         is_absent = matched and not self._is_usable(matched[-1])
-        parts = [(matched[-1], index) for index in range(self.state_size)] if is_absent else []
-        return [*super()._absent(matched), *parts]
+        return [*super()._absent(matched), *(self._parts(matched[-1]) if is_absent else ())]
 
     def _restore(self, matched: list[bytes], absent: list[Key], num_new: int) -> dict[Key, int]:
         """Also bring the snapshot at the match's end back, or make it the last to go."""
@@ -134,7 +136,7 @@ class HybridCacheManager(KVCacheManager):
             self._snapshots.move_to_end(key)
         pages = super()._restore(matched, absent, num_new)
         if (key, 0) in pages:
-            state = [pages[key, index] for index in range(self.state_size)]
+            state = [pages[part] for part in self._parts(key)]
             self._snapshots[key] = Snapshot(len(matched) * PAGE_SIZE, state, is_branch=False)
             self._arriving.add(key)
         return pages
@@ -170,12 +172,14 @@ class HybridCacheManager(KVCacheManager):
         super()._evict_next()
 
     def _evict_snapshot(self, key: bytes) -> None:
-        """Those of short requests stay out of the host cache, which they would soon fill."""
+        """Snapshots are large, so unlikely ones must not push histories out of the host cache."""
         position, pages, _ = self._snapshots[key]
         is_short = key in self._spare and position <= self.state_size * PAGE_SIZE
         if not (is_short or key in self._writers or key in self._superseded):
-            for index, page in enumerate(pages):
-                self.host.store((key, index), page)
+            for part, page in zip(self._parts(key), pages, strict=True):
+                self.host.store(part, page)
+            if key in self._spare and position % KEPT_INTERVAL == 0:
+                self.host.demote(self._parts(key))
         self._drop(key)
 
     def _drop(self, key: bytes) -> None:
