@@ -23,7 +23,7 @@ from pathlib import Path
 
 import triton
 
-from benchmarks.table import results
+from benchmarks.table import peer_setup, results
 from benchmarks.table.report import markdown
 from benchmarks.table.results import Job
 from benchmarks.table.rows import START_LIMITS_S, TARGETS, Row, choose, peer_format
@@ -31,14 +31,9 @@ from benchmarks.table.rows import START_LIMITS_S, TARGETS, Row, choose, peer_for
 ROOT = Path(__file__).resolve().parents[1]
 ENGINES = ["warpdecode", "vllm", "grouped"]
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "CUDA_CACHE_PATH")
-_VLLM_SETTINGS = {
+_VLLM_SETTINGS = peer_setup.ENVIRONMENT | {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # In one process, as our engine is here.
     "VLLM_DEEP_GEMM_WARMUP": "skip",  # The untimed runs compile the shapes that are used.
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # Greedy replies need none.
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_NO_USAGE_STATS": "1",
-    "HF_HUB_OFFLINE": "1",
 }
 
 
@@ -99,6 +94,13 @@ def run(jobs: list[tuple[str, Job]], vllm_path: Path | None) -> list[str]:
     return failures
 
 
+def head_commit(parser: argparse.ArgumentParser) -> str:
+    if not (ROOT / ".git").exists():
+        parser.error("this is no git checkout, so --commit is needed")
+    describe = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+    return subprocess.check_output(describe, cwd=ROOT, text=True).strip()
+
+
 def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -120,11 +122,7 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     if not has_vllm and not args.engines:
         print("vLLM is not importable, so it is left out.")
     args.engines = args.engines or [name for name in ENGINES if has_vllm or name != "vllm"]
-    if not args.commit:
-        if not (ROOT / ".git").exists():
-            parser.error("this is no git checkout, so --commit is needed")
-        describe = ["git", "describe", "--always", "--dirty", "--exclude=*"]
-        args.commit = subprocess.check_output(describe, cwd=ROOT, text=True).strip()
+    args.commit = args.commit or head_commit(parser)
     if others := {each["model"] for each in results.load(args.out)} - {args.model.resolve().name}:
         parser.error(f"{args.out} holds figures of {others.pop()}: choose another --out")
     return args

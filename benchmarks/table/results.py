@@ -27,18 +27,12 @@ class Job:
     launch_time_s: float = 0.0
 
     def save(self, row: str, card: str, figures: Record) -> None:
-        """Write the file now, with this record in place of any earlier one for the same cell."""
         packages = ["torch", "triton", *["vllm"] * (self.engine == "vllm")]
         versions = {name: importlib.metadata.version(name) for name in packages}
         record = {"engine": self.engine, "format": self.format, "row": row} | figures
         record |= {"model": Path(self.model).name, "card": card, "commit": self.commit}
         record["versions"] = versions | {"python": platform.python_version()}
-        record["date"] = time.strftime("%Y-%m-%d")
-        path = Path(self.out)
-        records = {key(each): each for each in [*load(path), record]}
-        partial = path.with_name(path.name + ".partial")
-        partial.write_text("[\n" + ",\n".join(map(json.dumps, records.values())) + "\n]\n")
-        partial.replace(path)
+        store(Path(self.out), record)
         shown = [f"{name} {value:.5g}" for name, value in figures.items() if name != "profile"]
         print(f"{self.engine} {self.format} {row}: {', '.join(shown)}", flush=True)
 
@@ -49,3 +43,12 @@ def key(record: Record) -> tuple[str, str, str]:
 
 def load(path: Path) -> list[Record]:
     return json.loads(path.read_text()) if path.exists() else []
+
+
+def store(path: Path, record: Record) -> None:
+    """Write the file now, with this record in place of any earlier one for the same cell."""
+    dated = record | {"date": time.strftime("%Y-%m-%d")}
+    records = {(each["model"], key(each)): each for each in [*load(path), dated]}
+    partial = path.with_name(path.name + ".partial")
+    partial.write_text("[\n" + ",\n".join(map(json.dumps, records.values())) + "\n]\n")
+    partial.replace(path)
