@@ -1,12 +1,15 @@
 """Times one expert layer in each format, and the dense and prefill GEMMs beside cuBLAS's.
 
 python -m benchmarks.kernels [--shape 235B] [--formats bf16 fp8] [--skew 1] [--moe-kernel grouped]
+python -m benchmarks.kernels --routing ibm-granite/granite-3.1-1b-a400m-instruct --formats bf16 fp8
 
+With --routing, both expert kernels are timed at that checkpoint's shape, as it routes code.
 Calls take turns over enough copies of the weights that each is read from memory, not from L2.
 """
 
 import argparse
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -17,17 +20,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks import routing
 from benchmarks.table.floor import read_rate, size_of
 from warpdecode.check.models import SHAPES
+from warpdecode.check.steps import Step
+from warpdecode.cli.hub import find_model
 from warpdecode.cli.timing import graph_microseconds
 from warpdecode.engine.startup.device import choose_device, describe, gpu_kernels
 from warpdecode.kernels.ops import Batch, Experts, Kernels, Routing
-from warpdecode.model.config import ModelConfig
+from warpdecode.model.config import ModelConfig, load_config
 from warpdecode.options import MoeKernel
 from warpdecode.weights.formats import FORMATS, PLAIN, Format, Weight
 from warpdecode.weights.quantize import fill_random
 
 DECODE_ROWS, PREFILL_ROWS = (1, 4, 8, 32, 64, 128), (1024, 8192)
+ROUTED_ROWS = (1, 2, 4, 8, 16, 32, 64, 128)
 _COLD_BYTES = 256 << 20  # Read between two uses of the same weights.
 
 
@@ -116,21 +123,78 @@ def cublas(x: Tensor, hidden: Tensor, weight: Weight) -> None:
     torch.addmm(x, hidden, weight.data.T, out_dtype=x.dtype, out=x)
 
 
+def show(label: str, cells: list[Any]) -> None:
+    print(f"| {label} | {' | '.join(map(str, cells))} |", flush=True)
+
+
+def time_routed(
+    shape: ModelConfig, format: Format, steps: list[Tensor], rate: float, device: torch.device
+) -> list[str]:
+    """A cell for each of `steps`, which are [steps, layers, rows, K]. Layers share no weights."""
+    E, H, I = shape.num_experts, shape.hidden_size, shape.expert_width
+    gate_up, down = random_weight(format, E * 2 * I, H), random_weight(format, E * H, I)
+    layers = [*map(Experts, *(copies_of(weight, shape.num_layers) for weight in (gate_up, down)))]
+    both = [gpu_kernels(device, name) for name in get_args(MoeKernel)]
+
+    def calls(kernels: Kernels, ids: Tensor) -> list[Callable[[], None]]:
+        batch = Step((0,) * ids.shape[2]).blank_batch(device)
+        x = torch.zeros(ids.shape[2], H, device=device)
+        hidden = torch.randn_like(x).bfloat16()
+        gates = torch.full(ids.shape[2:], 1 / shape.top_k, device=device)
+        return [
+            partial(kernels.experts_add, x, Routing(hidden, own.clone(), gates), layer, batch, 1.0)
+            for step in ids.to(device)
+            for own, layer in zip(step, layers, strict=True)
+        ]
+
+    with both[0].compiling() as compilers:
+        for kernels, ids in product(both, steps):
+            calls(replace(compilers, moe_kernel=kernels.moe_kernel), ids[:1])[0]()
+
+    def cell(ids: Tensor) -> str:
+        times = [f"{in_turn(operator.call, calls(kernels, ids)):.1f}" for kernels in both]
+        floor = routing.unevenness(ids, E)[0] * size_of(gate_up, down) / E / rate * 1e6
+        return f"{', '.join(times)} ({floor:.1f})"
+
+    return [*map(cell, steps)]
+
+
+def show_routed(shape: ModelConfig, recorded: Tensor, formats: list[str]) -> None:
+    device, rate = choose_device("cuda"), read_rate("cuda")
+    # Small steps differ the most from each other, so more of them are timed.
+    real = [routing.decode_steps(recorded, rows, max(4, 48 // rows)) for rows in ROUTED_ROWS]
+    uniform = [choices(shape, ids[..., 0].numel(), 0).view_as(ids) for ids in real]
+    print(f"{describe(device)}, {rate / 1e12:.2f} TB/s, {shape.num_experts} experts.")
+    print("µs with warp decode, then grouped (the memory floor):")
+    show("Rows", [*ROUTED_ROWS])
+    for label, steps in (("real", real), ("uniform", uniform)):
+        figures = [routing.unevenness(ids, shape.num_experts) for ids in steps]
+        show(f"Active experts, {label}", [f"{active:.1f}" for active, _ in figures])
+        show(f"Rows that take the busiest, {label}", [f"{busiest:.0%}" for _, busiest in figures])
+    for name in formats:
+        show(f"Experts, `{name}`", time_routed(shape, FORMATS[name], real, rate, device))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=["granite", "30B", "235B", "480B"], default="30B")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=[*FORMATS])
     parser.add_argument("--skew", type=float, default=0, help="0 routes uniformly, 1 by Zipf's law")
     parser.add_argument("--moe-kernel", choices=get_args(MoeKernel), default="warp")
+    parser.add_argument("--routing", metavar="MODEL", help="a small checkpoint's name or folder")
     args = parser.parse_args()
+    if args.routing:
+        folder, fetch = find_model(args.routing, None)
+        if fetch:
+            fetch()
+        tokens = routing.excerpts(folder, max(ROUTED_ROWS))
+        recorded = routing.record(folder, tokens, choose_device("cuda"))
+        show_routed(load_config(folder), recorded, args.formats)
+        return
     model, shape = next(item for item in SHAPES.items() if args.shape in item[0])
     device = choose_device("cuda")
     kernels, rate = gpu_kernels(device, args.moe_kernel), read_rate("cuda")
     torch.manual_seed(0)
-
-    def show(label: str, cells: list[Any]) -> None:
-        print(f"| {label} | {' | '.join(map(str, cells))} |", flush=True)
-
     print(f"{describe(device)}, {rate / 1e12:.2f} TB/s, {model}.")
     print(f"{kernels.name}, skew {args.skew:g}. µs (the memory floor):")
     show("Rows", [*DECODE_ROWS, *PREFILL_ROWS])
