@@ -7,7 +7,7 @@ import pytest
 
 from tests.engine.scheduler.simulation import NAN_TOKEN, Simulation, continuation
 from tests.engine.scheduler.test_scheduler import fresh, random_traffic
-from tests.engine.scheduler.test_snapshots import next_turn
+from tests.engine.scheduler.test_snapshots import branch, next_turn
 from warpdecode.engine.plan import PAGE_SIZE
 from warpdecode.engine.scheduler import snapshots
 from warpdecode.protocol import Request
@@ -105,6 +105,12 @@ def test_snapshots_in_the_middle_of_histories_leave_host_memory_before_pages(mon
     sessions = [fresh(name, 640) for name in "abcd"]
     assert [sim.run(session) for session in sessions] == [[0]] * 4
     assert sim.run(replace(sessions[0], id="again")) == [608]
+
+
+def test_the_reserve_takes_no_snapshot_before_it_can_be_stored():
+    sim = Simulation(70, max_step_tokens=1024, state_size=8, host_rows=200)
+    sim.run(history := fresh("history", 640, branch_points=(320,)))
+    assert sim.run(branch(history, "branch", 330), replace(history, id="again")) == [320, 608]
 
 
 def test_short_requests_never_starve_one_that_needs_a_restore():

@@ -205,8 +205,7 @@ class KVCacheManager:
                 self._empty.append(page)
 
     def _evict_ahead(self, count: int) -> None:
-        """Make room for the reserve too, but spare the last snapshot, which is about to be used."""
-        self._evict_until(min(count + self._reserve, self.num_free - self.state_size))
+        self._evict_until(min(count + self._reserve, self.num_free))
 
     def _evict_until(self, count: int) -> None:
         while len(self._empty) + len(self._evicted) < count:

@@ -6,6 +6,7 @@ page's end, named by that page's key. Snapshots count as free memory, so they ne
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from warpdecode.engine.plan import PAGE_SIZE, Chunk, Sequence, StepPlan
@@ -161,11 +162,17 @@ class HybridCacheManager(KVCacheManager):
             else:
                 self._superseded[key] = None
 
+    def _evict_ahead(self, count: int) -> None:
+        """Spare the unvouched snapshots, which would be lost, and one that is about to be used."""
+        most = self.num_free - (len(self._writers) + 1) * self.state_size
+        self._evict_until(min(count + self._reserve, most))
+
     def _evict_next(self) -> None:
         """Superseded snapshots, surplus spare ones, idle pages with theirs, then all the rest."""
         has_surplus = self._num_since_long < RECENT_REQUESTS and len(self._spare) > self._max_spare
         if self._superseded or has_surplus or not self._idle:
-            self._evict_snapshot(next(iter(self._superseded or self._spare or self._snapshots)))
+            usable = filter(self._is_usable, self._superseded or self._spare or self._snapshots)
+            self._evict_snapshot(next(chain(usable, self._writers)))
             return
         if self._is_usable(key := self._key_of[next(iter(self._idle))]):
             self._evict_snapshot(key)
