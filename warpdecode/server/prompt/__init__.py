@@ -1,1 +1,1 @@
-"""Turns a `Conversation` into token ids, through the chat template. Start at `prepare.py`."""
+"""Turns a `Chat` or a text into token ids, through the chat template. Start at `prepare.py`."""
