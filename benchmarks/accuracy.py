@@ -71,7 +71,8 @@ def main() -> None:
         for num_rows, num_decode in FORMS.values():
             outputs.append(x := torch.zeros(num_rows, H, device=device))
             live = routing.ids.new_tensor([num_rows])
-            batch = Batch(ids, ids, ids, 1, live, num_decode)  # The experts read only the counts.
+            prefills = () if num_decode else (range(num_rows),)
+            batch = Batch(ids, ids, ids, 1, live, prefills=prefills)  # Only the counts are read.
             kernels.experts_add(x, routing.rows(slice(num_rows)), experts, batch, 1.0)
         cells = [f"{error(x, exact):12.2e}" for x in outputs]
         if format is not PLAIN:

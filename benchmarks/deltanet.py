@@ -27,7 +27,7 @@ def ours(kernels: Kernels, num_rows: int) -> Callable[[], object]:
     state = State(torch.zeros(40, 8, 16, D), first_row=0)
     rows = torch.arange(num_rows, dtype=torch.int32)
     places = rows + 1, 0 * rows, rows[None], PAGE_SIZE, rows[-1:] + 1
-    batch = Batch(*places, 0, prefills=(range(1, num_rows + 1),), state_table=rows[None, :8])
+    batch = Batch(*places, prefills=(range(1, num_rows + 1),), state_table=rows[None, :8])
     qkvz = torch.randn(num_rows, 2 * (KEYS + HEADS) * D).bfloat16()
     return partial(kernels.deltanet, qkvz, torch.randn(num_rows, 2 * HEADS), rule, state, batch)
 

@@ -19,7 +19,7 @@ from warpdecode.cli import timing
 from warpdecode.engine.startup.device import describe, gpu_kernels
 from warpdecode.kernels.attention import cudnn, paged
 from warpdecode.kernels.gemm.tiles import projection, tiled_projection
-from warpdecode.kernels.moe import grouped_tma
+from warpdecode.kernels.moe import grouped
 from warpdecode.kernels.runtime.card import Card
 from warpdecode.kernels.runtime.tiles import Form, Tile
 from warpdecode.model.config import load_config
@@ -37,7 +37,7 @@ class Case(NamedTuple):
 
 
 def experts_as(form: Form) -> Swap:
-    rule = "warpdecode.kernels.warp_decode.tiles.warp_form"
+    rule = "warpdecode.kernels.triton_ops.warp_form"
     return partial(patch, rule, lambda *_: Tile(form=form))
 
 
@@ -54,17 +54,15 @@ def projections_as(old: Form, num_tokens: int | None) -> Swap:
     return partial(patch, "warpdecode.kernels.gemm.tiles.projection", swapped)
 
 
-def never(module: Any) -> Swap:
-    return partial(patch.object, module, "suits", lambda *_: False)
-
-
+NO_TMA = partial(patch.object, grouped, "suits_tma", lambda *_: False)
+NO_CUDNN = partial(patch.object, cudnn, "suits", lambda *_: False)
 ROWS_ATTENTION = partial(patch.object, paged, "_attend_tokens", paged._attend_rows)
 CASES = [
     Case("experts per token", "mma", experts_as("mma"), {"bf16": (1,), "fp8": (1,)}),
     Case("experts by mma", "tiled", experts_as("tiled"), {"bf16": (16,), "fp8": (16, 32, 64)}),
     Case("experts by mma", "per token", experts_as("per_token"), {"bf16": (16,), "fp8": (16, 32)}),
     Case("experts tiled", "mma", experts_as("mma"), {"nvfp4": (32, 128)}),
-    Case("experts with TMA", "plain loads", never(grouped_tma), {"bf16": (8192,), "fp8": (8192,)}),
+    Case("experts with TMA", "plain loads", NO_TMA, {"bf16": (8192,), "fp8": (8192,)}),
     Case("projections per token", "mma", projections_as("per_token", 16), {"fp8": (1,)}),
     Case("projections by mma", "per token", projections_as("mma", 1), {"nvfp4": (8,)}),
     Case("projections by mma", "tiled", projections_as("mma", None), {"nvfp4": (8,)}),
@@ -72,7 +70,7 @@ CASES = [
     Case("projections with TMA", "plain loads", projections_as("tma", None), {"fp8": (8192,)}),
     Case("projections by cuBLAS", "tiled", projections_as("cublas", None), {"bf16": (8192,)}),
     Case("attention per token", "by rows", ROWS_ATTENTION, {"fp8": (1,)}),
-    Case("attention by cuDNN", "by rows", never(cudnn), {"bf16": (8192,)}, 8192),
+    Case("attention by cuDNN", "by rows", NO_CUDNN, {"bf16": (8192,)}, 8192),
 ]
 
 

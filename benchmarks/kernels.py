@@ -27,7 +27,7 @@ from warpdecode.check.steps import Step
 from warpdecode.cli.hub import find_model
 from warpdecode.cli.timing import graph_microseconds
 from warpdecode.engine.startup.device import choose_device, describe, gpu_kernels
-from warpdecode.kernels.ops import Batch, Experts, Kernels, Routing
+from warpdecode.kernels.ops import Experts, Kernels, Routing
 from warpdecode.model.config import ModelConfig, load_config
 from warpdecode.options import MoeKernel
 from warpdecode.weights.formats import FORMATS, PLAIN, Format, Weight
@@ -84,12 +84,13 @@ def time_experts(
     expert_bytes = size_of(gate_up, down) / E
 
     def cell(num_rows: int) -> str:
-        x, live = torch.zeros(num_rows, H, device="cuda"), torch.tensor([num_rows]).int().cuda()
-        batch = Batch(live, live, live, 1, live, num_rows * (num_rows in DECODE_ROWS))
+        x = torch.zeros(num_rows, H, device="cuda")
+        step = Step((0,) * num_rows) if num_rows in DECODE_ROWS else Step.prompt(num_rows)
+        batch = step.blank_batch(x.device)
         turns = [*product(routings(shape, num_rows, expert_bytes, skew), layers)]
         time = in_turn(lambda turn: kernels.experts_add(x, *turn, batch, 1.0), turns)
         floor = len(turns[0][0].ids.unique()) * expert_bytes / rate * 1e6
-        return f"{time:.1f} ({floor:.1f})" if batch.num_decode else f"{time:.0f}"
+        return f"{time:.0f}" if batch.prefills else f"{time:.1f} ({floor:.1f})"
 
     return [cell(num_rows) for num_rows in DECODE_ROWS + PREFILL_ROWS]
 

@@ -99,6 +99,5 @@ def replay_on_cpu(engine):
         return {key: graph(key[0], run) for key, run in work.items()}
 
     with mock.patch.object(graphs, "capture", capture):
-        cache = engine.scheduler.cache
-        engine.runner.allocate(cache.num_pages, with_graphs=True, num_host_rows=cache.host.num_rows)
+        engine.runner.capture(engine.scheduler.max_step_tokens)
     return engine

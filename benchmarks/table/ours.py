@@ -118,6 +118,7 @@ def run(job: Job) -> bool:
         moe_kernel="grouped" if job.engine == "grouped" else "warp",
         quantization=None if job.format == "bf16" else job.format,
         gpu_memory_utilization=MEMORY_FRACTION,
+        host_cache_gib=0,  # Or a row could be timed while an earlier one is copied out.
         max_draft_tokens=0,
     )
     engine = start_engine(options)

@@ -193,7 +193,7 @@ def test_the_kernels_are_told_each_prefills_positions(qwen):
 
     with mock.patch.object(ReferenceKernels, "attend", recording):
         run(engine, *(Request(str(n), random_tokens(n), 6, GREEDY) for n in (3, 40, 70)))
-    assert any(batch.num_decode and len(batch.prefills) == 2 for batch in batches)
-    for batch in batches:
+    assert any(len(batch.prefills) == 2 for batch in batches)
+    for batch in (batch for batch in batches if batch.prefills):
         told = [position for positions in batch.prefills for position in positions]
-        assert told == batch.positions[batch.num_decode :].tolist()
+        assert told == batch.positions.tolist()

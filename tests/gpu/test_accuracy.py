@@ -121,11 +121,13 @@ def our_prefilled_logits(engine):
 
 
 def test_a_long_prefill_through_tma_and_cudnn_is_as_close(contest, monkeypatch):
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
     runner, launched = contest.engine.runner, set()
     kernels = runner.model.kernels
 
     def spy(kernel, *args, **options):
-        launched.add(kernel.__name__)
+        launched.add((kernel.__name__, any(isinstance(arg, TensorDescriptor) for arg in args)))
         kernels.launch.run(kernel, *args, **options)
 
     spying = replace(kernels, launch=replace(kernels.launch, run=spy))
@@ -139,5 +141,6 @@ def test_a_long_prefill_through_tma_and_cudnn_is_as_close(contest, monkeypatch):
         print(f"{name} step: median logit error {ours:.2e}, Transformers' BF16 {theirs:.2e}")
         assert ours <= ALLOWANCE * theirs, name
     card = kernels.launch.card
-    assert ("_fold_kernel" in launched) == card.has_cudnn_attention
-    assert ({"_grouped_tma_gate_up_kernel", "_grouped_tma_down_kernel"} <= launched) == card.has_tma
+    assert (("_fold_kernel", False) in launched) == card.has_cudnn_attention
+    with_tma = {("_grouped_gate_up_kernel", True), ("_grouped_down_kernel", True)}
+    assert (with_tma <= launched) == card.has_tma

@@ -146,8 +146,8 @@ def test_nothing_compiles_or_waits_for_the_gpu_once_ready(options, monkeypatch):
     ("moe_kernel", "count", "form"),
     [
         ("warp", 1, "_per_token"),
-        ("warp", 64, "_per_expert_mma"),
-        ("warp", 100, "_per_expert_tiled"),
+        ("warp", 64, "_per_expert"),
+        ("warp", 100, "_per_expert"),
         ("grouped", 1, "_grouped"),
     ],
 )

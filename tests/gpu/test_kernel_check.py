@@ -47,10 +47,10 @@ def test_the_check_runs_the_variants_that_serving_does_and_no_other(options, mon
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("_per_token_down_kernel", r"experts in bf16 at 1 decode \+ 0 prefill"),
-        ("_per_expert_tiled_gate_up_kernel", r"experts in bf16 at 127 decode \+ 0 prefill"),
-        ("_grouped_tma_down_kernel", r"experts in bf16 at 0 decode \+ 2047 prefill"),
-        ("_fold_kernel", r"rope \+ attention at 0 decode \+ 8192 prefill"),
+        ("_per_token_down_kernel", r"experts in bf16 at decode of 1"),
+        ("_per_expert_gate_up_kernel", r"experts in bf16 at decode of 15"),
+        ("_grouped_down_kernel", r"experts in bf16 at prefill of 1"),
+        ("_fold_kernel", r"rope \+ attention at prefill of 8192"),
     ],
 )
 def test_a_kernel_that_skips_half_its_programs_stops_start_up(name, message, monkeypatch):
@@ -60,7 +60,7 @@ def test_a_kernel_that_skips_half_its_programs_stops_start_up(name, message, mon
 
     def sabotaged(kernel, *args, grid, **named):
         if kernel.fn.__name__ == name:
-            grid = (*grid[:-1], grid[-1] // 2)
+            grid = (grid[0] // 2,) if len(grid) == 1 else (grid[0], grid[1] // 2, *grid[2:])
         return run(kernel, *args, grid=grid, **named)
 
     monkeypatch.setattr(triton.JITFunction, "run", sabotaged)

@@ -26,10 +26,11 @@ def test_every_kernel_matches_its_twin_at_full_size(shape, format, triton_kernel
     assert not [(r.op, str(r.step), r.error, r.repeatable) for r in worst if not r.passed]
 
 
-def test_pages_past_two_to_the_31_elements_are_reached(triton_kernels, triton_device):
+@pytest.mark.parametrize("step", [Step((100, 7)), Step((), ((20, 90), (9000, 1100)))], ids=str)
+def test_pages_past_two_to_the_31_elements_are_reached(step, triton_kernels, triton_device):
     shape = replace(SHAPES["Qwen3-30B-A3B"], num_experts=8, vocab_size=16)
     rig = Rig(shape, triton_device)
-    batch, near = rig.batch(Step((100, 7), ((20, 90), (9000, 1100))))
+    batch, near = rig.batch(step)
     shift = 2**31 // shape.head_dim  # Even the first head's offset overflows.
     far = Cache(near.entries.new_empty(8, shift + near.entries.shape[1], shape.head_dim))
     far.entries[:, shift:] = near.entries

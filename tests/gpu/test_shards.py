@@ -18,7 +18,12 @@ from warpdecode.weights.window import Window
 pytestmark = pytest.mark.gpu
 RANKS = [Rank(index, 8) for index in range(8)]
 # The per-token kernels, then the per-expert and the prefill ones, and then a long prefill's.
-STEPS = [Step((700,)), Step(tuple(range(100, 700, 30)), ((64, 40),)), Step((), ((0, 750),) * 3)]
+STEPS = [
+    Step((700,)),
+    Step(tuple(range(100, 700, 30))),
+    Step.prompt(40, 64),
+    Step((), ((0, 750),) * 3),
+]
 
 
 def cut(*pieces):

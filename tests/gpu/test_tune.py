@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 def test_the_winning_tile_is_checked_saved_and_then_used(tmp_path, monkeypatch):
     """Every candidate really runs, but the winner is rigged, so no timing decides this test."""
-    rule = (tiles.mma_down, 32, 768, PLAIN, read_card(torch.device("cuda")))
+    rule = (tiles.mma_down, 4, 768, PLAIN, read_card(torch.device("cuda")))
     assert tiles.mma_down(*rule[1:]).warps != 4
     name, measure = tile_name(*rule), tune._Timer.measure
 

@@ -42,16 +42,17 @@ CARDS = {
     103: (148, 227 << 10),
 }
 # These dequantise on CUDA cores and on tensor cores, so `once` takes them in each format.
-IN_EACH_FORMAT = ("_per_token_down_kernel", "_per_expert_tiled_down_kernel")
+IN_EACH_FORMAT = ("_per_token_down_kernel", "_per_expert_down_kernel")
 FEW_STEPS = [
     Step((0,)),
-    Step((0,) * 32, ((9000, 8000), (0, 600))),
+    Step((0,) * 32),
+    Step((), ((9000, 7000), (0, 600))),
     Step((0,) * 100),
-    Step((0,), ((0, 600),)),  # Too short for the TMA expert kernels.
+    Step((), ((0, 600),)),  # Too short for the TMA expert kernels.
 ]
 STEPS_BY_EXTENT = {
     "all": STEPS,
-    "mixers": [Step((0,), ((9000, 2000),)), Step((0,), num_drafts=3)],
+    "mixers": [Step((0,)), Step((), ((9000, 2000),)), Step((0,), num_drafts=3)],
     "experts": [Step((0,) * count) for count in (1, 8, 32)],
 }
 KERNELS_BY_EXTENT = {"mixers": "attend|merge|rope|fold|deltanet", "experts": "top_k|_per_"}
@@ -83,7 +84,7 @@ def launch_deltanet(kernels, rig, x, batch):
     mixer = rig.deltanet
     pool = torch.empty(40, 2, 8 if rig.fp8_cache else 16, mixer.rule.sizes[2])
     batch = replace(batch, state_table=batch.slots.new_empty(2, 206))
-    ba = kernels.norm_project(x, rig.norm, mixer.ba, torch.float32)
+    ba = kernels.norm_project(x, rig.norm, mixer.ba, torch.float32, 1.0, mixer.inputs[0])
     qkvz = kernels.norm_project(x, rig.norm, mixer.inputs[0], torch.bfloat16, 1.0, rig.output)
     update = partial(kernels.deltanet, qkvz, ba, mixer.rule, State(pool, 0))
     kernels.project_add(x, update(batch), mixer.output, 1.0, rig.qkv)

@@ -70,10 +70,9 @@ def test_every_kernel_compiles_without_spills_or_atomics(variants, arch):
 
 
 @pytest.mark.parametrize("arch", OLDER_ARCHITECTURES)
-def test_older_cards_compile_and_fit_all_but_the_tma_and_cudnn_kernels(variants, arch):
-    tma = {"_schedule_kernel", "_grouped_tma_gate_up_kernel", "_grouped_tma_down_kernel"}
+def test_older_cards_compile_and_fit_all_but_the_cudnn_kernels(variants, arch):
     cudnn = {"_copy_out_kernel", "_fold_kernel"}
-    assert {v["name"] for v in variants[arch]} == KERNELS - tma - cudnn
+    assert {v["name"] for v in variants[arch]} == KERNELS - cudnn
     assert not [v for v in variants[arch] if v["shared_bytes"] > CARDS[arch][1] or v["atomics"]]
 
 

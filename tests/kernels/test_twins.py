@@ -30,7 +30,7 @@ CASES = {
     "per expert": (PLAIN, Step(tuple(range(17)))),
     "one prefill token": (PLAIN, Step((), ((0, 1),))),
     "prefills that share tiles": (AWKWARD, Step((), ((0, 3), (130, 45), (64, 1), (0, 50)))),
-    "decode and prefill": (PLAIN, Step((5, 70, 0), ((0, 21),))),
+    "an append in three splits": (PLAIN, Step((), ((1500, 21),))),
     "groups longer than a tile": (EVEN, Step((), ((0, 300),))),
 }
 
@@ -54,7 +54,7 @@ def test_each_op_matches_its_twin(case, triton_kernels, triton_device):
     assert not failures(rig_for(shape, triton_device), triton_kernels, step)
 
 
-@pytest.mark.parametrize("step", [Step((70,)), Step((0,) * 9, ((5, 3),))], ids=str)
+@pytest.mark.parametrize("step", [Step((70,)), Step((0,) * 9), Step((), ((5, 3),))], ids=str)
 @pytest.mark.parametrize("format", sorted(FORMATS.keys() - {"bf16"}))
 def test_each_op_matches_its_twin_on_packed_weights(format, step, triton_kernels, triton_device):
     assert not failures(rig_for(PACKED, triton_device, format), triton_kernels, step)
@@ -64,7 +64,7 @@ def test_each_op_matches_its_twin_on_packed_weights(format, step, triton_kernels
     ("head_dim", "rotary_dim", "step", "format"),
     [
         (256, 64, Step((250,)), "bf16"),
-        (256, 64, Step((17,), ((0, 3), (70, 45), (0, 30))), "fp8"),
+        (256, 64, Step((), ((0, 3), (70, 45), (0, 30))), "fp8"),
         (16, 4, Step((70, 3), num_drafts=2), "bf16"),
     ],
     ids=["a token", "prefills that share tiles", "drafts"],
@@ -84,7 +84,8 @@ def test_gated_attention_turns_part_of_a_head(
         ("bf16", 4, Step((0, 0))),
         ("bf16", 2, Step((0,) * 10, num_padding=1)),
         ("bf16", 1, Step((0,) * 70, num_padding=7)),
-        ("fp8", 3, Step((0,), ((0, 9),))),
+        ("fp8", 3, Step((0,))),
+        ("fp8", 3, Step((), ((0, 9),))),
         ("fp8", 1, Step((0,) * 9)),
         ("nvfp4", 2, Step((0,))),
         ("nvfp4", 2, Step((0,) * 20, num_padding=5)),
@@ -111,7 +112,7 @@ def test_a_shared_expert_in_another_format_takes_no_further_launch(num_decode, t
     assert launches(ops["mixed experts"]) == launches(ops["experts"]) != []
 
 
-@pytest.mark.parametrize("step", [Step((7, 0), num_drafts=2), Step((9,), ((3, 5),))], ids=str)
+@pytest.mark.parametrize("step", [Step((7, 0), num_drafts=2), Step((), ((3, 5),))], ids=str)
 def test_routing_and_deltanet_match_their_twins(step, triton_kernels, triton_device):
     ops = rig_for(replace(HYBRID, num_experts=4), triton_device).ops(step)
     for op in (ops["routing"], ops["deltanet"]):
@@ -160,7 +161,7 @@ def test_small_packed_groups_take_whole_tiles_and_tails(format, triton_kernels, 
         ("nvfp4", PACKED, 8),
         ("nvfp4", replace(PACKED, num_experts=8), 16),
     ],
-    ids=["two rounds of the padded lists", "narrow tiles", "wide tiles", "FP4 mma", "FP4 tiles"],
+    ids=["nine of ten experts", "narrow tiles", "wide tiles", "FP4 mma", "FP4 tiles"],
 )
 def test_the_per_expert_forms_match_their_twin(
     format, shape, num_rows, triton_kernels, triton_device
@@ -229,7 +230,7 @@ def test_a_wide_tile_takes_any_block_scale(scale, triton_kernels, triton_device)
     rig.output.scales.diagonal().fill_(scale)
     kernels = with_card(triton_kernels, num_sms=2)
     assert error_of(rig.ops(Step((), ((0, 200),)))["output + residual"], kernels) <= TOLERANCE
-    assert [tile.tokens for tile in kernels.launch.chosen.values()] == [256]
+    assert [tile.tokens for tile in kernels.launch.chosen.values()] == [128]
 
 
 @pytest.mark.parametrize(

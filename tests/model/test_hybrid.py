@@ -66,7 +66,7 @@ def logits_of(model, forget=False):
     for part in (range(23), range(23, len(IDS))):
         positions, live = torch.tensor(part).int(), torch.tensor([len(part)]).int()
         slots = torch.zeros_like(positions)
-        batch = Batch(positions, slots, kv, PAGE_SIZE, live, 0, prefills=(part,), state_table=state)
+        batch = Batch(positions, slots, kv, PAGE_SIZE, live, prefills=(part,), state_table=state)
         rows.append(model.forward(IDS[positions], batch, cache))
         if forget:
             cache[:, :, len(IDS) :] = 0

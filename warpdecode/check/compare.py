@@ -93,7 +93,7 @@ class Cases:
             name = "qkvz" if isinstance(mixer, DeltaNet) else "qkv"
             yield from self._norm_project(name, mixer.norm, w, mixer.output, dense)
         for mixer in {_form(m.ba): m for m in mixers if isinstance(m, DeltaNet)}.values():
-            yield from self._norm_project("ba", mixer.norm, mixer.ba, None, dense)
+            yield from self._norm_project("ba", mixer.norm, mixer.ba, mixer.inputs[0], dense)
         outputs = zip((mixer.output for mixer in mixers), weights.upcoming, strict=True)
         for output, upcoming in {_form(*pair): pair for pair in outputs}.values():
             yield from self._project_add(output, upcoming, dense)
@@ -112,10 +112,8 @@ class Cases:
     def _norm_project(
         self, name: str, norm: Norm, weight: Weight, upcoming: Weight | None, steps: Sequence[Step]
     ) -> Iterator[Case]:
-        """Only those with FP32 results, such as the head, prefetch nothing."""
-        dtype, scale = torch.bfloat16, 1.0
-        if upcoming is None:
-            dtype, scale = torch.float32, self._model.config.logit_scale
+        dtype = torch.float32 if name in ("ba", "head") else torch.bfloat16
+        scale = self._model.config.logit_scale if name == "head" else 1.0
         count = math.lcm(_DEQUANTIZED_ROWS, weight.format.block_rows)
         pieces = (weight.rows(start, count) for start in range(0, weight.shape[0], count))
         parts = [_TWIN.norm_project(self._x, norm, w, torch.float32, scale) for w in pieces]

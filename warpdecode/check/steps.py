@@ -17,7 +17,7 @@ _MOST_HEAD_ROWS = 256
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """A step's rows: the position of each decode row, then (start, length) of each prefill."""
+    """A step's rows: the position of each decode row, or else (start, length) of each prefill."""
 
     decode: tuple[int, ...] = ()
     prefill: tuple[tuple[int, int], ...] = ()
@@ -29,15 +29,12 @@ class Step:
         return cls((), ((start, length),))
 
     def __str__(self) -> str:
-        return f"{self.num_decode} decode + {self.num_rows - self.num_decode} prefill"
-
-    @property
-    def num_decode(self) -> int:
-        return len(self.decode) + self.num_drafts
+        return f"{'prefill' if self.prefill else 'decode'} of {self.num_rows}"
 
     @property
     def num_rows(self) -> int:
-        return self.num_decode + sum(length for _, length in self.prefill)
+        assert not (self.decode and self.prefill)
+        return sum(length for _, length in self.runs)
 
     @property
     def runs(self) -> list[tuple[int, int]]:
@@ -49,7 +46,7 @@ class Step:
     def snapshots(self) -> tuple[tuple[int, int], ...]:
         """One part of the way through each prefill, into the states after the sequences' own."""
         lengths = [length for _, length in self.prefill]
-        ends = list(accumulate(lengths, initial=self.num_decode))[1:]
+        ends = list(accumulate(lengths))
         return tuple((ends[i] - n // 3, len(self.runs) + i) for i, n in enumerate(lengths))
 
     def blank_batch(self, device: torch.device) -> Batch:
@@ -57,8 +54,7 @@ class Step:
         zeros = torch.zeros(self.num_rows, dtype=torch.int32, device=device)
         num_live = zeros[:1] + (self.num_rows - self.num_padding)
         prefills = tuple(range(start, start + length) for start, length in self.prefill)
-        batch = Batch(zeros, zeros, zeros[None], PAGE_SIZE, num_live, self.num_decode)
-        return replace(batch, has_drafts=self.num_drafts > 0, prefills=prefills)
+        return Batch(zeros, zeros, zeros[None], PAGE_SIZE, num_live, self.num_drafts > 0, prefills)
 
     def batch(self, device: torch.device, order: Callable[[int], Tensor] = torch.randperm) -> Batch:
         """The sequences take the pages after page 0, in this `order`."""
@@ -92,7 +88,7 @@ STEPS = (
     *(Step(tuple(i * 997 % 1500 for i in range(n))) for n in (2, 3, 7, 16, 17, 64, 100, 130)),
     *(Step((40,) * n + (41, 0, 0), num_padding=2) for n in (1, 21, 69)),  # In each expert form.
     Step((3000, 15, 200), num_drafts=20),
-    Step((15, 16, 700), ((0, 1), (3000, 37), (0, 150))),
+    Step((), ((0, 1), (3000, 37), (0, 150))),
     *(Step((), ((0, n), (64, 3))) for n in (5, 400, 900, 2000, 3000, 8000)),
-    Step((9,), ((0, 30), (13000, 5200), (19000, 1100), (25000, 1100), (2100, 1100))),
+    Step((), ((0, 30), (13000, 5200), (19000, 1100), (25000, 1100), (2100, 1100))),
 )

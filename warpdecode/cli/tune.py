@@ -30,7 +30,6 @@ Tiles = Mapping[str, Tile]
 _CONTEXT = 2048
 _GAIN = 0.995  # A smaller one is noise.
 # The sizes that a kernel can take other values of: by its rule, or for a projection by its form.
-_GROUPED_SIZES = ("rows", "tokens", "warps", "stages")
 _SIZES = {
     "per_token": ("rows", "warps", "ahead"),
     "mma": ("depth", "warps", "ahead"),
@@ -43,14 +42,14 @@ _SIZES = {
     "per_token_down": ("rows", "warps"),
     **dict.fromkeys(["mma_gate_up", "mma_down"], ("depth", "warps")),
     **dict.fromkeys(["tiled_gate_up", "tiled_down"], ("rows", "depth", "warps", "stages")),
-    **dict.fromkeys(["grouped_gate_up", "grouped_down", "tma_gate_up", "tma_down"], _GROUPED_SIZES),
+    **dict.fromkeys(["grouped_gate_up", "grouped_down"], ("rows", "tokens", "warps", "stages")),
 }
 
 
 def neighbours(name: str, tile: Tile) -> Iterator[Tile]:
     """The tiles that differ in one size. Those that a kernel cannot take do not compile."""
     rule, *args = name.split()
-    if rule == "warp_form" and (count := int(args[0])) <= 64 and int(args[1]) % 8 == 0:
+    if rule == "warp_form" and (count := int(args[0])) <= 128 and int(args[1]) % 8 == 0:
         forms: dict[Form, bool] = {"per_token": count < 32, "mma": True, "tiled": count >= 8}
         yield from (replace(tile, form=f) for f, fits in forms.items() if fits and f != tile.form)
     for size in _SIZES.get(tile.form if rule == "projection" else rule, ()):

@@ -18,7 +18,7 @@ CONV_WIDTH = 4  # DeltaNet convolves each token with the three before it.
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Where a step's rows belong. A sequence's rows are adjacent, at consecutive positions.
+    """Where the rows of a decode or a prefill belong. A sequence's are adjacent and in order.
 
     Position p of the sequence in slot s is cached at
     `page_table[s, p // page_size] * page_size + p % page_size`.
@@ -29,8 +29,7 @@ class Batch:
     page_table: Tensor  # [slots, pages] int32
     page_size: int
     num_live: Tensor  # [1] int32. Later rows pad a CUDA graph, and make no further expert active.
-    num_decode: int  # The leading rows that decode. The rest are prefill.
-    has_drafts: bool = False  # Whether a sequence may have several of the decoding rows.
+    has_drafts: bool = False  # Whether a sequence may have several rows of a decode.
     prefills: tuple[range, ...] = ()  # Each prefilling sequence's positions, in the rows' order.
     state_table: Tensor | None = None  # [states, pages] int32. State s is that of slot s.
     # (r, s), in order: state s gets a copy of a prefill's state as it is after the rows before r.
@@ -168,14 +167,6 @@ def by_format(routing: Routing, experts: Experts) -> list[tuple[Routing, Experts
     routed = Routing(hidden, ids[:, :-1].contiguous(), gates[:, :-1].contiguous())
     shared = Routing(hidden, torch.zeros_like(ids[:, -1:]), gates[:, -1:].contiguous())
     return [(routed, replace(experts, shared=None)), (shared, experts.shared)]
-
-
-def shared_expert(routing: Routing, experts: Experts) -> Experts | None:
-    """Return the shared expert's own weights, even if they are stacked with the others'."""
-    if experts.shared or not routing.has_shared:
-        return experts.shared
-    E, H, I = experts.sizes
-    return Experts(experts.gate_up.rows((E - 1) * 2 * I, 2 * I), experts.down.rows((E - 1) * H, H))
 
 
 class Kernels(Protocol):

@@ -18,7 +18,7 @@ from warpdecode.kernels.deltanet import chunked, step
 from warpdecode.kernels.deltanet.layer import Layer
 from warpdecode.kernels.gemm import linear
 from warpdecode.kernels.gemm.dequant import decode_every_byte
-from warpdecode.kernels.moe import grouped, grouped_tma, top_k
+from warpdecode.kernels.moe import grouped, top_k
 from warpdecode.kernels.ops import (
     Batch,
     Cache,
@@ -33,11 +33,12 @@ from warpdecode.kernels.ops import (
 )
 from warpdecode.kernels.runtime.card import read_card
 from warpdecode.kernels.runtime.launch import Launcher
-from warpdecode.kernels.runtime.tiles import Tile
+from warpdecode.kernels.runtime.tiles import Tile, bucket
 from warpdecode.kernels.runtime.tuned import load_tuned, tuned_path
 from warpdecode.kernels.sampling.kernels import sample
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
-from warpdecode.kernels.warp_decode.dispatch import warp_decode
+from warpdecode.kernels.warp_decode import per_expert, per_token
+from warpdecode.kernels.warp_decode.tiles import warp_form
 from warpdecode.options import MoeKernel
 from warpdecode.weights.formats import Weight
 
@@ -110,10 +111,7 @@ class TritonKernels:
     ) -> Tensor:
         layer = Layer.of(qkvz, ba, rule, state, batch)
         out = qkvz.new_empty(len(ba), *rule.sizes[1:])
-        if batch.num_decode:
-            step.decode(self.launch, layer, state, batch, out)
-        if batch.num_decode < len(out):
-            chunked.prefill(self.launch, layer, state, batch, out)
+        (chunked.prefill if batch.prefills else step.decode)(self.launch, layer, state, batch, out)
         return out.flatten(1)
 
     def route(
@@ -124,16 +122,16 @@ class TritonKernels:
     def experts_add(
         self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float
     ) -> None:
-        num_warp = batch.num_decode if self.moe_kernel == "warp" else 0
-        if num_warp < len(x):
-            rest = slice(num_warp, None)
-            out, chosen = (x[rest], routing.rows(rest)) if num_warp else (x, routing)
-            for layer in by_format(chosen, experts):
-                form = grouped_tma if grouped_tma.suits(self.launch.card, *layer) else grouped
-                form.experts_add(self.launch, out, *layer, scale)
-        if num_warp:
-            rows = x[:num_warp], routing.rows(slice(num_warp))
-            warp_decode(self.launch, *rows, experts, scale, batch.num_live)
+        launch, (E, _, I) = self.launch, experts.sizes
+        if batch.prefills or self.moe_kernel == "grouped":
+            for layer in by_format(routing, experts):
+                grouped.experts_add(launch, x, *layer, scale, batch.num_live)
+            return
+        form = launch.tile(warp_form, bucket(len(x)), I, experts.down.format, E).form
+        if form == "per_token":
+            per_token.experts_add(launch, x, routing, experts, scale)
+        else:
+            per_expert.experts_add(launch, x, routing, experts, scale, batch.num_live, form)
 
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState) -> Tensor:
         return sample(self.launch, logits, samples, state)

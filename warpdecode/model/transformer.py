@@ -1,7 +1,7 @@
 """The model, top to bottom: an embedding, layers of a mixer and experts, and a head."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -125,52 +125,66 @@ class Transformer:
 
         Drafts change no state. Call each of the `updates` once it is known which are accepted.
         """
-        x = self.weights.embedding.index_select(0, ids).float()
-        if self.config.embedding_scale != 1:
-            x *= self.config.embedding_scale
-        entries, first_row = iter(cache), 0
-        for layer, upcoming in zip(self.weights.layers, self.weights.upcoming, strict=True):
-            if isinstance(mixer := layer.mixer, Attention):
-                mixed = self._attend(x, mixer, batch, next(entries))
-            else:
-                state = State.within(cache, batch.page_size, mixer.rule.sizes[2], first_row)
-                mixed = self._deltanet(x, mixer, batch, state, updates)
-                first_row += mixer.rule.num_state_rows
-            self.rank.start_sum(x)
-            self.kernels.project_add(x, mixed, mixer.output, self.config.residual_scale, upcoming)
-            self.rank.finish_sum(x)
-            self._add_experts(x, layer.ffn, batch)
+        x = self.embed(ids)
+        for index, mix in enumerate(self.mixers(batch, cache, updates)):
+            self.finish_layer(index, x, mix(*self.start_layer(index, x)), batch)
         return x
 
-    def _inputs(self, x: Tensor, mixer: Attention | DeltaNet) -> Tensor:
-        project, dtype = self.kernels.norm_project, self.weights.embedding.dtype
-        parts = [project(x, mixer.norm, w, dtype, 1.0, mixer.output) for w in mixer.inputs]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+    def embed(self, ids: Tensor) -> Tensor:
+        x = self.weights.embedding.index_select(0, ids).float()
+        return x if self.config.embedding_scale == 1 else x.mul_(self.config.embedding_scale)
 
-    def _attend(self, x: Tensor, mixer: Attention, batch: Batch, entries: Tensor) -> Tensor:
+    def start_layer(self, index: int, x: Tensor) -> list[Tensor]:
+        """Return the mixer's inputs."""
+        mixer, project = self.weights.layers[index].mixer, self.kernels.norm_project
+        ba, dtype = [], self.weights.embedding.dtype
+        if isinstance(mixer, DeltaNet):
+            ba.append(project(x, mixer.norm, mixer.ba, torch.float32, 1.0, mixer.inputs[0]))
+        parts = [project(x, mixer.norm, w, dtype, 1.0, mixer.output) for w in mixer.inputs]
+        return [parts[0] if len(parts) == 1 else torch.cat(parts, dim=1), *ba]
+
+    def mixers(
+        self, batch: Batch, cache: Tensor, updates: list[StateUpdate] | None = None
+    ) -> Iterator[Callable[..., Tensor]]:
+        """For each layer, the only part in which a token sees any other."""
+        entries, first_row = iter(cache), 0
+        for layer in self.weights.layers:
+            if isinstance(mixer := layer.mixer, Attention):
+                yield partial(self._attend, mixer, next(entries), batch)
+            else:
+                state = State.within(cache, batch.page_size, mixer.rule.sizes[2], first_row)
+                yield partial(self._deltanet, mixer.rule, state, batch, updates)
+                first_row += mixer.rule.num_state_rows
+
+    def _attend(self, mixer: Attention, entries: Tensor, batch: Batch, qkv: Tensor) -> Tensor:
         kv = Cache(entries, mixer.kv_scales) if self.fp8_cache else Cache(entries)
         rope = Rope(self.rotary, mixer.qk_norms, gated=self.config.deltanet is not None)
-        qkv, scale = self._inputs(x, mixer), self.config.attention_scale
-        return self.kernels.attend(qkv, rope, kv, batch, scale)
+        return self.kernels.attend(qkv, rope, kv, batch, self.config.attention_scale)
 
     def _deltanet(
         self,
-        x: Tensor,
-        mixer: DeltaNet,
-        batch: Batch,
+        rule: DeltaRule,
         state: State,
+        batch: Batch,
         updates: list[StateUpdate] | None,
+        qkvz: Tensor,
+        ba: Tensor,
     ) -> Tensor:
-        ba = self.kernels.norm_project(x, mixer.norm, mixer.ba, torch.float32)
-        update = partial(self.kernels.deltanet, self._inputs(x, mixer), ba, mixer.rule, state)
+        update = partial(self.kernels.deltanet, qkvz, ba, rule, state)
         if updates is not None:
             updates.append(update)
         return update(batch)
 
-    def _add_experts(self, x: Tensor, ffn: MoE, batch: Batch) -> None:
+    def finish_layer(self, index: int, x: Tensor, mixed: Tensor, batch: Batch) -> None:
+        """Add the mixer's result to x, and then the experts'."""
+        layer, scale = self.weights.layers[index], self.config.residual_scale
+        self.rank.start_sum(x)
+        self.kernels.project_add(x, mixed, layer.mixer.output, scale, self.weights.upcoming[index])
+        self.rank.finish_sum(x)
+        ffn = layer.ffn
         routing = self.kernels.route(x, ffn.norm, ffn.router, batch, ffn.experts.gate_up)
         self.rank.start_sum(x)
-        self.kernels.experts_add(x, routing, ffn.experts, batch, self.config.residual_scale)
+        self.kernels.experts_add(x, routing, ffn.experts, batch, scale)
         self.rank.finish_sum(x)
 
     def logits(self, x: Tensor) -> Tensor:

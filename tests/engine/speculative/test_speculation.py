@@ -158,13 +158,13 @@ def test_an_abort_during_a_draft_leaves_nothing_to_the_next_request(qwen, plain)
 
 def test_warm_up_covers_every_kind_of_step_that_a_graph_holds(qwen):
     runner, seen = cpu_engine(qwen, max_draft_tokens=20).runner, set()
-    forward = runner._forward
+    decode = runner._decode
 
-    def recording(columns, num_decode, has_drafts, prefills):
-        seen.add((num_decode, has_drafts))
-        return forward(columns, num_decode, has_drafts, prefills)
+    def recording(size, has_drafts):
+        seen.add((size, has_drafts))
+        return decode(size, has_drafts)
 
-    runner._forward = recording
+    runner._decode = recording
     warm_up(runner, 32)
     assert {size for size, has_drafts in seen if has_drafts} == {2, 4, 8, 16, 21}
     assert {size for size, has_drafts in seen if not has_drafts} >= {1, 2, 4, 8}

@@ -71,7 +71,7 @@ class Faulty(ReferenceKernels):
 
     def experts_add(self, x, routing, experts, batch, scale):
         super().experts_add(x, routing, experts, batch, scale)
-        self.spoil("decode" if batch.num_decode else "prefill", x)
+        self.spoil("prefill" if batch.prefills else "decode", x)
 
     def sample(self, *args):
         return super().sample(*args) + (self.op == "sampling")
@@ -80,16 +80,16 @@ class Faulty(ReferenceKernels):
 @pytest.mark.parametrize(
     ("op", "num_rows", "message"),
     [
-        ("qkv", 1, r"norm \+ qkv in bf16 at 0 decode \+ 1 prefill"),
-        ("output", 20, r"output \+ residual in bf16 at 0 decode \+ 20 prefill"),
-        ("routing", 7, r"routing in bf16 at 0 decode \+ 7 prefill"),
-        ("decode", 9, r"experts in bf16 at 9 decode \+ 0 prefill"),
-        ("prefill", 15, r"experts in bf16 at 0 decode \+ 15 prefill"),
-        ("attention", 3, r"rope \+ attention at 3 decode \+ 0 prefill"),
-        ("attention", 20, r"rope \+ attention at 0 decode \+ 20 prefill"),
-        ("cache", 1, r"rope \+ attention at 1 decode \+ 0 prefill"),
-        ("head", 2, r"norm \+ head in bf16 at 0 decode \+ 2 prefill"),
-        ("sampling", 4, r"sampling at 4 decode \+ 0 prefill"),
+        ("qkv", 1, r"norm \+ qkv in bf16 at prefill of 1"),
+        ("output", 20, r"output \+ residual in bf16 at prefill of 20"),
+        ("routing", 7, r"routing in bf16 at prefill of 7"),
+        ("decode", 9, r"experts in bf16 at decode of 9"),
+        ("prefill", 15, r"experts in bf16 at prefill of 15"),
+        ("attention", 3, r"rope \+ attention at decode of 3"),
+        ("attention", 20, r"rope \+ attention at prefill of 20"),
+        ("cache", 1, r"rope \+ attention at decode of 1"),
+        ("head", 2, r"norm \+ head in bf16 at prefill of 2"),
+        ("sampling", 4, r"sampling at decode of 4"),
     ],
 )
 def test_one_wrong_row_is_named_with_its_op_size_and_card(qwen, op, num_rows, message):
@@ -105,7 +105,7 @@ def hybrid(tmp_path_factory):
 
 def test_a_hybrid_model_passes_unless_deltanet_is_wrong(hybrid):
     check_kernels(runner_of(hybrid, ROUNDING, max_rows_with_drafts=9), 20)
-    with pytest.raises(StartupError, match=r"deltanet at 7 decode \+ 0 prefill differs"):
+    with pytest.raises(StartupError, match=r"deltanet at decode of 7 differs"):
         check_kernels(runner_of(hybrid, Faulty(op="deltanet", num_rows=7), 4, 9), 20)
 
 
@@ -124,7 +124,7 @@ def test_a_piece_of_a_state_that_is_all_zeros_raises_no_false_alarm(tmp_path):
     ids=["NaN", "a race"],
 )
 def test_nan_and_a_changing_result_are_refused(qwen, fault, message):
-    with pytest.raises(StartupError, match=f"experts in bf16 at 3 decode .* {message}"):
+    with pytest.raises(StartupError, match=f"experts in bf16 at decode of 3 {message}"):
         check_kernels(runner_of(qwen, Faulty(op="decode", fault=fault)), 8)
 
 
@@ -162,7 +162,7 @@ def test_the_triton_kernels_pass_and_a_sabotaged_one_does_not(
     assert "The kernels match their twins in 11 comparisons" in caplog.text
     add = per_token.experts_add
     monkeypatch.setattr(per_token, "experts_add", lambda *args: add(*args[:-1], 1.0))
-    with pytest.raises(StartupError, match=r"experts in bf16 at 1 decode \+ 0 prefill differs"):
+    with pytest.raises(StartupError, match=r"experts in bf16 at decode of 1 differs"):
         check_kernels(runner, 1)
 
 

@@ -42,10 +42,10 @@ def shapes(monkeypatch):
         ([(0, 97)], False, SHAPE),
         ([(0, 97)], True, SHAPE),
         ([(5, 3), (862, 131), (0, 2)], False, SHAPE),
-        ([(1310, 33)], False, SHAPE),
-        ([(256, 33)], True, SHAPE),
+        ([(1310, 49)], False, SHAPE),
+        ([(360, 24)], True, SHAPE),
         ([(7, 97)], True, GATED),
-        ([(330, 33)], False, GATED),
+        ([(330, 49)], False, GATED),
     ],
     ids=[
         "no prefix",

@@ -30,13 +30,13 @@ class Case:
             self.table = torch.randperm(NUM_STATES * TABLE_WIDTH).int().view(NUM_STATES, -1)
             self.state = State(torch.full((3, self.table.numel(), 4, D), torch.nan), first_row=16)
 
-    def batch(self, runs, num_decode=0, num_padding=0, **fields):
+    def batch(self, runs, decodes=False, num_padding=0, **fields):
         """`runs` gives each slot's positions. A position always has the same input."""
         rows = [(position, slot) for slot, positions in runs.items() for position in positions]
         positions, slots = torch.tensor(rows, dtype=torch.int32).T.contiguous().to(self.device)
         num_live = slots.new_tensor([len(rows) - num_padding])
-        prefills = [run for slot, run in runs.items() if rows.index((run[0], slot)) >= num_decode]
-        batch = Batch(positions, slots, slots[None], 16, num_live, num_decode)
+        prefills = () if decodes else runs.values()
+        batch = Batch(positions, slots, slots[None], 16, num_live)
         return replace(batch, prefills=tuple(prefills), state_table=self.table, **fields)
 
     def run(self, kernels, batch):
@@ -68,12 +68,13 @@ def steps(case):
     drafts = {0: range(152, 156), 1: range(4, 5), 2: range(3, 5), 5: range(1)}
     return [
         case.batch({0: range(150), 1: range(1), 2: range(2)}, snapshots=((70, 3), (150, 4))),
-        case.batch({0: range(150, 151), 5: range(1), 1: range(1, 3)}, 2, snapshots=((3, 4),)),
+        case.batch({0: range(150, 151), 5: range(1)}, True),
+        case.batch({1: range(1, 3)}, snapshots=((1, 4),)),
         case.batch({3: range(70, 140), 4: range(2, 9)}),
-        case.batch({0: range(151, 152), 1: range(3, 4), 2: range(2, 3), 5: range(1)}, 4, 1),
-        case.batch(drafts, 8, 1, has_drafts=True),
-        case.batch(drafts, 8, 1, has_drafts=True, accepted=accepted),
-        case.batch({0: range(154, 155), 1: range(5, 6), 2: range(3, 4), 5: range(1, 2)}, 4),
+        case.batch({0: range(151, 152), 1: range(3, 4), 2: range(2, 3), 5: range(1)}, True, 1),
+        case.batch(drafts, True, 1, has_drafts=True),
+        case.batch(drafts, True, 1, has_drafts=True, accepted=accepted),
+        case.batch({0: range(154, 155), 1: range(5, 6), 2: range(3, 4), 5: range(1, 2)}, True),
     ]
 
 

@@ -11,7 +11,7 @@ from tests.kernels.rig import Rig, shape_of
 from warpdecode.check.compare import TOLERANCE, row_error
 from warpdecode.check.steps import Step
 from warpdecode.kernels.gemm import tiles
-from warpdecode.kernels.moe.grouped_tma import tma_down
+from warpdecode.kernels.moe.grouped import grouped_down
 from warpdecode.kernels.ops import Routing
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.kernels.runtime.card import make_card
@@ -70,7 +70,7 @@ def test_every_pair_is_computed_and_a_nan_token_spoils_no_other(
     actual = added(kernels, rig, routing)
     assert actual[0].isnan().all()
     assert row_error(actual[1:], expected[1:]) <= TOLERANCE
-    assert tma_down in {rule for rule, *_ in kernels.launch.chosen}
+    assert [t.form for t in kernels.launch.chosen.values() if t.tail] == ["tma"] * 2
 
 
 @pytest.mark.parametrize(
@@ -85,9 +85,9 @@ def test_other_cards_and_unaligned_rows_do_without_tma(
     rig = Rig(shape, triton_device, FORMATS["fp8"])
     other = make_card("other", (major, 0), num_sms=1, shared_bytes=1)
     kernels = with_card(triton_kernels, has_tma=other.has_tma)
-    ops = rig.ops(Step((7,), ((0, 130),)))
+    ops = rig.ops(Step((), ((0, 131),)))
     for op in (ops["norm + qkv"], ops["experts"]):
         assert row_error(op(kernels)[0], op(ReferenceKernels())[0]) <= TOLERANCE
     chosen = {rule: tile for (rule, *_), tile in kernels.launch.chosen.items()}
     assert (chosen[tiles.projection].form == "tma") == is_tma
-    assert (tma_down in chosen) == is_tma
+    assert (chosen[grouped_down].form == "tma") == is_tma

@@ -25,7 +25,7 @@ from warpdecode.model.config import load_config
 from warpdecode.protocol import StartupError
 from warpdecode.weights.formats import FORMATS, Weight
 
-DOWN = (tiles.per_token_down, 768, 8, FORMATS["fp8"])
+DOWN = (tiles.per_token_down, 1, 768, 8, FORMATS["fp8"])
 WINNERS = {tile_name(*DOWN): Tile(rows=16, depth=64, warps=2, form="per_token")}
 
 
@@ -116,7 +116,7 @@ def small_hybrid_layers():
 def test_a_hybrid_models_layers_are_timed_and_verified(step):
     model = small_hybrid_layers()
     assert forward_with(model, step)(model.kernels).isfinite().all()
-    with pytest.raises(StartupError, match="prefill, deltanet did not match"):
+    with pytest.raises(StartupError, match=f"{step}, deltanet did not match"):
         _verify(replace(model, kernels=WrongDeltaNet()), step)
 
 
@@ -136,7 +136,9 @@ def test_two_models_share_no_tuned_tile_of_their_experts(num_decode, triton_kern
         with torch.device("meta"):
             rig, rows = Rig(shape, torch.device("meta")), torch.empty(num_decode or 512)
             x, ids = rows.new_empty(len(rows), shape.hidden_size), rows.new_empty(len(rows), 8)
-            batch = Batch(rows, rows, rows, 16, rows[:1], num_decode)
+            batch = Batch(
+                rows, rows, rows, 16, rows[:1], prefills=() if num_decode else (range(512),)
+            )
             kernels.experts_add(x, Routing(x, ids, ids), rig.experts, batch, 1.0)
         used = {tile_name(*key) for key in kernels.launch.chosen}
         return {name for name in used if name.split()[0].endswith(("_gate_up", "_down"))}

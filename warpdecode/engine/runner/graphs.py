@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 _UPDATE = "update"
-Key = tuple[int, bool | str]  # A size, and whether it has drafts or is the update after them.
+Key = tuple[int, int | str]  # A size, and which of its graphs.
 Work = dict[Key, Callable[[], Tensor | None]]
 
 

@@ -29,23 +29,19 @@ def forward_columns(chunks: list[Chunk], num_padding: int, padding_slot: int) ->
 
 
 def sample_columns(chunks: list[Chunk]) -> list[list[int]]:
-    """For the rows that sample: their places among all rows, then the columns of `SampleRows`."""
-    rows, slots, indices, depths, drafts = columns = [list[int]() for _ in range(5)]
-    end = 0
+    """The columns of `SampleRows`."""
+    slots, indices, depths, drafts = columns = [list[int]() for _ in range(4)]
     for chunk in chunks:
-        end += len(chunk.positions)
-        if chunk.sample is not None:
-            count = 1 + len(chunk.drafts)
-            rows += range(end - count, end)
-            slots += [chunk.slot] * count
-            indices += range(chunk.sample, chunk.sample + count)
-            depths += range(count)
+        if chunk.samples:
+            slots += [chunk.slot] * len(chunk.samples)
+            indices += chunk.samples
+            depths += range(len(chunk.samples))
             drafts += [0, *chunk.drafts]
     return columns
 
 
 def max_packed_length(num_rows: int) -> int:
-    return _ALIGNMENT + 8 * (num_rows + _ALIGNMENT)
+    return _ALIGNMENT + 7 * (num_rows + _ALIGNMENT)
 
 
 def pack(columns: Iterable[list[int]]) -> list[int]:

@@ -1,7 +1,7 @@
 """Owns the device's state, and queues a planned step on it without waiting."""
 
 from collections.abc import Callable
-from itertools import accumulate
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -53,16 +53,16 @@ class Runner:
         table_shape = (num_slots + 1, pages_for(len(model.rotary)))
         self._page_table = torch.full(table_shape, PADDING_PAGE, dtype=torch.int32, device=device)
         length = inputs.max_packed_length(max(num_slots, max_rows_with_drafts))
-        self._graph_inputs = torch.zeros(length, dtype=torch.int32, device=device)
+        self._decode_inputs = torch.zeros(length, dtype=torch.int32, device=device)
 
-    def allocate(self, num_pages: int, with_graphs: bool, num_host_rows: int = 0) -> None:
-        """Make the real cache, and then the graphs, which hold its address."""
+    def allocate(self, num_pages: int, num_host_rows: int) -> None:
         self.cache = self.model.new_cache((num_pages + 1) * PAGE_SIZE)
         self.transfers = Transfers(self.cache, num_host_rows)
-        if with_graphs:
-            update = self.states.update if self.states else None
-            sizes = self.num_slots, self.max_rows_with_drafts
-            self.graphs = DecodeGraphs(self._decode, update, *sizes)
+
+    def capture(self, max_step_tokens: int) -> None:
+        """The graphs hold the cache's address, so this follows `allocate`."""
+        update = self.states.update if self.states else None
+        self.graphs = DecodeGraphs(self._decode, update, self.num_slots, self.max_rows_with_drafts)
 
     def launch(self, plan: StepPlan) -> PendingStep:
         """If a row may be masked, the step stops at its logits and needs a call to `sample`."""
@@ -87,7 +87,8 @@ class Runner:
         if self.states and step.plan.has_drafts:
             accepted: list[int] = []
             for chunk, result in zip(step.plan.chunks, results, strict=True):
-                accepted += [row < len(result.tokens) for row in range(len(chunk.positions))]
+                if chunk.ids is None:
+                    accepted += [row < len(result.tokens) for row in range(len(chunk.positions))]
             self.followers.send(accepted)
             self._update_states(accepted)
         return results
@@ -139,56 +140,55 @@ class Runner:
             self._page_table[slots, indices] = pages
         if self.states:
             self.states.move(plan.states, self.cache)
+        decodes = [chunk for chunk in plan.chunks if chunk.ids is None]
+        num_rows = sum(len(chunk.positions) for chunk in decodes)
+        # Decoding rows take their own pass, so they keep their graphs and kernels beside a prefill.
+        parts = self._prefill(plan, len(decodes), num_rows, score)
         max_depth = max(len(chunk.drafts) for chunk in plan.chunks)
-        x, (rows, slots, indices, depths, drafts) = self._layers(plan.chunks, max_depth > 0)
-        if has_prefill := plan.chunks[-1].ids is not None:
-            self._score(x, plan.chunks, score)
-        if not len(rows):
-            return None
-        x = x.index_select(0, rows) if has_prefill else x[: len(rows)]
-        return self.model.logits(x), SampleRows(slots, indices, depths, drafts, max_depth)
-
-    def _layers(self, chunks: list[Chunk], has_drafts: bool) -> tuple[Tensor, list[Tensor]]:
-        """Return the residual stream and the device's copy of `inputs.sample_columns`."""
-        graphs = self.graphs if chunks[-1].ids is None else None  # Prefill runs eagerly.
-        num_rows = sum(len(chunk.positions) for chunk in chunks)
+        graphs, has_drafts = self.graphs if decodes else None, max_depth > 0
         size = graphs.size_for(num_rows, has_drafts) if graphs else num_rows
-        forward = inputs.forward_columns(chunks, size - num_rows, self.padding_slot)
-        columns = forward + inputs.sample_columns(chunks)
-        if graphs:
-            write(packed := self._graph_inputs, inputs.pack(columns))
-            x = graphs.replay(size, has_drafts)
-        else:
-            packed = upload(inputs.pack(columns), torch.int32, self.device)
-            prefills = tuple(chunk.positions for chunk in chunks if chunk.ids is not None)
-            num_decode = num_rows - sum(map(len, prefills))
-            views = inputs.unpack(packed, map(len, forward))
-            x = self._forward(views, num_decode, has_drafts, prefills)
-        return x, inputs.unpack(packed, map(len, columns))[len(forward) :]
+        columns = inputs.forward_columns(decodes, size - num_rows, self.padding_slot)
+        columns += inputs.sample_columns(plan.chunks)
+        write(self._decode_inputs, inputs.pack(columns))
+        if decodes:
+            x = (graphs.replay if graphs else self._decode)(size, has_drafts)
+            parts.insert(0, x[:num_rows])
+        if not parts:
+            return None
+        slots, indices, depths, drafts = inputs.unpack(self._decode_inputs, map(len, columns))[4:]
+        logits = self.model.logits(torch.cat(parts) if len(parts) > 1 else parts[0])
+        return logits, SampleRows(slots, indices, depths, drafts, max_depth)
 
-    def _decode(self, size: int, has_drafts: bool) -> Tensor:
-        columns = inputs.unpack(self._graph_inputs, (1, size, size, size))
-        return self._forward(columns, size, has_drafts, ())
-
-    def _forward(
-        self, columns: list[Tensor], num_decode: int, has_drafts: bool, prefills: tuple[range, ...]
-    ) -> Tensor:
-        num_live, positions, slots, given = columns
-        ids = self.sampler.state.last_tokens.index_select(0, slots)
-        if num_decode:
-            self.model.rank.broadcast(ids[:num_decode])  # Only rank 0 samples.
-        if has_drafts or num_decode < len(ids):
-            ids = torch.where(given == inputs.LAST_SAMPLED, ids, given)
-        places = positions, slots, self._page_table, PAGE_SIZE
-        batch = Batch(*places, num_live, num_decode, has_drafts, prefills)
-        if self.states:
-            return self.states.forward(self.model, ids, batch, self.cache)
-        return self.model.forward(ids, batch, self.cache)
-
-    def _score(self, x: Tensor, chunks: list[Chunk], score: Score) -> None:
-        for index, end in enumerate(accumulate(len(chunk.positions) for chunk in chunks)):
-            chunk = chunks[index]
+    def _prefill(self, plan: StepPlan, first: int, first_row: int, score: Score) -> list[Tensor]:
+        """Run the chunks from `first` on. Return the residual stream of each row that samples."""
+        if not (chunks := plan.chunks[first:]):
+            return []
+        columns = inputs.forward_columns(chunks, 0, self.padding_slot)
+        packed = upload(inputs.pack(columns), torch.int32, self.device)
+        ids, batch = self._batch(inputs.unpack(packed, map(len, columns)))
+        batch = replace(batch, prefills=tuple(chunk.positions for chunk in chunks))
+        if self.states and (saves := plan.states.saves):
+            batch = self.states.saving(batch, [(row - first_row, pages) for row, pages in saves])
+        model = self.model
+        streams = model.forward(ids, batch, self.cache).split([len(c.positions) for c in chunks])
+        for index, (chunk, x) in enumerate(zip(chunks, streams, strict=True), first):
             for start in range(0, len(chunk.scored), SCORED_ROWS):
                 scored = chunk.scored[start : start + SCORED_ROWS]
-                first = end - chunk.positions.stop + scored.start
-                score(index, scored, self.model.logits(x[first : first + len(scored)]))
+                rows = x[scored.start - chunk.positions.start :][: len(scored)]
+                score(index, scored, self.model.logits(rows))
+        return [x[-1:] for chunk, x in zip(chunks, streams, strict=True) if chunk.samples]
+
+    def _decode(self, size: int, has_drafts: bool) -> Tensor:
+        given, batch = self._batch(inputs.unpack(self._decode_inputs, (1, size, size, size)))
+        ids, updates = self.sampler.state.last_tokens.index_select(0, batch.slots), None
+        self.model.rank.broadcast(ids)  # Only rank 0 samples.
+        if has_drafts:
+            ids = torch.where(given == inputs.LAST_SAMPLED, ids, given)
+            batch = replace(batch, has_drafts=True)
+            updates = self.states.defer(batch) if self.states else None
+        return self.model.forward(ids, batch, self.cache, updates)
+
+    def _batch(self, columns: list[Tensor]) -> tuple[Tensor, Batch]:
+        num_live, positions, slots, ids = columns
+        places = positions, slots, self._page_table, PAGE_SIZE
+        return ids, Batch(*places, num_live, state_table=self.states.table if self.states else None)

@@ -17,8 +17,7 @@ class States:
         shape = (num_slots, model.num_state_pages(PAGE_SIZE))
         self.table = torch.full(shape, PADDING_PAGE, dtype=torch.int32, device=device)
         self._accepted = torch.zeros(max_rows_with_drafts, dtype=torch.int32, device=device)
-        self._saves: list[tuple[int, list[int]]] = []  # For the next forward pass,
-        self._deferred: list[tuple[list[StateUpdate], Batch]] = []  # and from the last.
+        self._deferred: list[tuple[list[StateUpdate], Batch]] = []  # By the last drafts.
 
     def move(self, moves: StateMoves, cache: Tensor) -> None:
         """Copy one state at a time, in order, which bounds the memory and lets copies overlap."""
@@ -28,21 +27,17 @@ class States:
             source, target = upload(copy, torch.int64, self._device)
             pieces = cache.flatten(0, 1).unflatten(1, (-1, PAGE_SIZE)).flatten(2).view(torch.int64)
             pieces.index_copy_(1, target, pieces.index_select(1, source))
-        self._saves = moves.saves
 
-    def forward(self, model: Transformer, ids: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+    def saving(self, batch: Batch, saves: list[tuple[int, list[int]]]) -> Batch:
         """The snapshots that a prefill writes get rows after the slots', in a copy of the table."""
-        table, saves, self._saves = self.table, self._saves, []
-        snapshots = tuple((row, len(table) + i) for i, (row, _) in enumerate(saves))
-        if snapshots:
-            saved = upload([pages for _, pages in saves], torch.int32, self._device)
-            table = torch.cat([table, saved])
-        batch = replace(batch, state_table=table, snapshots=snapshots)
-        if not batch.has_drafts:
-            return model.forward(ids, batch, cache)
-        updates: list[StateUpdate] = []
-        self._deferred.append((updates, replace(batch, accepted=self._accepted[: len(ids)])))
-        return model.forward(ids, batch, cache, updates)
+        snapshots = tuple((row, len(self.table) + i) for i, (row, _) in enumerate(saves))
+        saved = upload([pages for _, pages in saves], torch.int32, self._device)
+        return replace(batch, state_table=torch.cat([self.table, saved]), snapshots=snapshots)
+
+    def defer(self, batch: Batch) -> list[StateUpdate]:
+        """Return the list in which a decode with drafts leaves its work for `update`."""
+        self._deferred.append(([], replace(batch, accepted=self._accepted[: len(batch.slots)])))
+        return self._deferred[-1][0]
 
     def accept(self, accepted: list[int]) -> None:
         """Say which rows of the step with drafts `update` is to take."""

@@ -76,7 +76,9 @@ def start_engine(
         host = budget.host_cache(bytes_per_token * PAGE_SIZE, num_pages)
         if num_rows := host.num_rows:
             logger.info("The host cache holds up to %d more tokens.", num_rows * PAGE_SIZE)
-        runner.allocate(num_pages, device.type == "cuda" and not options.enforce_eager, num_rows)
+        runner.allocate(num_pages, num_rows)
+        if device.type == "cuda" and not options.enforce_eager:
+            runner.capture(max_step_tokens)
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise

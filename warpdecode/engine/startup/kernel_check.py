@@ -73,7 +73,8 @@ def _attention_steps(num_slots: int, max_step_tokens: int) -> Iterator[Step]:
     for size in _ragged_sizes(min(max_step_tokens, _MOST_PREFILL_ROWS)):
         prefills = ((_CONTEXT, size - size // 3), (5, size // 3))
         yield Step((), tuple((start, length) for start, length in prefills if length))
-    yield Step.prompt(min(max_step_tokens, _LONG_ROWS), _LONG_PREFIX)
+    size = max_step_tokens // 1024 * 1024 or max_step_tokens  # It suits cuDNN, if any does.
+    yield Step.prompt(min(size, _LONG_ROWS), _LONG_PREFIX)
 
 
 def _deltanet_steps(runner: Runner, max_step_tokens: int) -> Iterator[Step]:
@@ -83,4 +84,4 @@ def _deltanet_steps(runner: Runner, max_step_tokens: int) -> Iterator[Step]:
     for size in _ragged_sizes(min(max(runner.max_rows_with_drafts, 1), _MOST_DELTANET_ROWS))[1:]:
         yield Step((1, 0)[: size - 1], num_drafts=max(size - 2, 1))
     size = min(max_step_tokens, _MOST_PREFILL_ROWS // 4)
-    yield Step((1,), ((5, size), (0, size // 2 + 1)))
+    yield Step((), ((5, size), (0, size // 2 + 1)))

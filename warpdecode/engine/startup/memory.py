@@ -14,7 +14,7 @@ from warpdecode.options import EngineOptions
 from warpdecode.protocol import StartupError
 
 # For the CUDA graphs, which can only be captured after the cache, and for copies to the host.
-_GPU_RESERVE_BYTES = (768 << 20) + SLAB_BYTES
+_GPU_RESERVE_BYTES = (1 << 30) + SLAB_BYTES
 _HOST_CACHE_POOLS = 3  # By default the host cache is no larger than this many KV caches.
 _STATES_PER_SLOT = 6  # A sequence's own, and the snapshots that its next turn may need.
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

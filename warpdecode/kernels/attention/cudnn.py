@@ -79,7 +79,8 @@ def _fold_kernel(
 
 def suits(card: Card, positions: range, head_dim: int) -> bool:
     """With less work than this, the copies and the padding would cost what cuDNN saves."""
-    enough = len(positions) >= _UNIT and len(positions) * positions.stop >= 8 * _UNIT**2
+    fullness = len(positions) / (cdiv(len(positions), _UNIT) * _UNIT)
+    enough = fullness >= 0.75 and len(positions) * positions.stop >= 8 * _UNIT**2
     widest = 256 if card.is_hopper else 128  # PyTorch's own limits for cuDNN.
     return enough and 64 <= head_dim <= widest and card.has_cudnn_attention
 
@@ -87,7 +88,7 @@ def suits(card: Card, positions: range, head_dim: int) -> bool:
 def plan(card: Card, max_rows: int, num_heads: int, cache: Tensor) -> None:
     """Run each shape that a step of up to `max_rows` can need. cuDNN's plans are per thread."""
     num_cached_heads, _, D = cache.shape
-    if not suits(card, range(8 * _UNIT, 8 * _UNIT + max_rows), D):
+    if not suits(card, range(11 * _UNIT, 11 * _UNIT + min(max_rows, _UNIT)), D):
         return
     shapes = [(q, kv, False) for q in _QUERY_UNITS for kv in _PREFIX_UNITS]
     shapes = [shape for shape in shapes if shape[0] <= cdiv(max_rows, _UNIT)]

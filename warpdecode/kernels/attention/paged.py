@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels.attention import cudnn, softmax
+from warpdecode.kernels.attention import cudnn, softmax, tiles
 from warpdecode.kernels.attention.rope import (
     apply_rope,
     cache_token,
@@ -23,11 +23,10 @@ from warpdecode.kernels.attention.rope import (
     load_rope,
     rope_and_cache,
 )
-from warpdecode.kernels.attention.tiles import merge_tile, rows_attention, token_attention
 from warpdecode.kernels.gemm.loops import narrow
 from warpdecode.kernels.ops import Batch, Cache, Rope
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
-from warpdecode.kernels.runtime.tiles import bucket, cdiv
+from warpdecode.kernels.runtime.tiles import Tile, bucket, cdiv
 
 
 @triton.jit
@@ -84,15 +83,14 @@ def _attend_token_kernel(
 
 @triton.jit(do_not_specialize=["positions", "slots", "num_tokens", "capacity", "table_width"])
 def _attend_rows_kernel(
-    q, cache, positions, slots, page_table, out, log_totals, scale, value_scale,
+    q, cache, positions, slots, page_table, parts, log_totals, scale,
     num_tokens, capacity, table_width,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
     TILE_M: tl.constexpr, TILE_KV: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Program (kv head, j, split) owns that group's heads for a run of tokens: a prompt or drafts.
 
-    The run may cross from one sequence into the next: the program takes them in turn. With
-    `log_totals`, `out` is the parts.
+    The run may cross from one sequence into the next: the program takes them in turn.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TOKENS: tl.constexpr = TILE_M // GROUP
@@ -122,45 +120,39 @@ def _attend_rows_kernel(
         state = softmax.absorb(
             state, queries, row_positions, context, seen_by_all, end, scale, PAGE, TILE_KV, True
         )
-        own = row
-        if D > 128:  # The same rows, found late: there are no registers to keep them meanwhile.
-            i = m - first % TOKENS * GROUP
-            own = (first + i // GROUP) * HEADS + kv_head * GROUP + i % GROUP
-            mine = (i >= 0) & (i < count * GROUP)
-        if log_totals is None:
-            result = narrow(state[0] * (value_scale / state[2][:, None]), out)
-            tl.store(out + own.to(tl.int64)[:, None] * D + d, result, mine[:, None])
-        else:
-            softmax.store_part(out, log_totals, own * num_splits + split, mine, state)
+        i = m - first % TOKENS * GROUP  # The same rows, found again: no registers could keep them.
+        own = (first + i // GROUP) * HEADS + kv_head * GROUP + i % GROUP
+        mine = (i >= 0) & (i < count * GROUP)
+        softmax.store_part(parts, log_totals, own.to(tl.int64) * num_splits + split, mine, state)
         first += count
 
 
-@triton.jit(do_not_specialize=["positions"])
+@triton.jit(do_not_specialize=["positions", "num_splits"])
 def _merge_kernel(
-    parts, log_totals, out, gates, value_scale, positions,
+    parts, log_totals, out, gates, value_scale, positions, num_splits,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr,
     SPLITS: tl.constexpr, TILE_KV: tl.constexpr, TILE_D: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program (i, j) merges the splits of TILE_D elements of one (token, head).
+    """Program (i, j) merges up to SPLITS splits of TILE_D elements of one (token, head).
 
     With `positions`, the splits are those of `_attend_token_kernel`, which leaves some unwritten.
     """
     release(PDL)
-    row, d = tl.program_id(0), tl.program_id(1) * TILE_D + tl.arange(0, TILE_D)[None, :]
-    split = tl.arange(0, SPLITS)[:, None]
-    at, written = row * SPLITS + split, split < SPLITS
+    row, split = tl.program_id(0), tl.arange(0, SPLITS)[:, None]
+    d = tl.program_id(1) * TILE_D + tl.arange(0, TILE_D)[None, :]
+    at, written = row * num_splits + split, split < num_splits
     if positions is not None:
         start, end = _split_range(tl.load(positions + row // HEADS), split, SPLITS, TILE_KV)
         written = (split == 0) | (start < end)
     wait(PDL)
     logs = tl.load(log_totals + at, written, -float("inf"))
-    part = tl.load(parts + at * D + d, written, 0.0)
+    part = tl.load(parts + at.to(tl.int64) * D + d, written, 0.0)
     if gates is not None:
         value_scale *= load_gates(gates, row, d, None, HEADS, KV_HEADS, D)
     weights = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
     merged = tl.sum(part * weights, 0, keep_dims=True)
     merged *= value_scale / tl.sum(weights, 0, keep_dims=True)
-    tl.store(out + row * D + d, narrow(merged, out))
+    tl.store(out + row.to(tl.int64) * D + d, narrow(merged, out))
 
 
 def attend(
@@ -184,15 +176,14 @@ def _forms(
     launch: Launcher, batch: Batch, num_rows: int, head_dim: int
 ) -> Iterator[tuple[Callable[..., Tensor], int, int]]:
     """Divide the rows among the kernels. Each returns its result, in `out` if that is no copy."""
-    yield _attend_rows if batch.has_drafts else _attend_tokens, 0, batch.num_decode
-    start = stop = batch.num_decode
+    start = stop = 0
     for positions in batch.prefills:
         if cudnn.suits(launch.card, positions, head_dim):
             yield _attend_rows, start, stop
             start = stop + len(positions)
             yield partial(cudnn.attend, positions), stop, start
         stop += len(positions)
-    yield _attend_rows, start, num_rows
+    yield _attend_rows if batch.prefills or batch.has_drafts else _attend_tokens, start, num_rows
 
 
 def _attend_tokens(
@@ -200,7 +191,7 @@ def _attend_tokens(
 ) -> Tensor:
     (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
     group, itemsize = num_heads // num_kv, cache.entries.itemsize
-    tile = launch.tile(token_attention, bucket(T), num_kv, group, D, itemsize, launch.card)
+    tile = launch.tile(tiles.token_attention, bucket(T), num_kv, group, D, itemsize, launch.card)
     parts, log_totals = _new_parts(out, tile.splits)
     launch(
         _attend_token_kernel, (num_kv, T, tile.splits), tile,
@@ -211,7 +202,7 @@ def _attend_tokens(
         TILE_M=tile.rows, TILE_KV=tile.depth,
     )  # fmt: skip
     gates = qkv if rope.gated else None
-    _merge(launch, parts, log_totals, out, gates, cache, batch.positions, tile.depth)
+    _merge(launch, parts, log_totals, out, gates, cache, tile, batch.positions)
     return out
 
 
@@ -219,21 +210,24 @@ def _attend_rows(
     launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, out: Tensor
 ) -> Tensor:
     (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
-    q, group, itemsize = torch.empty_like(out), num_heads // num_kv, cache.entries.itemsize
+    group, itemsize = num_heads // num_kv, cache.entries.itemsize
+    q = torch.empty_like(out, dtype=torch.float16 if itemsize == 1 else None)  # As an operand.
     rope_and_cache(launch, qkv, rope, cache, batch, q)
-    tile = launch.tile(rows_attention, bucket(T, 1, 1024), num_kv, group, D, itemsize, launch.card)
-    gates = qkv if rope.gated else None
-    merges = tile.splits > 1 or gates is not None  # The kernel has no registers for the gates.
-    parts, log_totals = _new_parts(out, tile.splits) if merges else (out, None)
+    sizes = bucket(T, 1, 1024), num_kv, group, D, itemsize
+    tile = launch.tile(tiles.rows_attention, *sizes, launch.card)
+    # A decode's graph must serve any context, and pads its rows to a power of two.
+    context = max((positions.stop for positions in batch.prefills), default=2**15)
+    num_runs = cdiv(T if batch.prefills else bucket(T), tile.rows // group)
+    num_splits = tiles.fastest_splits(num_kv * num_runs, context, tile.splits, launch.card)
+    parts, log_totals = _new_parts(out, num_splits)
     launch(
-        _attend_rows_kernel, (num_kv, cdiv(T, tile.rows // group), tile.splits), tile,
+        _attend_rows_kernel, (num_kv, cdiv(T, tile.rows // group), num_splits), tile,
         q, cache.entries, batch.positions, batch.slots, batch.page_table, parts, log_totals,
-        scale, cache.scales.value, T, cache.entries.shape[1], batch.page_table.shape[1],
+        scale, T, cache.entries.shape[1], batch.page_table.shape[1],
         HEADS=num_heads, KV_HEADS=num_kv, D=D, PAGE=batch.page_size,
         TILE_M=tile.rows, TILE_KV=tile.depth,
     )  # fmt: skip
-    if log_totals is not None:
-        _merge(launch, parts, log_totals, out, gates, cache)
+    _merge(launch, parts, log_totals, out, qkv if rope.gated else None, cache, tile)
     return out
 
 
@@ -250,14 +244,14 @@ def _merge(
     out: Tensor,
     gates: Tensor | None,
     cache: Cache,
+    split: Tile,
     positions: Tensor | None = None,
-    tile_kv: int = 0,
 ) -> None:
     T, num_heads, num_splits, D = parts.shape
-    tile = launch.tile(merge_tile, bucket(T) * num_heads, num_splits, D, launch.card)
+    tile = launch.tile(tiles.merge_tile, bucket(T) * num_heads, split.splits, D, launch.card)
     launch(
         _merge_kernel, (T * num_heads, D // tile.depth), tile,
-        parts, log_totals, out, gates, cache.scales.value, positions,
+        parts, log_totals, out, gates, cache.scales.value, positions, num_splits,
         HEADS=num_heads, KV_HEADS=len(cache.entries) // 2, D=D,
-        SPLITS=num_splits, TILE_KV=tile_kv, TILE_D=tile.depth,
+        SPLITS=split.splits, TILE_KV=split.depth, TILE_D=tile.depth,
     )  # fmt: skip

@@ -47,8 +47,12 @@ def load_entries(
 
 
 @triton.jit
-def _upcast(entries):
-    return entries.to(tl.float16).to(tl.bfloat16) if entries.dtype == tl.float8e4nv else entries
+def _operand(values, context):
+    """Beside an FP8 cache the products take FP16, which is one conversion away, and not three."""
+    if context[1].dtype.element_ty == tl.float8e4nv:
+        return values.to(tl.float16)
+    else:
+        return narrow(values, context[0]) if values.dtype == tl.float32 else values
 
 
 @triton.jit
@@ -69,12 +73,12 @@ def absorb(
     acc, peak, total = state
     for first in range(start, end, TILE_KV):
         n, k, v = load_entries(context, first, end, queries.shape[1], PAGE, TILE_KV, MASKED, "")
-        k, v = _upcast(k), _upcast(v)
+        k, v = _operand(k, context), _operand(v, context)
         scores = dot(queries, tl.trans(k), None)
         if MASKED:
             scores = tl.where(n[None, :] <= last_seen[:, None], scores, -float("inf"))
         weights, decay, peak, total = _weigh(scores, peak, total, scale, 1)
-        acc = dot(narrow(weights, context[0]), v, acc * decay)
+        acc = dot(_operand(weights, context), v, acc * decay)
     return acc, peak, total
 
 
@@ -88,13 +92,14 @@ def absorb_token(queries, context, entries, start, end, scale, PAGE: tl.constexp
     TILE_KV: tl.constexpr = entries[1].shape[0]
     D: tl.constexpr = queries.shape[1]
     acc, peak, total = empty_state(queries.shape[0], D)
-    acc, queries = tl.trans(acc), tl.trans(queries)
+    acc, queries = tl.trans(acc), tl.trans(_operand(queries, context))
     for first in range(start + TILE_KV, end + TILE_KV, TILE_KV):
         n, k, v = entries
         entries = load_entries(context, first, end, D, PAGE, TILE_KV, True, "evict_first")
-        scores = tl.where(n[:, None] < end, dot(_upcast(k), queries, None), -float("inf"))
+        k, v = _operand(k, context), _operand(v, context)
+        scores = tl.where(n[:, None] < end, dot(k, queries, None), -float("inf"))
         weights, decay, peak, total = _weigh(scores, peak, total, scale, 0)
-        acc = dot(tl.trans(_upcast(v)), narrow(weights, context[0]), acc * decay)
+        acc = dot(tl.trans(v), _operand(weights, context), acc * decay)
     return tl.trans(acc), peak, total
 
 

@@ -3,29 +3,34 @@
 from dataclasses import replace
 
 from warpdecode.kernels.runtime.card import Card
-from warpdecode.kernels.runtime.tiles import Tile, at_most, bucket, cdiv
+from warpdecode.kernels.runtime.tiles import Tile, bucket, cdiv
+
+_MOST_ROUNDS = 8  # Bounds the memory for the splits' results.
+_SPLIT_COST = 256  # Starting a program and merging its result take as long as this much context.
 
 
 def rows_attention(
     num_tokens: int, num_kv_heads: int, group: int, head_dim: int, itemsize: int, card: Card
 ) -> Tile:
-    if head_dim > 128:
-        tile = _wide_rows(itemsize, card)
-        room = card.num_sms // (num_kv_heads * cdiv(num_tokens * group, tile.rows))
-        return replace(tile, splits=at_most(room, 64))
-    splits = at_most(card.num_sms // (num_kv_heads * cdiv(num_tokens * group, 128)), 32)
-    # The wide slice only just fits in Hopper's registers. It spills elsewhere, and for FP8.
-    depth = 128 if card.is_hopper and itemsize == 2 and splits == 1 else 64
-    return Tile(rows=128, depth=depth, splits=splits, warps=8, stages=5 if depth == 128 else 3)
+    """The largest that fits in the card's registers and shared memory, and its most splits."""
+    if head_dim <= 128:  # The wide slice only just fits Hopper. It spills elsewhere, and for FP8.
+        is_wide = card.is_hopper and itemsize == 2 and num_tokens * group > 128
+        tile = Tile(rows=128, depth=128 if is_wide else 64, warps=8, stages=5 if is_wide else 3)
+    elif card.is_hopper:
+        tile = Tile(rows=128, depth=32 * itemsize, warps=8, stages=3)
+    elif card.has_tensor_memory:
+        tile = Tile(rows=64, depth=64, warps=8, stages=3)
+    else:
+        tile = Tile(rows=64, depth=32, stages=2)
+    room = card.num_sms // (num_kv_heads * cdiv(num_tokens * group, tile.rows))
+    return replace(tile, splits=bucket(room, 8, 64))
 
 
-def _wide_rows(itemsize: int, card: Card) -> Tile:
-    """The largest tile of heads of 256 that fits in the card's registers and shared memory."""
-    if card.is_hopper:
-        return Tile(rows=128, depth=32 * itemsize, warps=8, stages=3)
-    if card.has_tensor_memory:
-        return Tile(rows=64, depth=64, warps=8, stages=3)
-    return Tile(rows=64, depth=32, stages=2)
+def fastest_splits(num_programs: int, context: int, most: int, card: Card) -> int:
+    """An SM runs one program at a time, so the last round of them should be nearly full."""
+    most = max(min(most, _MOST_ROUNDS * card.num_sms // num_programs), 1)
+    rounds = {n: cdiv(n * num_programs, card.num_sms) for n in range(1, most + 1)}
+    return min(rounds, key=lambda n: rounds[n] * (context / n + _SPLIT_COST))
 
 
 def token_attention(
@@ -44,7 +49,7 @@ def token_attention(
     # Few programs need wide slices to keep memory busy. With many heads, FP8 would then spill.
     if itemsize == 1 and group > 8:
         return replace(tile, splits=2 * splits)
-    return replace(tile, depth=2 * depth)
+    return replace(tile, depth=2 * depth, warps=8 if itemsize == 2 and head_dim == 128 else 4)
 
 
 def merge_tile(num_rows: int, num_splits: int, head_dim: int, card: Card) -> Tile:

@@ -16,7 +16,7 @@ three more bits: q times k may nearly cancel, and the norm then magnifies what i
 """
 
 from functools import lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 import triton
@@ -167,10 +167,10 @@ def _deltanet_scan_kernel(
         tl.store(past_rows(layer, target, head, n // 3, n % 3) + columns, past)
 
 
-@triton.jit(do_not_specialize=["first"])
-def _deltanet_norm_kernel(layer, out, first, TILE_M: tl.constexpr, PDL: tl.constexpr):
+@triton.jit
+def _deltanet_norm_kernel(layer, out, TILE_M: tl.constexpr, PDL: tl.constexpr):
     """Program (t, j) norms and gates TILE_M heads of a row, in place."""
-    t, d = first + tl.program_id(0).to(tl.int64), tl.arange(0, layer.D)[None, :]
+    t, d = tl.program_id(0).to(tl.int64), tl.arange(0, layer.D)[None, :]
     head = tl.program_id(1) * TILE_M + tl.arange(0, TILE_M)[:, None]
     at, real = out + (t * layer.HEADS + head) * layer.D + d, head < layer.HEADS
     gain = tl.load(layer.gain + d).to(tl.float32)
@@ -183,15 +183,12 @@ def _deltanet_norm_kernel(layer, out, first, TILE_M: tl.constexpr, PDL: tl.const
 def deltanet_scan(num_heads: int, head_dim: int, card: Card) -> Tile:
     """One sequence should have a program for nearly every SM."""
     columns = 32 if num_heads * head_dim >= 16 * card.num_sms else 16
-    return Tile(rows=min(columns, head_dim), warps=8, stages=3 if card.has_tma else 2)
+    return Tile(rows=min(columns, head_dim), stages=3 if card.has_tma else 2)
 
 
 @lru_cache(maxsize=1)  # Every layer of a step asks for the same.
 def _tables(
-    start: int,
-    prefills: tuple[range, ...],
-    snapshots: tuple[tuple[int, int], ...],
-    device: torch.device,
+    prefills: tuple[range, ...], snapshots: tuple[tuple[int, int], ...], device: torch.device
 ) -> list[Tensor]:
     """Cut each sequence's rows into spans at its snapshots, and each span into segments.
 
@@ -199,14 +196,13 @@ def _tables(
     segment's (first row, end, its sequence's first row).
     """
     sequences, spans, segments = [0], list[tuple[int, int, int]](), list[tuple[int, int, int]]()
-    for positions in prefills:
-        stop, size = start + len(positions), SEGMENT.value
+    size = SEGMENT.value
+    for start, stop in pairwise(accumulate(map(len, prefills), initial=0)):
         saves = [(row, index) for row, index in snapshots if start < row <= stop]
         for (first, _), (end, index) in pairwise([(start, 0), *saves, (stop, _OWN_STATE)]):
             spans.append((first, end, index))
             segments += [(row, min(row + size, end), start) for row in range(first, end, size)]
         sequences.append(len(spans))
-        start = stop
     pinned = device.type == "cuda"
     tables = (
         torch.tensor(t, dtype=torch.int32, pin_memory=pinned) for t in (sequences, spans, segments)
@@ -215,8 +211,8 @@ def _tables(
 
 
 def prefill(launch: Launcher, layer: Layer, state: State, batch: Batch, out: Tensor) -> None:
-    (T, num_heads, D), first = out.shape, batch.num_decode
-    sequences, spans, segments = _tables(first, batch.prefills, batch.snapshots, out.device)
+    T, num_heads, D = out.shape
+    sequences, spans, segments = _tables(batch.prefills, batch.snapshots, out.device)
     places = batch.positions, batch.slots, state.first_row, state.pool.shape[1]
     mixed = out.new_empty(T, len(layer.conv) // D, D, dtype=torch.float16)
     pairs, sums = mixed.new_empty(T, num_heads, 2, SEGMENT.value), layer.ba.new_empty(T, num_heads)
@@ -231,5 +227,5 @@ def prefill(launch: Launcher, layer: Layer, state: State, batch: Batch, out: Ten
         _deltanet_scan_kernel, (D // tile.rows, num_heads, len(batch.prefills)), tile,
         layer, (mixed, pairs, sums, out), sequences, spans, *places, TILE_D=tile.rows,
     )  # fmt: skip
-    grid = T - first, cdiv(num_heads, _NORM_TILE.rows)
-    launch(_deltanet_norm_kernel, grid, _NORM_TILE, layer, out, first, TILE_M=_NORM_TILE.rows)
+    grid = T, cdiv(num_heads, _NORM_TILE.rows)
+    launch(_deltanet_norm_kernel, grid, _NORM_TILE, layer, out, TILE_M=_NORM_TILE.rows)

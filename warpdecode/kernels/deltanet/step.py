@@ -107,12 +107,10 @@ def deltanet_step(
 
 
 def decode(launch: Launcher, layer: Layer, state: State, batch: Batch, out: Tensor) -> None:
-    _, num_heads, D = out.shape
-    tile = launch.tile(
-        deltanet_step, bucket(batch.num_decode, 1, 8), num_heads, D, batch.has_drafts, launch.card
-    )
+    T, num_heads, D = out.shape
+    tile = launch.tile(deltanet_step, bucket(T, 1, 8), num_heads, D, batch.has_drafts, launch.card)
     launch(
-        _deltanet_step_kernel, (num_heads, batch.num_decode), tile,
+        _deltanet_step_kernel, (num_heads, T), tile,
         layer, out, batch.positions, batch.slots, batch.num_live, batch.accepted,
         state.first_row, state.pool.shape[1], DRAFTS=batch.has_drafts,
     )  # fmt: skip

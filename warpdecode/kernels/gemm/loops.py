@@ -149,13 +149,6 @@ def _dot_codes(
 
 
 @triton.jit
-def _dot_slice(acc, weight, rows, inputs, start, end, WIDTH: tl.constexpr, TILE_K: tl.constexpr):
-    rows = rows[:, None]
-    codes = dequant.load_codes(weight, rows, start, WIDTH, TILE_K, TILE_K, "")
-    return _dot_codes(acc, weight, rows, codes, inputs, start, end, WIDTH, TILE_K)
-
-
-@triton.jit
 def dot_tile(
     weight, rows, tokens, split, SPLITS: tl.constexpr, WIDTH: tl.constexpr,
     TILE_T: tl.constexpr, TILE_K: tl.constexpr,
@@ -170,7 +163,8 @@ def dot_tile(
     for offset in range(0, WIDTH // SPLITS, TILE_K):
         start = split * (WIDTH // SPLITS) + offset
         inputs = _load_tokens(tokens, start, WIDTH, TILE_K)
-        sums = _dot_slice(sums, weight, rows, inputs, start, end, WIDTH, TILE_K)
+        codes = dequant.load_codes(weight, rows[:, None], start, WIDTH, TILE_K, TILE_K, "")
+        sums = _dot_codes(sums, weight, rows[:, None], codes, inputs, start, end, WIDTH, TILE_K)
     return dequant.scale_rows(weight, rows[:, None], sums)
 
 
@@ -201,22 +195,6 @@ def dot_tma(
         else:
             sums = _dot_codes(sums, weight, rows, codes, inputs, start, WIDTH, WIDTH, TILE_K)
     return sums.T if IS_PLAIN else dequant.scale_rows(weight, rows, sums)
-
-
-@triton.jit
-def swiglu_tile(
-    weight, gate_rows, up_rows, tokens, live, WIDTH: tl.constexpr, TILE_K: tl.constexpr
-):
-    """Return `swiglu` of two `dot_tile`s, reading the tokens once for both."""
-    # One accumulator for each dot: sharing one miscompiles on Blackwell (triton#10988).
-    gate = tl.zeros((gate_rows.shape[0], tokens.shape[0]), tl.float32)
-    up = tl.zeros((gate_rows.shape[0], tokens.shape[0]), tl.float32)
-    for start in range(0, WIDTH, TILE_K):
-        inputs = _load_tokens((tokens, live), start, WIDTH, TILE_K)
-        gate = _dot_slice(gate, weight, gate_rows, inputs, start, WIDTH, WIDTH, TILE_K)
-        up = _dot_slice(up, weight, up_rows, inputs, start, WIDTH, WIDTH, TILE_K)
-    gate = dequant.scale_rows(weight, gate_rows[:, None], gate)
-    return swiglu(gate, dequant.scale_rows(weight, up_rows[:, None], up))
 
 
 @triton.jit

@@ -33,8 +33,6 @@ def for_format(tile: Tile, format: Format) -> Tile:
     """Fit a tile in shared memory to a packed format, whose decoding takes registers too."""
     if format.bits == 16:
         return tile
-    if tile.matrices == 2:
-        tile = replace(tile, tokens=min(tile.tokens, 64), warps=4, stages=3)
     if tile.rows == 128:
         tile = replace(tile, warps=8)
     if format.scale_dtype == torch.float32:
@@ -45,7 +43,7 @@ def for_format(tile: Tile, format: Format) -> Tile:
 
 def wide_tile(format: Format) -> Tile:
     """A packed weight decoded once for 256 tokens. Two programs on an SM take turns to decode."""
-    return Tile(rows=64, depth=in_one_block(64, format), tokens=256, stages=3, registers=255)
+    return Tile(64, in_one_block(64, format), tokens=256, stages=3, registers=255, form="tma")
 
 
 def in_one_block(depth: int, format: Format) -> int:
@@ -59,25 +57,28 @@ def norm(width: int) -> Tile:
 def projection(num_tokens: int, num_rows: int, width: int, format: Format, card: Card) -> Tile:
     # The largest have 512 routed experts and a shared one.
     is_router = num_rows <= 2 * card.num_sms or (num_rows % 2 == 1 and num_rows <= 513)
+    is_tall = 64 <= num_rows // card.num_sms <= 128  # Like a hybrid model's input projections.
+    # FP4 is bound by decoding, not by memory, and a prefetch only gets in its way.
+    ahead = 0 if format.bits == 4 or is_tall else 4
+    if is_router:  # The more tokens, the likelier that one will choose the experts that it fetches.
+        ahead = min(num_tokens, 16) if num_tokens >= 8 else 0
     if num_tokens == 1 or (is_router and num_tokens <= 8):
         tile = in_registers(width, slice_of(width, 4096), 64 if format.bits == 16 else 128)
         per_sm = round(num_rows / card.num_sms) if is_router else num_rows // card.num_sms
-        rows = min(max(tile.rows, 2), bucket(per_sm))
-        # FP4 is bound by decoding, not by memory, and a prefetch only gets in its way.
-        ahead = 0 if is_router or format.bits == 4 else 4
+        rows, warps = min(max(tile.rows, 2), bucket(per_sm)), tile.warps
+        if not is_router and (format.bits, rows, warps) in ((8, 8, 4), (16, 2, 4)):
+            rows, warps = 4, 4 * warps // rows  # The same share for each thread, and faster.
         # Given no limit on Blackwell, ptxas spills these to stay within 72 registers.
         spills = (format.bits, rows) == (16, 8) or (format.bits, width) == (8, 8192)
         registers = 128 if card.is_blackwell and spills else None
-        return replace(tile, rows=rows, early=is_router, ahead=ahead, registers=registers)
+        tile = replace(tile, rows=rows, warps=warps, registers=registers)
+        return replace(tile, early=is_router, ahead=ahead)
     if num_tokens <= (128 if is_router else 16):
-        warps = 4 if num_rows >= 32 * card.num_sms else 8
-        # With no second round, a piece may be twice as wide.
-        at_once = warps == 8 and width <= 4096
-        depth = piece(cdiv(width, warps), format, 512 if at_once else 256)
-        ahead = 0 if is_router or format.bits == 4 else 2
-        if num_tokens >= 32:  # Most experts will be active, so the first few load early.
-            ahead = 16
-        return Tile(rows=16, tokens=8, depth=depth, warps=warps, ahead=ahead, form="mma")
+        warps = 2 if is_tall and format.bits > 4 else 4 if num_rows >= 32 * card.num_sms else 8
+        at_once = warps == 8 and width <= 4096  # With no second round, a piece may be wider.
+        depth = piece(cdiv(width, warps), format, 1024 if at_once else 256)
+        ahead = ahead if warps == 8 else ahead // 2
+        return Tile(16, depth, tokens=8, warps=warps, early=is_router, ahead=ahead, form="mma")
     if format.bits == 16 and num_tokens > 128 and num_rows * width >= 2**20 and not is_router:
         return Tile(form="cublas")
     is_aligned = num_rows % 16 == width % 8 == 0
@@ -97,11 +98,9 @@ def _spills_sooner(format: Format, card: Card) -> bool:
 
 
 def _tma(num_tokens: int, num_rows: int, width: int, format: Format, card: Card) -> Tile:
-    tile = replace(wide_tile(format), form="tma")
-    # Two programs fit on an SM. FP8 is cheap to decode, so where wide tiles would leave much of a
-    # round idle, it divides the work among more programs.
-    load = _programs(tile, num_tokens, num_rows) / card.num_sms
-    if format.bits == 8 and (load <= 1 or 2 < load < 3 or _spills_sooner(format, card)):
+    tile = wide_tile(format)
+    # FP8 is cheap to decode, so a short prefill divides it among more programs, and pads less.
+    if format.bits == 8 and (num_tokens <= 2048 or _spills_sooner(format, card)):
         tile = replace(tile, depth=in_one_block(128, format), tokens=128)
     return _split(tile, width, min(2 * card.num_sms // _programs(tile, num_tokens, num_rows), 4))
 
@@ -118,7 +117,9 @@ def tiled_projection(
         tile, per_sm = Tile(rows=128, depth=128, tokens=128, warps=8, stages=3), 1
     else:
         tokens = min(tokens, 32 if num_rows % 64 else 64)
-        tile, per_sm = Tile(rows=64, depth=128, tokens=tokens, stages=3), 4
+        is_output = width // 4 < num_rows < width  # Its few programs keep more in flight.
+        stages = 4 if is_output and format.bits == 16 and tokens == 32 else 3
+        tile, per_sm = Tile(rows=64, depth=128, tokens=tokens, stages=stages), 4
     tile = for_format(tile, format)
     room = per_sm * card.num_sms // _programs(tile, num_tokens, num_rows)
     return _split(tile, width, min(room, 8))

@@ -1,6 +1,8 @@
 """The expert layer for many tokens, organised by expert: group, two grouped GEMMs, combine.
 
-The tensors are as in `warp_decode/__init__.py` and `token_lists.py`.
+A long prefill has the Tensor Memory Accelerator (TMA) fetch its operands, described by `boxes`.
+That frees the threads from addressing, and their registers for a wider tile. TMA copies only
+adjacent rows, so act is sorted by expert. The other tensors are as in `warp_decode/__init__.py`.
 """
 
 from dataclasses import replace
@@ -8,145 +10,178 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from warpdecode.kernels.gemm.dequant import packed
-from warpdecode.kernels.gemm.loops import dot_tile, narrow, row_tile, swiglu_tile
+from warpdecode.kernels.gemm.loops import dot_tile, dot_tma, narrow, row_tile, swiglu
 from warpdecode.kernels.gemm.partials import sum_partials
 from warpdecode.kernels.gemm.tiles import for_format, in_one_block, wide_tile
-from warpdecode.kernels.moe.token_lists import find_tile, make_groups, mean_group, most_tiles
+from warpdecode.kernels.moe.groups import Groups, grid_for, mean_group, own_tile
 from warpdecode.kernels.ops import Experts, Routing
+from warpdecode.kernels.runtime.card import Card
 from warpdecode.kernels.runtime.launch import Launcher, wait
-from warpdecode.kernels.runtime.tiles import Tile, cdiv
-from warpdecode.weights.formats import Format
-
-
-@triton.jit
-def _claim_tile(groups, counts, num_tokens, E: tl.constexpr, TILE_T: tl.constexpr):
-    """Return this program's tile, which is empty if the routing needs fewer than the grid has."""
-    expert, start, count, _ = find_tile(tl.program_id(1), counts, num_tokens, E, TILE_T)
-    return expert.to(tl.int64), groups + start, count
+from warpdecode.kernels.runtime.tiles import Form, Tile, cdiv
+from warpdecode.weights.formats import Format, Weight
 
 
 @triton.jit
 def _gate_up_tile(
-    hidden, gate_up, gates, act, expert, pairs, count,
-    H: tl.constexpr, I: tl.constexpr, K: tl.constexpr,
+    hidden, gate_up, boxes, gates, act, tile, H: tl.constexpr, I: tl.constexpr, K: tl.constexpr,
     TILE_N: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
-    n, safe_n = row_tile(tl.program_id(0), I, TILE_N)
-    live = tl.arange(0, TILE_T) < count
-    pair = tl.load(pairs + tl.arange(0, TILE_T), live, 0).to(tl.int64)
-    rows = expert * 2 * I + safe_n
-    result = swiglu_tile(gate_up, rows, rows + I, hidden + pair // K * H, live, H, TILE_K)
-    result *= tl.load(gates + pair)[None, :]
-    mask = live[None, :] & (n[:, None] < I)
-    tl.store(act + pair[None, :] * I + n[:, None], narrow(result, act), mask)
+    expert, pairs, count, first = tile
+    t, neuron = tl.arange(0, TILE_T), tl.program_id(1) * TILE_N
+    tokens = hidden + (tl.load(pairs + t, t < count, 0) // K).to(tl.int64) * H, t < count
+    if boxes is None:
+        r = tl.arange(0, 2 * TILE_N)
+        rows = (2 * expert + r // TILE_N).to(tl.int64) * I + tl.minimum(neuron + r % TILE_N, I - 1)
+        sums = dot_tile(gate_up, rows, tokens, 0, 1, H, TILE_T, TILE_K)
+    else:
+        sums = dot_tma(gate_up, boxes, 2 * expert, neuron, tokens, H, I, TILE_T, TILE_K)
+    gate, up = sums.reshape(2, TILE_N, TILE_T).permute(1, 2, 0).split()
+    t, n = t[None, :], neuron + tl.arange(0, TILE_N)[:, None]
+    result = swiglu(gate, up) * tl.load(gates + tl.load(pairs + t, t < count, 0))
+    mask = t < count if I % TILE_N == 0 else (t < count) & (n < I)
+    tl.store(act + (first + t).to(tl.int64) * I + n, narrow(result, act), mask)
 
 
 @triton.jit
 def _down_tile(
-    act, down, partials, expert, pairs, count, H: tl.constexpr, I: tl.constexpr,
+    act, down, boxes, partials, tile, H: tl.constexpr, I: tl.constexpr,
     TILE_N: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
-    n, safe_n = row_tile(tl.program_id(0), H, TILE_N)
-    live = tl.arange(0, TILE_T) < count
-    pair = tl.load(pairs + tl.arange(0, TILE_T), live, 0).to(tl.int64)
-    acc = dot_tile(down, expert * H + safe_n, (act + pair * I, live), 0, 1, I, TILE_T, TILE_K)
-    mask = live[None, :] & (n[:, None] < H)
-    tl.store(partials + pair[None, :] * H + n[:, None], narrow(acc, partials), mask)
+    expert, pairs, count, first = tile
+    t, (n, safe_n) = tl.arange(0, TILE_T), row_tile(tl.program_id(1), H, TILE_N)
+    if boxes is None:
+        tokens = act + (first + t).to(tl.int64) * I, t < count
+        sums = dot_tile(down, expert * H + safe_n, tokens, 0, 1, I, TILE_T, TILE_K)
+    else:  # Tokens past the count are the next expert's. Their sums are not stored.
+        row = tl.program_id(1) * TILE_N
+        sums = dot_tma(down, boxes, expert, row, (act, first), I, H, TILE_T, TILE_K)
+    t, n = t[None, :], n[:, None]
+    pair = tl.load(pairs + t, t < count, 0)
+    mask = t < count if H % TILE_N == 0 else (t < count) & (n < H)
+    tl.store(partials + pair.to(tl.int64) * H + n, narrow(sums, partials), mask)
 
 
-@triton.jit(do_not_specialize=["gates", "num_tokens"])
+@triton.jit
 def _grouped_gate_up_kernel(
-    hidden, gate_up, gates, groups, counts, act, num_tokens,
-    H: tl.constexpr, I: tl.constexpr, K: tl.constexpr, E: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_T: tl.constexpr, TAIL_T: tl.constexpr, TILE_K: tl.constexpr,
-    PDL: tl.constexpr,
+    hidden, gate_up, boxes, gates, groups, schedule, act,
+    H: tl.constexpr, I: tl.constexpr, K: tl.constexpr, TILE_N: tl.constexpr,
+    TILE_T: tl.constexpr, TAIL_T: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program (j, tile) owns TILE_N neurons of one expert, for TILE_T of its pairs."""
+    """A program owns TILE_N neurons for a tile of pairs, with gate and up in one product."""
+    tl.static_assert(TAIL_T <= TILE_T)
     wait(PDL)
-    expert, pairs, count = _claim_tile(groups, counts, num_tokens, E, TILE_T)
-    if count > TAIL_T:
-        _gate_up_tile(
-            hidden, gate_up, gates, act, expert, pairs, count, H, I, K, TILE_N, TILE_T, TILE_K
-        )
-    elif TAIL_T > 0 and count > 0:
-        _gate_up_tile(
-            hidden, gate_up, gates, act, expert, pairs, count, H, I, K, TILE_N, TAIL_T, TILE_K
-        )
+    tile = own_tile(schedule, groups)
+    if tile[2] > TAIL_T:
+        _gate_up_tile(hidden, gate_up, boxes, gates, act, tile, H, I, K, TILE_N, TILE_T, TILE_K)
+    elif TAIL_T > 0 and tile[2] > 0:
+        _gate_up_tile(hidden, gate_up, boxes, gates, act, tile, H, I, K, TILE_N, TAIL_T, TILE_K)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit
 def _grouped_down_kernel(
-    act, down, groups, counts, partials, num_tokens,
-    H: tl.constexpr, I: tl.constexpr, E: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_T: tl.constexpr, TAIL_T: tl.constexpr, TILE_K: tl.constexpr,
-    PDL: tl.constexpr,
+    act, act_tail, down, boxes, groups, schedule, partials,
+    H: tl.constexpr, I: tl.constexpr, TILE_N: tl.constexpr,
+    TILE_T: tl.constexpr, TAIL_T: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program (j, tile) owns TILE_N outputs of TILE_T pairs, in partials [T * K, H] bf16."""
+    """A program owns TILE_N outputs for a tile of pairs, in partials [T * K, H] bf16."""
+    tl.static_assert(TAIL_T <= TILE_T)
     wait(PDL)
-    expert, pairs, count = _claim_tile(groups, counts, num_tokens, E, TILE_T)
-    if count > TAIL_T:
-        _down_tile(act, down, partials, expert, pairs, count, H, I, TILE_N, TILE_T, TILE_K)
-    elif TAIL_T > 0 and count > 0:
-        _down_tile(act, down, partials, expert, pairs, count, H, I, TILE_N, TAIL_T, TILE_K)
+    tile = own_tile(schedule, groups)
+    if tile[2] > TAIL_T:
+        _down_tile(act, down, boxes, partials, tile, H, I, TILE_N, TILE_T, TILE_K)
+    elif TAIL_T > 0 and tile[2] > 0:
+        _down_tile(act_tail, down, boxes, partials, tile, H, I, TILE_N, TAIL_T, TILE_K)
 
 
-def _group_size(mean: int, format: Format) -> int:
-    """A token tile that holds an average expert's whole group, with room for uneven routing."""
-    if format.bits < 16 and mean == 16:
-        return 32
-    return 16 if mean <= 8 else 64 if mean <= 64 else 128
+def suits_tma(mean: int, hidden_size: int, width: int, format: Format, card: Card) -> bool:
+    """Small groups gain from it only in FP8. TMA's tiles have no mask on their rows."""
+    rows, gains = 128 if format.bits == 16 else 64, mean >= 128 or format.bits == 8
+    return card.has_tma and gains and hidden_size % 128 == width % rows == 0
 
 
-def _grouped(tile: Tile, format: Format) -> Tile:
-    """Packed weights leave the tensor cores no time to spare for padding."""
-    tail = min(tile.tokens // 2, 32) if format.bits < 16 and tile.tokens > 16 else 0
-    return replace(for_format(tile, format), tail=tail)
+def _small_tile(mean: int, format: Format, form: Form) -> Tile:
+    """It holds an average expert's whole group, with room for uneven routing."""
+    if format.bits == 16:
+        return Tile(64, 64, tokens=16 if mean <= 8 else 64 if mean <= 64 else 128, stages=3)
+    # Packed weights leave the tensor cores no time to spare for padding.
+    tokens = 16 if mean <= 8 else 32 if mean <= (32 if form == "tma" else 16) else 64
+    return for_format(Tile(64, 64, tokens, tokens // 32 * 16, stages=3, form=form), format)
 
 
-def grouped_gate_up(mean: int, hidden_size: int, format: Format) -> Tile:
-    if format.bits < 16 and mean >= 128:  # As `wide_tile`, for gate and up together.
+def grouped_gate_up(mean: int, hidden_size: int, width: int, format: Format, card: Card) -> Tile:
+    form: Form = "tma" if suits_tma(mean, hidden_size, width, format, card) else "tiled"
+    tile = replace(_small_tile(mean, format, form), matrices=2)
+    if format.bits == 16:
+        if form == "tma":  # Tokens are on the M axis, where Hopper takes no fewer than 64.
+            return Tile(128, 64, tokens=128, tail=64, warps=8, stages=4, matrices=2, form=form)
+        return replace(tile, stages=4 if mean <= 64 else 3)
+    if mean >= 128 and form == "tma":
+        tail = 32 if card.is_hopper else 64  # On Blackwell the narrower one can spill.
+        return replace(wide_tile(format), tokens=128, tail=tail, stages=4, matrices=2)
+    if mean >= 128:
         return Tile(64, in_one_block(128, format), tokens=128, tail=32, stages=2, matrices=2)
     if format.bits == 4 and 16 <= mean <= 32:  # Two warps are faster in FP4.
         return Tile(32, 128, tokens=32, tail=16, warps=2, stages=3, registers=200, matrices=2)
-    tokens = _group_size(mean, format)
-    tile = Tile(rows=64, depth=64, tokens=tokens, stages=3 if tokens == 128 else 4, matrices=2)
-    return _grouped(tile, format)
+    return tile
 
 
-def grouped_down(mean: int, width: int, format: Format) -> Tile:
-    if format.bits < 16 and mean >= 256:
-        return replace(wide_tile(format), tail=64)
-    tokens = _group_size(mean, format)
-    rows = 64 if format.bits < 16 and tokens < 128 else 128
-    tile = Tile(rows, depth=64, tokens=tokens, warps=8 if tokens == 128 else 4, stages=3)
-    return _grouped(tile, format)
+def grouped_down(mean: int, hidden_size: int, width: int, format: Format, card: Card) -> Tile:
+    form: Form = "tma" if suits_tma(mean, hidden_size, width, format, card) else "tiled"
+    tile = _small_tile(mean, format, form)
+    if format.bits == 16:
+        if form == "tiled":
+            return replace(tile, rows=128, warps=8 if mean > 64 else 4)
+        # With short rows, two programs share an SM, so that one multiplies while the other stores.
+        if width <= 1024 or hidden_size % 256:
+            return Tile(rows=128, depth=64, tokens=128, tail=64, stages=3, form=form)
+        return Tile(rows=256, depth=64, tokens=128, tail=64, warps=8, stages=4, form=form)
+    if mean >= 256:
+        return replace(wide_tile(format), tail=64, form=form)
+    if mean < 128 or form == "tiled":
+        return tile
+    tile = replace(wide_tile(format), tokens=128, tail=32)
+    if format.bits == 8:
+        return replace(tile, rows=128, depth=in_one_block(128, format), stages=2)
+    return tile
+
+
+def _with_boxes(launch: Launcher, weight: Weight, height: int, tile: Tile) -> tuple[object, object]:
+    """A weight of many matrices, and its `boxes` if TMA fetches it."""
+    codes = packed(launch, weight)
+    if tile.form != "tma":
+        return codes, None
+    columns = codes.data.shape[1]  # Fewer than the weight's, if they hold words of codes.
+    box = [tile.matrices, tile.rows, tile.depth * columns // weight.shape[1]]
+    return codes, TensorDescriptor.from_tensor(codes.data.view(-1, height, columns), box)
 
 
 def experts_add(
-    launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float
+    launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float, num_live: Tensor
 ) -> None:
     (T, K), (E, H, I) = routing.ids.shape, experts.sizes
-    groups, counts = make_groups(launch, routing.ids, E)
+    groups, mean = Groups.of(launch, routing.ids, E, num_live), mean_group(routing, E)
     act, partials = routing.hidden.new_empty(T * K, I), routing.hidden.new_empty(T, K, H)
-
-    def grid(tile: Tile, width: int) -> tuple[int, int]:
-        return cdiv(width, tile.rows), most_tiles(T * K, E, tile.tokens)
-
-    group_size = mean_group(routing, E)
-    tile = launch.tile(grouped_gate_up, group_size, H, experts.gate_up.format)
+    tile = launch.tile(grouped_gate_up, mean, H, I, experts.gate_up.format, launch.card)
+    schedule, tile_tokens = groups.schedule(launch, tile.tokens), tile.tokens
     launch(
-        _grouped_gate_up_kernel, grid(tile, I), tile,
-        routing.hidden, packed(launch, experts.gate_up), routing.gates, groups, counts, act, T,
-        H=H, I=I, K=K, E=E, TILE_N=tile.rows, TILE_T=tile.tokens, TAIL_T=tile.tail,
-        TILE_K=tile.depth,
+        _grouped_gate_up_kernel, grid_for(schedule, cdiv(I, tile.rows)), tile,
+        routing.hidden, *_with_boxes(launch, experts.gate_up, I, tile), routing.gates, groups.pairs,
+        schedule, act, H=H, I=I, K=K,
+        TILE_N=tile.rows, TILE_T=tile.tokens, TAIL_T=tile.tail, TILE_K=tile.depth,
     )  # fmt: skip
-    tile = launch.tile(grouped_down, group_size, I, experts.down.format)
+    tile = launch.tile(grouped_down, mean, H, I, experts.down.format, launch.card)
+    if tile.tokens != tile_tokens:
+        schedule = groups.schedule(launch, tile.tokens)
+    acts = [
+        TensorDescriptor.from_tensor(act, [count, tile.depth]) if tile.form == "tma" else act
+        for count in (tile.tokens, tile.tail or tile.tokens)
+    ]
     launch(
-        _grouped_down_kernel, grid(tile, H), tile,
-        act, packed(launch, experts.down), groups, counts, partials, T,
-        H=H, I=I, E=E, TILE_N=tile.rows, TILE_T=tile.tokens, TAIL_T=tile.tail,
-        TILE_K=tile.depth,
+        _grouped_down_kernel, grid_for(schedule, cdiv(H, tile.rows)), tile,
+        *acts, *_with_boxes(launch, experts.down, H, tile), groups.pairs, schedule, partials,
+        H=H, I=I, TILE_N=tile.rows, TILE_T=tile.tokens, TAIL_T=tile.tail, TILE_K=tile.depth,
     )  # fmt: skip
-    sum_partials(launch, x, partials, scale)
+    sum_partials(launch, x, partials, scale, num_live=num_live)

@@ -34,18 +34,17 @@ def _top_k_kernel(
     scores = tl.load(logits + source * (E + SHARED) + e, e < E, -float("inf"))
     if SHARED:
         shared_logit = tl.load(logits + source * (E + 1) + E)
-    # Integers in the floats' order. NaN has a place in it too, so the ids are always valid.
-    TAKEN: tl.constexpr = -(2**31)
-    keys = tl.where(e < E, tl.maximum(_flip(scores.to(tl.int32, bitcast=True)), TAKEN + 1), TAKEN)
-    chosen, chosen_keys = tl.zeros_like(rank), tl.zeros_like(rank)
-    for i in tl.static_range(K):
-        best = tl.max(keys)
-        winner = tl.min(tl.where(keys == best, e, E))
-        keys = tl.where(e == winner, TAKEN, keys)
-        chosen = tl.where(rank == i, winner, chosen)
-        chosen_keys = tl.where(rank == i, best, chosen_keys)
-    peak = tl.max(scores)
-    weights = tl.exp(_flip(chosen_keys).to(tl.float32, bitcast=True) - peak)
+    # Integers in the floats' order, NaN too. Their last bits name the expert, so none are equal.
+    # That moves a logit by under 1e-4 of itself, far less than rounding its inputs to BF16 would.
+    LOW: tl.constexpr = triton.next_power_of_2(E) - 1
+    keys = tl.where(e < E, _flip(scores.to(tl.int32, bitcast=True)), -(2**31)) & ~LOW | LOW - e
+    best, top = tl.full((), -(2**31), tl.int32), tl.zeros_like(rank)
+    for i in tl.static_range(K):  # Wrapping around, the key just below the last is the furthest.
+        best += tl.max((keys - best).to(tl.uint32)).to(tl.int32)
+        top = tl.where(rank == i, best, top)
+    chosen = LOW - (top & LOW)
+    peak = _flip(tl.max(keys)).to(tl.float32, bitcast=True)
+    weights = tl.exp(_flip(top).to(tl.float32, bitcast=True) - peak)
     if RENORMALIZE:
         total = tl.sum(tl.where(rank < K, weights, 0.0))
     else:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from warpdecode.kernels.gemm.dequant import packed, scale_rows
 from warpdecode.kernels.gemm.loops import dot_rows, load_inputs, load_rows, narrow, row_tile, swiglu
-from warpdecode.kernels.ops import Experts, Routing, shared_expert
+from warpdecode.kernels.ops import Experts, Routing
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
 from warpdecode.kernels.runtime.tiles import cdiv
 from warpdecode.kernels.warp_decode import tiles
@@ -112,17 +112,21 @@ def _per_token_down_kernel(
 def experts_add(
     launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float
 ) -> None:
-    (T, K), (_, H, I) = routing.ids.shape, experts.sizes
-    act, shared = routing.hidden.new_empty(T * K, I), shared_expert(routing, experts)
+    (T, K), (E, H, I) = routing.ids.shape, experts.sizes
+    act, shared = routing.hidden.new_empty(T * K, I), experts.shared
+    if is_stacked := routing.has_shared and not shared:  # With the others' weights.
+        last = E - 1
+        shared = Experts(experts.gate_up.rows(last * 2 * I, 2 * I), experts.down.rows(last * H, H))
     sizes = {"H": H, "I": I, "K": K, "SHARED": int(shared is not None)}
-    tile = launch.tile(tiles.per_token_gate_up, min(T, 2), H, experts.gate_up.format, launch.card)
+    few, format = min(T, 2), experts.gate_up.format
+    tile = launch.tile(tiles.per_token_gate_up, few, H, format, launch.card, is_stacked)
     num_places = K - 1 + tile.rows if shared else K
     launch(
         _per_token_gate_up_kernel, (T * num_places, cdiv(I, tile.rows)), tile,
         routing.hidden, packed(launch, experts.gate_up), shared and packed(launch, shared.gate_up),
         routing.ids, routing.gates, act, **sizes, TILE_N=tile.rows, TILE_K=tile.depth,
     )  # fmt: skip
-    tile = launch.tile(tiles.per_token_down, I, K, experts.down.format)
+    tile = launch.tile(tiles.per_token_down, few, I, K, experts.down.format)
     launch(
         _per_token_down_kernel, (T, cdiv(H, tile.rows)), tile,
         act, packed(launch, experts.down), shared and packed(launch, shared.down), routing.ids, x,

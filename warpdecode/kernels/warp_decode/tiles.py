@@ -12,6 +12,8 @@ def warp_form(num_tokens: int, width: int, format: Format, num_experts: int) -> 
     """Past a few tokens, decoding each row once for all of them beats reading it again from L2."""
     # Past 64, many experts have more tokens than one MMA takes. FP4 gains from tiles sooner.
     most = 16 if format.bits == 16 and num_experts > 256 else 64  # So do many narrow BF16 experts.
+    if format.bits == 8 and num_experts >= 128:
+        most = 128
     if num_tokens > (8 if format.bits == 4 else most):
         return Tile(form="tiled")
     few = 4 if format.bits == 4 else 8
@@ -22,43 +24,52 @@ def warp_form(num_tokens: int, width: int, format: Format, num_experts: int) -> 
     return Tile(form="per_token" if num_tokens <= few or width % 8 else "mma")
 
 
-def per_token_gate_up(num_tokens: int, hidden_size: int, format: Format, card: Card) -> Tile:
+def per_token_gate_up(
+    num_tokens: int, hidden_size: int, format: Format, card: Card, has_shared: bool
+) -> Tile:
     if format.bits == 16 and num_tokens == 1 and hidden_size <= 2048 and card.is_hopper:
         # A lone warp needs no barrier. On Blackwell this one spills.
-        return Tile(rows=4, depth=slice_of(hidden_size, 512), warps=1, form="per_token")
-    if format.bits == 16:
-        return in_registers(2 * hidden_size, slice_of(hidden_size, 2048), 64)
-    warps = bucket(hidden_size // 2048, 1, 16)  # Packed rows fit in fewer, so sum less.
-    return Tile(rows=2, depth=slice_of(hidden_size, 512 * warps), warps=warps, form="per_token")
+        return Tile(rows=4, depth=slice_of(hidden_size, 256), warps=1, form="per_token")
+    if format.bits == 16 or (format.bits == 8 and not has_shared):
+        per_thread = (512 if has_shared else 1024) // format.bits
+        return in_registers(2 * hidden_size, slice_of(hidden_size, 2048), per_thread)
+    # Packed rows fit in fewer warps, which sum less. With a limit, nearly all start at once.
+    warps = bucket(hidden_size // 2048, 1, 8) * (num_tokens if format.bits == 8 else 1)
+    registers = 128 if format.bits == 8 and num_tokens == 1 and card.is_hopper else None
+    depth = slice_of(hidden_size, 512 * warps)
+    return Tile(rows=2, depth=depth, warps=warps, registers=registers, form="per_token")
 
 
-def per_token_down(width: int, top_k: int, format: Format) -> Tile:
-    tile = in_registers(top_k * width, slice_of(width, 256), 96)
-    if (top_k, width) == (9, 512):  # Qwen3.6-35B's shape, for which the rule is too cautious.
-        return replace(tile, rows=4)
+def per_token_down(num_tokens: int, width: int, top_k: int, format: Format) -> Tile:
+    tile = in_registers(top_k * width, slice_of(width, 256), 144 if format.bits == 16 else 96)
+    is_wide = format.bits == 4 or (format.bits == 8 and num_tokens == 1)
     # Rows of 128 have too few inputs for eight warps, which would trade them in shared memory.
-    if format.bits < 16 and tile.warps == 4 and width > 128:
+    if is_wide and tile.warps == 4 and width > 128:
         return replace(tile, rows=2 * tile.rows, warps=8)
     return tile
 
 
-def mma_gate_up(num_tokens: int, hidden_size: int, format: Format) -> Tile:
-    depth = piece(cdiv(hidden_size, 4), format, 128 if format.bits == 4 else 256)
-    return Tile(depth=depth, alone=True, form="mma")
+def mma_gate_up(mean_group: int, hidden_size: int, format: Format, card: Card) -> Tile:
+    warps = 2 if format.bits == 8 else 4
+    depth = piece(cdiv(hidden_size, warps), format, 256 if format.bits == 16 else 128)
+    return Tile(rows=16, depth=depth, tokens=8, warps=warps, alone=True, form="mma")
 
 
-def mma_down(num_tokens: int, width: int, format: Format, card: Card) -> Tile:
+def mma_down(mean_group: int, width: int, format: Format, card: Card) -> Tile:
     if format.bits < 16 and width <= 768:  # In two pieces, the whole row is in flight at once.
-        depth = piece(cdiv(width, 2), format, 384)
+        depth = piece(cdiv(width, 2), format, 384 if mean_group < 8 else 256)
     else:
         depth = piece(width, format, 128 if format.bits == 4 else 256)
     # Given no limit on Blackwell, ptxas spills FP4 to stay within 128 registers.
     registers = 168 if format.bits == 4 and card.is_blackwell else None
-    return Tile(depth=depth, warps=4 if width <= 512 else 2, registers=registers, form="mma")
+    warps = 4 if width <= 512 else 2
+    return Tile(depth=depth, tokens=8, warps=warps, registers=registers, form="mma")
 
 
 def shared_depth(tile: Tile, routed: Weight, shared: Weight) -> int:
-    """A slice of the shared expert that takes no more shared memory than one of the others."""
+    """A slice of the shared expert that takes no more room than one of the others."""
+    if tile.form == "mma":
+        return piece(tile.depth, shared.format, tile.depth * routed.format.bits // 8)
     depth = max(tile.depth * routed.format.bits // shared.format.bits, 32)
     return in_one_block(min(depth, tile.depth), shared.format)
 
@@ -74,16 +85,13 @@ def _tiled(mean_group: int, format: Format, depth: int, stages: int) -> Tile:
     return Tile(rows=32, depth=in_one_block(depth, format), tokens=tokens, warps=2, stages=stages)
 
 
-def tiled_gate_up(
-    mean_group: int, hidden_size: int, format: Format, card: Card, has_shared: bool
-) -> Tile:
+def tiled_gate_up(mean_group: int, hidden_size: int, format: Format, card: Card) -> Tile:
     if format.bits == 16 and card.is_blackwell:  # There a deeper slice takes every register.
         return _tiled(mean_group, format, depth=128, stages=4)
-    tile = _tiled(mean_group, format, depth=256, stages=3)
-    # Given no limit on Hopper, ptxas spills this one to stay within 128 registers.
-    spills = has_shared and card.is_hopper and format.bits == 4 and tile.tokens == 16
-    return replace(tile, registers=168) if spills else tile
+    depth = 512 if format.bits == 16 and card.is_hopper else 256
+    return _tiled(mean_group, format, depth, stages=3)
 
 
-def tiled_down(mean_group: int, width: int, format: Format) -> Tile:
-    return _tiled(mean_group, format, depth=128, stages=4)
+def tiled_down(mean_group: int, width: int, format: Format, card: Card) -> Tile:
+    tile = _tiled(mean_group, format, depth=128, stages=4)
+    return replace(tile, rows=64) if format.bits == 16 else tile
