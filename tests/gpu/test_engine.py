@@ -81,6 +81,17 @@ def test_graph_replay_equals_eager_at_every_batch_size():
         assert torch.equal(replayed, forced_logits(engine, rows(count, 19), 15)), count
 
 
+@pytest.mark.parametrize("options", [{}, HYBRID | {"quantization": "fp8"}], ids=["bf16", "hybrid"])
+def test_a_prefill_in_graphs_equals_an_eager_one(options):
+    engine = gpu_engine(**options)
+    graphs = engine.runner.graphs
+    for count, length in [(1, 1), (1, 3), (2, 37), (1, 129), (3, 200), (1, 900), (1, 1536)]:
+        engine.runner.graphs = graphs
+        replayed = forced_logits(engine, rows(count, length + 2), length)
+        engine.runner.graphs = None
+        assert torch.equal(replayed, forced_logits(engine, rows(count, length + 2), length)), length
+
+
 @pytest.mark.parametrize("options", [{}, PACKED], ids=["bf16", "packed"])
 def test_dependent_launch_changes_no_bit(options):
     engine = gpu_engine(**options)

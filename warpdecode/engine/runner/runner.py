@@ -21,6 +21,7 @@ from warpdecode.engine.runner import inputs
 from warpdecode.engine.runner.graphs import DecodeGraphs
 from warpdecode.engine.runner.inputs import download, upload, write
 from warpdecode.engine.runner.pending import PendingLogprobs, PendingStep
+from warpdecode.engine.runner.prefill_graphs import PrefillGraphs
 from warpdecode.engine.runner.sampler import Sampler
 from warpdecode.engine.runner.states import States
 from warpdecode.engine.runner.transfers import Transfers
@@ -49,6 +50,7 @@ class Runner:
         if self.num_state_pages:
             self.states = States(model, num_slots + 1, max_rows_with_drafts)
         self.graphs: DecodeGraphs | None = None
+        self._prefill_graphs: PrefillGraphs | None = None
         self.followers = NO_PEERS  # Until start-up ends, each rank plans the same steps itself.
         table_shape = (num_slots + 1, pages_for(len(model.rotary)))
         self._page_table = torch.full(table_shape, PADDING_PAGE, dtype=torch.int32, device=device)
@@ -63,6 +65,7 @@ class Runner:
         """The graphs hold the cache's address, so this follows `allocate`."""
         update = self.states.update if self.states else None
         self.graphs = DecodeGraphs(self._decode, update, self.num_slots, self.max_rows_with_drafts)
+        self._prefill_graphs = PrefillGraphs(self.model, max_step_tokens)
 
     def launch(self, plan: StepPlan) -> PendingStep:
         """If a row may be masked, the step stops at its logits and needs a call to `sample`."""
@@ -169,7 +172,8 @@ class Runner:
         batch = replace(batch, prefills=tuple(chunk.positions for chunk in chunks))
         if self.states and (saves := plan.states.saves):
             batch = self.states.saving(batch, [(row - first_row, pages) for row, pages in saves])
-        model = self.model
+        graphs = self.graphs and self._prefill_graphs
+        model = graphs if graphs and len(ids) <= graphs.max_rows else self.model
         streams = model.forward(ids, batch, self.cache).split([len(c.positions) for c in chunks])
         for index, (chunk, x) in enumerate(zip(chunks, streams, strict=True), first):
             for start in range(0, len(chunk.scored), SCORED_ROWS):

@@ -1,0 +1,64 @@
+"""CUDA graphs for a short prefill, whose hundreds of launches would leave the GPU waiting.
+
+A mixer's launches depend on where each sequence starts and ends, so the mixers stay outside. All
+else takes each row on its own: from one mixer to the next is a graph, for each padded size.
+"""
+
+from bisect import bisect_left
+from collections.abc import Hashable
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from warpdecode.engine.runner import graphs
+from warpdecode.kernels.ops import Batch
+from warpdecode.model.transformer import Transformer
+
+# Padding stays within a power of two, and adds no tile of tokens. Past these, the host keeps up.
+_SIZES = (*(1 << n for n in range(7)), *range(128, 1537, 128))
+
+
+class PrefillGraphs:
+    def __init__(self, model: Transformer, max_rows: int) -> None:
+        self._model, self.max_rows = model, min(max_rows, _SIZES[-1])
+        self._sizes = [size for size in _SIZES if size < self.max_rows] + [self.max_rows]
+        self._buffer = cache(self._new_buffer)  # Layers of a kind share theirs.
+        self._inputs: dict[int, list[Tensor]] = {}  # Each layer's mixer's.
+        self._x = self._buffer("x", model.config.hidden_size, torch.float32)
+        self._num_live = torch.ones(1, dtype=torch.int32, device=self._x.device)
+        self._mixed = [
+            self._buffer("mixed", layer.mixer.output.shape[1], model.weights.embedding.dtype)
+            for layer in model.weights.layers
+        ]
+        pieces = range(len(model.weights.layers) + 1)
+        keys = [(size, index) for size in reversed(self._sizes) for index in pieces]
+        self._replays = graphs.capture({key: partial(self._piece, *key) for key in keys})
+
+    def forward(self, ids: Tensor, batch: Batch, pool: Tensor) -> Tensor:
+        """As the model's. The next call overwrites the result."""
+        count = len(ids)
+        size = self._sizes[bisect_left(self._sizes, count)]
+        self._x[:count] = self._model.embed(ids)
+        self._num_live.copy_(batch.num_live)
+        self._replays[size, 0][0].replay()
+        for index, mix in enumerate(self._model.mixers(batch, pool)):
+            self._mixed[index][:count] = mix(*(part[:count] for part in self._inputs[index]))
+            self._replays[size, index + 1][0].replay()
+        return self._x[:count]
+
+    def _piece(self, size: int, index: int) -> None:
+        """All that lies between the mixers of layers `index - 1` and `index`."""
+        x, none = self._x[:size], self._num_live[:0]
+        if index:
+            batch = Batch(none, none, none, 0, self._num_live, prefills=(range(size),))
+            self._model.finish_layer(index - 1, x, self._mixed[index - 1][:size], batch)
+        if index < len(self._model.weights.layers):
+            parts = self._model.start_layer(index, x)
+            buffers = [self._buffer(i, part.shape[1], part.dtype) for i, part in enumerate(parts)]
+            for buffer, part in zip(buffers, parts, strict=True):
+                buffer[:size] = part
+            self._inputs[index] = buffers
+
+    def _new_buffer(self, name: Hashable, width: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(self.max_rows, width, dtype=dtype, device=self._model.rotary.device)
