@@ -109,6 +109,17 @@ def test_choices_share_their_prompt_and_match_transformers(hybrid):
     assert first == 0 and min(others) >= 112 - 24
 
 
+def test_drafts_beside_a_prefill_leave_both_states_and_its_snapshots_right(hybrid):
+    engine = poisoned_engine(hybrid, True, max_draft_tokens=3, max_num_batched_tokens=16)
+    first, launch, plans = asking(TEXT[190:], 60), engine.runner.launch, []
+    first = replace(first, prediction=tokens_of(run(engine, first)[0]))
+    engine.runner.launch = lambda plan: plans.append(plan) or launch(plan)
+    checked_run(hybrid, engine, first, asking(TEXT[:70], 2))
+    assert any(plan.has_drafts and plan.states.saves for plan in plans)
+    [[again, _]] = checked_run(hybrid, engine, asking(TEXT[:80], 2))
+    assert again.num_cached_tokens == 32
+
+
 @pytest.mark.parametrize("with_graphs", [False, True], ids=["eager", "padded"])
 def test_every_count_of_accepted_drafts_matches_transformers(hybrid, with_graphs):
     engine = poisoned_engine(hybrid, with_graphs, max_num_seqs=16)

@@ -81,7 +81,7 @@ class StateMoves:
     assigned: list[tuple[int, list[int]]] = field(default_factory=list)  # To these slots.
     # (source, target), in order and before the forward pass.
     copies: list[tuple[list[int], list[int]]] = field(default_factory=list)
-    # A prefill's state as it is after this many of the step's rows.
+    # A prefill's state as it is after this many of the step's prefill rows.
     saves: list[tuple[int, list[int]]] = field(default_factory=list)
 
 

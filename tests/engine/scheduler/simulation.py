@@ -126,9 +126,9 @@ class HybridDevice(Device):
         assert not rows.start or self.read(self.states[slot]) == self.after(slot, rows.start)
         result = super().compute(chunk)
         for row, pages in self.saves:
-            if 0 < row - self.row <= len(rows):
+            if 0 < row - self.row <= len(chunk.ids or ()):
                 self.write(pages, *self.after(slot, rows.start + row - self.row))
-        self.row += len(rows)
+        self.row += len(chunk.ids or ())
         end = rows.start + len(result.tokens) if chunk.drafts else rows.stop
         self.write(self.states[slot], *self.after(slot, end))
         return result
@@ -197,8 +197,9 @@ class Simulation:
             self.deltas[delta.id].append(delta)
         self.check_state()
         if step and step[0].has_drafts:
-            running = (seq for seq in self.scheduler.running if not seq.is_paused)
-            assert all(len(seq.pages) == pages_for(seq.num_planned) for seq in running)
+            running = [seq for seq in self.scheduler.running if not seq.is_paused]
+            ends = [seq.num_planned + seq.num_to_prefill for seq in running]
+            assert [len(seq.pages) for seq in running] == list(map(pages_for, ends))
 
     def run(self, *requests):
         """Finish everything, and return the cached tokens of each of these."""

@@ -121,7 +121,7 @@ def test_late_masks_keep_every_invariant_and_every_reply():
     assert seen["paused in the queue"] >= 20, seen
 
 
-def test_drafts_take_only_free_pages_and_give_way_to_prefill():
+def test_drafts_take_only_free_pages_and_give_way_to_an_admission():
     sim = Simulation(4)
     sim.scheduler.add(fresh("a", 20, max_tokens=40))
     sim.scheduler.add(fresh("b", 10, max_tokens=5))
@@ -130,6 +130,15 @@ def test_drafts_take_only_free_pages_and_give_way_to_prefill():
     sim.scheduler.add(fresh("c", 3))
     assert sim.step(lambda seq: (1,)) == {"a": 1, "b": 1, "c": 3}
     assert not sim.scheduler.num_preemptions
+
+
+def test_drafts_go_on_beside_a_long_prefill_and_count_against_the_step():
+    sim = Simulation(20, max_step_tokens=32)
+    sim.scheduler.add(fresh("a", 20, max_tokens=40))
+    sim.step()
+    sim.scheduler.add(fresh("b", 100))
+    sim.step()
+    assert sim.step(lambda seq: (1,) * 5) == {"a": 6, "b": 26}
 
 
 def test_keys_depend_on_the_salt_the_whole_prefix_and_every_bit_of_a_token():

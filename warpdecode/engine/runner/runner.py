@@ -146,7 +146,7 @@ class Runner:
         decodes = [chunk for chunk in plan.chunks if chunk.ids is None]
         num_rows = sum(len(chunk.positions) for chunk in decodes)
         # Decoding rows take their own pass, so they keep their graphs and kernels beside a prefill.
-        parts = self._prefill(plan, len(decodes), num_rows, score)
+        parts = self._prefill(plan, len(decodes), score)
         max_depth = max(len(chunk.drafts) for chunk in plan.chunks)
         graphs, has_drafts = self.graphs if decodes else None, max_depth > 0
         size = graphs.size_for(num_rows, has_drafts) if graphs else num_rows
@@ -162,7 +162,7 @@ class Runner:
         logits = self.model.logits(torch.cat(parts) if len(parts) > 1 else parts[0])
         return logits, SampleRows(slots, indices, depths, drafts, max_depth)
 
-    def _prefill(self, plan: StepPlan, first: int, first_row: int, score: Score) -> list[Tensor]:
+    def _prefill(self, plan: StepPlan, first: int, score: Score) -> list[Tensor]:
         """Run the chunks from `first` on. Return the residual stream of each row that samples."""
         if not (chunks := plan.chunks[first:]):
             return []
@@ -170,8 +170,8 @@ class Runner:
         packed = upload(inputs.pack(columns), torch.int32, self.device)
         ids, batch = self._batch(inputs.unpack(packed, map(len, columns)))
         batch = replace(batch, prefills=tuple(chunk.positions for chunk in chunks))
-        if self.states and (saves := plan.states.saves):
-            batch = self.states.saving(batch, [(row - first_row, pages) for row, pages in saves])
+        if self.states and plan.states.saves:
+            batch = self.states.saving(batch, plan.states.saves)
         graphs = self.graphs and self._prefill_graphs
         model = graphs if graphs and len(ids) <= graphs.max_rows else self.model
         streams = model.forward(ids, batch, self.cache).split([len(c.positions) for c in chunks])

@@ -67,7 +67,7 @@ class Scheduler:
             self._end(seq)
 
     def plan(self, drafts: Drafts | None = None) -> StepPlan:
-        """Plan the next step from token counts alone: every decode, then prefill or drafts.
+        """Plan the next step from token counts alone: every decode with its drafts, then prefill.
 
         Drafts need every earlier step committed, and their own step before the next plan.
         """
@@ -78,12 +78,16 @@ class Scheduler:
         if self._may_admit and self.num_preemptions == num_preemptions:
             self._may_admit, self._unready = False, None
             self._admit(plan)
+        # The drafts were chosen for the sequences that ran before, and may have left no more rows.
+        drafts = drafts if drafts and not plan.admissions else {}
         if prefilling := [seq for seq in self.running if seq.num_to_prefill and not seq.is_paused]:
-            self._plan_prefills(prefilling, plan)
+            num_rows = sum(1 + len(drafts.get(chunk.seq, ())) for chunk in plan.chunks)
+            self._plan_prefills(prefilling, self.max_step_tokens - num_rows, plan)
         self.cache.plan_snapshots(plan)
         self.cache.plan_transfers(self._unready, plan)
-        if drafts and not prefilling:
-            plan.chunks = [self._drafted(c, drafts.get(c.seq, ()), plan) for c in plan.chunks]
+        for index, chunk in enumerate(plan.chunks if drafts else ()):
+            if chunk.ids is None:
+                plan.chunks[index] = self._drafted(chunk, drafts.get(chunk.seq, ()), plan)
         return plan
 
     def commit(self, plan: StepPlan, results: list[ChunkResult]) -> list[TokenDelta]:
@@ -144,14 +148,14 @@ class Scheduler:
         self.num_draft_tokens += len(chunk.drafts)
         self.num_accepted_tokens += num_accepted
 
-    def _plan_prefills(self, prefilling: list[Sequence], plan: StepPlan) -> None:
+    def _plan_prefills(self, prefilling: list[Sequence], budget: int, plan: StepPlan) -> None:
         """Shortest first, but half is kept for the oldest, so that short ones cannot starve it."""
         for seq in prefilling:
             # Prompts that arrive together share what the first has computed since they started.
             matched = self.cache.match(seq, seq.num_planned)
             if matched and self.cache.is_on_device(matched):
                 self._skip(seq, matched, plan)
-        oldest, budget = prefilling[0], self.max_step_tokens - len(plan.chunks)
+        oldest = prefilling[0]
         kept = min(oldest.num_to_prefill * self._token_cost(oldest), (budget + 1) // 2)
         budget -= kept
         for seq in sorted(prefilling, key=attrgetter("num_to_prefill")):

@@ -86,7 +86,7 @@ class HybridCacheManager(KVCacheManager):
                     plan.states.copies.append((seq.state, pages))
                 else:
                     plan.states.saves.append((first_row + position - rows.start, pages))
-            first_row += len(rows)
+            first_row += len(chunk.ids or ())
 
     def commit(self, seq: Sequence, num_tokens: int) -> bool:
         is_shared = super().commit(seq, num_tokens)

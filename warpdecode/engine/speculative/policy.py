@@ -83,7 +83,7 @@ class Speculator:
         result is what would be drafted if the guess for that token turned out right.
         """
         num_rows = len(running)
-        if num_rows >= self._max_rows or any(seq.num_to_prefill for seq in running):
+        if num_rows >= self._max_rows:
             return {}
         guesses, offers = {}, []
         for index, seq in enumerate(running):
@@ -108,7 +108,7 @@ class Speculator:
 
     def _guess(self, seq: Sequence) -> tuple[list[int], Iterator[float]] | None:
         limit = min(self._max_draft_tokens, seq.request.max_tokens - seq.num_sampled - 1)
-        if seq.drafter is None or limit < 1:
+        if seq.drafter is None or limit < 1 or seq.num_to_prefill:
             return None
         if not (guess := seq.drafter.guess(seq.length - len(seq.tokens), limit)):
             return None
