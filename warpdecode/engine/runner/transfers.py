@@ -5,7 +5,6 @@ A row of host memory holds one page of every layer and head, so adjacent rows mo
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import nullcontext
 from itertools import groupby
 
 import torch
@@ -54,14 +53,15 @@ class Transfers:
         return self._last is None
 
     def _run(self, transfer: Transfer) -> None:
-        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            for rows, pages in self._runs(transfer.stores):
-                staged = torch.index_select(self._pages, 0, pages, out=self._staging[: len(rows)])
-                rows.copy_(staged, non_blocking=True)
-            for rows, pages in self._runs(transfer.loads):
-                staged = self._staging[: len(rows)].copy_(rows, non_blocking=True)
-                self._pages.index_copy_(0, pages, staged)
-            self._synchronize()
+        if self._stream:  # For good: going back would give this rank a context on GPU 0.
+            torch.cuda.set_stream(self._stream)
+        for rows, pages in self._runs(transfer.stores):
+            staged = torch.index_select(self._pages, 0, pages, out=self._staging[: len(rows)])
+            rows.copy_(staged, non_blocking=True)
+        for rows, pages in self._runs(transfer.loads):
+            staged = self._staging[: len(rows)].copy_(rows, non_blocking=True)
+            self._pages.index_copy_(0, pages, staged)
+        self._synchronize()
 
     def _runs(self, page_of: dict[int, int]) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield adjacent rows of one slab, and their pages."""
