@@ -116,8 +116,8 @@ def test_scattered_rows_move_through_several_slabs(monkeypatch):
 def test_two_ranks_share_the_containers_limit(
     monkeypatch, tmp_path, device, pool_gib, options, expected_gib
 ):
-    (limit := tmp_path / "memory.max").write_text(f"{120 << 30}\n")
-    monkeypatch.setattr(memory, "_CGROUP_LIMITS", [limit])
+    (tmp_path / "memory.max").write_text(f"{120 << 30}\n")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
     monkeypatch.setattr(memory, "psutil", psutil := Mock())
     psutil.virtual_memory().available, psutil.Process().memory_info().rss = 1 << 40, 0
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
@@ -125,6 +125,31 @@ def test_two_ranks_share_the_containers_limit(
     options = EngineOptions(tmp_path, **options)
     budget = memory.MemoryBudget(torch.device(device), options, Rank(0, 2))
     assert budget.host_cache(1 << 20, pool_gib << 10).num_rows == expected_gib * 1024
+
+
+@pytest.mark.parametrize(
+    ("line", "limit", "stat"),
+    [
+        ("0::/", "memory.max", "anon {0}\nanon_thp {0}\nfile {0}\nshmem {0}\n"),
+        ("0::/job/step", "job/memory.max", "anon {0}\nshmem {0}\n"),
+        (
+            "5:cpu:/\n4:memory:/job\n0::/",
+            "memory/job/memory.limit_in_bytes",
+            "rss {0}\nshmem {0}\ntotal_cache {0}\ntotal_rss {0}\ntotal_shmem {0}\n",
+        ),
+    ],
+    ids=["container", "group above", "version 1"],
+)
+def test_a_limit_is_shared_with_the_groups_other_processes(
+    monkeypatch, tmp_path, line, limit, stat
+):
+    (limit := tmp_path / limit).parent.mkdir(parents=True, exist_ok=True)
+    limit.write_text(f"{(200 << 30) + 1000}\n")
+    limit.with_name("memory.stat").write_text(stat.format(100 << 30))
+    (own := tmp_path / "own").write_text(f"{line}\n")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", own)
+    assert memory._host_available(2) == 500
 
 
 def test_replicas_stop_growing_before_the_host_runs_out(monkeypatch, tmp_path):

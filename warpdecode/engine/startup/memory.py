@@ -1,5 +1,8 @@
 """How much memory the engine may use, and how many tokens of KV cache that leaves."""
 
+import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -17,7 +20,7 @@ from warpdecode.protocol import StartupError
 _GPU_RESERVE_BYTES = (1 << 30) + SLAB_BYTES
 _HOST_CACHE_POOLS = 3  # By default the host cache is no larger than this many KV caches.
 _STATES_PER_SLOT = 6  # A sequence's own, and the snapshots that its next turn may need.
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def gib(num_bytes: int) -> str:
@@ -111,8 +114,23 @@ class MemoryBudget:
 
 def _host_available(num_ranks: int) -> int:
     """A rank's part of the host's free memory, or less inside a container that has a limit."""
-    available = psutil.virtual_memory().available // num_ranks
-    for path in map(Path, _CGROUP_LIMITS):
-        if path.is_file() and (limit := path.read_text().strip()).isdigit():
-            available = min(available, int(limit) // num_ranks - psutil.Process().memory_info().rss)
-    return available
+    available = psutil.virtual_memory().available
+    own = psutil.Process().memory_info().rss * num_ranks
+    for path, kinds in _cgroup_limits():
+        if (limit := _text(path).strip()).isdigit():
+            # The group's other processes count too, but not files that the kernel can drop.
+            sizes = re.findall(rf"^(?:{kinds}) (\d+)", _text(path.with_name("memory.stat")), re.M)
+            available = min(available, int(limit) - max(own, sum(map(int, sizes))))
+    return available // num_ranks
+
+
+def _cgroup_limits() -> Iterator[tuple[Path, str]]:
+    """For this process's group and each above it: a limit's file, and the memory that counts."""
+    for group in map(Path, [".", *re.findall(r":(?:memory)?:/(.+)", _text(_OWN_CGROUPS))]):
+        for folder in (group, *group.parents):
+            yield _CGROUPS / folder / "memory.max", "anon|shmem"
+            yield _CGROUPS / "memory" / folder / "memory.limit_in_bytes", "total_rss|total_shmem"
+
+
+def _text(path: Path) -> str:
+    return path.read_text() if os.access(path, os.R_OK) else ""
