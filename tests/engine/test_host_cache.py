@@ -13,6 +13,7 @@ from tests.engine.test_engine import assert_idle
 from warpdecode.engine.plan import Transfer
 from warpdecode.engine.runner import transfers
 from warpdecode.engine.startup import memory
+from warpdecode.model import load
 from warpdecode.model.parallel import Rank
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request, Sampling, StartupError
@@ -168,6 +169,7 @@ def test_replicas_stop_growing_before_the_host_runs_out(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("size", [1e6, -1, float("inf"), float("nan")])
-def test_a_size_that_does_not_fit_stops_start_up(qwen, size):
+def test_a_size_that_does_not_fit_stops_start_up_at_once(qwen, size, monkeypatch):
+    monkeypatch.setattr(load, "load_weights", Mock(side_effect=AssertionError))
     with pytest.raises(StartupError, match=r"--host-cache-gib .* does not fit the .* GiB"):
         cpu_engine(qwen, host_cache_gib=size)

@@ -57,6 +57,7 @@ def start_engine(
     max_rows_with_drafts = _max_rows_with_drafts(options, num_slots, max_step_tokens)
     join_group(device, rank, peers)
     budget = MemoryBudget(device, options, rank)
+    budget.host_cache(page_bytes=1, num_pages=0)  # Refuses a bad size before any download.
     fetch_once = partial(peers.from_leader, fetch) if fetch else None
     try:
         weights = _weights(config, options, dtype, device, rank, budget, fetch_once)
