@@ -44,7 +44,7 @@ def check_schema(schema: Json) -> None:
     stands_for: dict[str, set[str]] = defaultdict(set)  # With no object or array in between.
     depths: dict[tuple[str, str], int] = defaultdict(int)  # Of each reference's deepest use.
     for pointer, base, key, item in _entries(schema, "#", "#"):
-        if whole := _UNION_STEP.search(pointer):
+        if key in ("$ref", "anyOf", "oneOf", "allOf") and (whole := _UNION_STEP.search(pointer)):
             stands_for[pointer[: whole.start()]].add(pointer)
         match key, item:
             case "$ref", str():
