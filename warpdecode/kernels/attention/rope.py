@@ -108,7 +108,7 @@ def _rope_kernel(
     head = kv_head * GROUP + tl.minimum(m, GROUP - 1)
     query, key = heads_of(qkv, t, head, kv_head, HEADS, KV_HEADS, D, GATED)
     wait(PDL)
-    queries = apply_rope(query, q_rope, eps)
+    queries = narrow(apply_rope(query, q_rope, eps), qkv).to(tl.float32)  # Even for an FP16 q.
     cache_token(context, entry, key, k_rope, eps, key_scale, value_scale, KV_HEADS)
     tl.store(q + (t * HEADS + head) * D + d, narrow(queries, q), m < GROUP)
 
