@@ -43,29 +43,38 @@ class EngineProcess:
         self._children: list[BaseProcess] = []  # These two are indexed by rank.
         self._pipes: list[Connection] = []
         self._sender = ThreadPoolExecutor(1)  # In order, and a long prompt never blocks the loop.
-        self._open: dict[str, Callable[[TokenDelta], None]] = {}
+        self.open: dict[str, Callable[[TokenDelta], None]] = {}
         self._owes_report = False  # A report stays due even if every request is aborted.
         self._num_silent_checks = 0.0
 
     def __enter__(self) -> Self:
         context, self._loop = multiprocessing.get_context("spawn"), asyncio.get_running_loop()
-        for peers in connect_ranks(self._options.tensor_parallel_size):
-            pipe, child_pipe = context.Pipe()
-            args = (child_pipe, self._options, self._fetch, peers)
-            self._children.append(context.Process(target=run_worker, args=args))
-            _start_with_signals_blocked(self._children[-1])
-            child_pipe.close()
-            peers.close()
-            self._pipes.append(pipe)
-            self._loop.add_reader(pipe, self._receive, peers.rank, bytearray())
+        try:
+            for peers in connect_ranks(self._options.tensor_parallel_size):
+                pipe, child_pipe = context.Pipe()
+                args = (child_pipe, self._options, self._fetch, peers)
+                _start_with_signals_blocked(child := context.Process(target=run_worker, args=args))
+                self._children.append(child)
+                child_pipe.close()
+                peers.close()
+                self._pipes.append(pipe)
+                self._loop.add_reader(pipe, self._receive, peers.rank, bytearray())
+        except OSError as error:
+            self._fail(f"The engine's process cannot be started: {error}.")
         self._watchdog = asyncio.create_task(self._fail_on_stall())
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.kill()
+        self.join()
+
+    def kill(self) -> None:
         self._watchdog.cancel()
         for child, pipe in zip(self._children, self._pipes, strict=True):
             self._loop.remove_reader(pipe)
             child.kill()  # It has nothing to save. Whoever gave `fetch` cleans up after it.
+
+    def join(self) -> None:
         for child in self._children:
             child.join()
         self._sender.shutdown(cancel_futures=True)
@@ -74,12 +83,12 @@ class EngineProcess:
         if self.failure:
             deliver(TokenDelta(request.id, [], error=self.failure))
             return
-        self._open[request.id] = deliver
+        self.open[request.id] = deliver
         self._owes_report = True
         self._sender.submit(self._send, request)
 
     def abort(self, request_id: str) -> None:
-        if self._open.pop(request_id, None):
+        if self.open.pop(request_id, None):
             self._sender.submit(self._send, request_id)
 
     async def _fail_on_stall(self) -> None:
@@ -113,6 +122,7 @@ class EngineProcess:
             message, unread[:end] = unread[4:end], b""
             self._handle(pickle.loads(message))
         if not data:
+            self.ready.clear()  # Now, as a process can take seconds more to exit.
             self._loop.remove_reader(pipe)
             exited = self._loop.run_in_executor(None, child.join)
             who = f"Rank {rank} of the engine" if rank else "The engine"
@@ -129,16 +139,16 @@ class EngineProcess:
             self.stats = EngineStats(*stats)
             for fields in deltas:
                 self._deliver(TokenDelta(*fields))
-            self._owes_report, self._num_silent_checks = bool(self._open), 0
+            self._owes_report, self._num_silent_checks = bool(self.open), 0
 
     def _deliver(self, delta: TokenDelta) -> None:
-        deliver = self._open.pop(delta.id, None) if delta.is_final else self._open.get(delta.id)
+        deliver = self.open.pop(delta.id, None) if delta.is_final else self.open.get(delta.id)
         if deliver:
             deliver(delta)
 
     def _fail(self, reason: str) -> None:
         self.failure = self.failure or reason
-        for request_id in list(self._open):
+        for request_id in list(self.open):
             self._deliver(TokenDelta(request_id, [], error=self.failure))
         self.failed.set()
 
