@@ -44,6 +44,7 @@ class ServerOptions:
     model: Path
     served_model_name: str
     hf_overrides: dict[str, Any] = field(default_factory=dict)
+    data_parallel_size: int | None = 1  # None is as many engines as the visible GPUs hold.
     host: str = "127.0.0.1"
     port: int = 8000
     chat_template: Path | None = None

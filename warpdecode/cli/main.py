@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import sys
 from dataclasses import fields
 from pathlib import Path
@@ -85,6 +86,9 @@ def serve(
     tensor_parallel_size: Annotated[
         int, _ranks("GPUs to shard the model over, with a process for each.")
     ] = EngineOptions.tensor_parallel_size,
+    data_parallel_size: Annotated[
+        str, Option("--data-parallel-size", "-dp", metavar="N|auto", help="Engines on one port.")
+    ] = "1",
     load_format: Annotated[
         options.LoadFormat, Option(help="dummy makes up random weights.")
     ] = EngineOptions.load_format,
@@ -157,6 +161,8 @@ def serve(
 
     if not 0 < gpu_memory_utilization <= 1:
         raise typer.BadParameter("--gpu-memory-utilization must be above 0 and at most 1.")
+    if not re.fullmatch(r"auto|[1-9][0-9]?", data_parallel_size):
+        raise typer.BadParameter("--data-parallel-size must be auto, or from 1 to 99.")
     keys = choose_keys(api_key or [], os.environ.get("WARPDECODE_API_KEY"), no_api_key, host)
     origins = parse_origins(allowed_origins or [])
     overrides = _json_object(hf_overrides)
@@ -172,6 +178,7 @@ def serve(
         model=folder,
         served_model_name=served_model_name or model,
         hf_overrides=overrides,
+        data_parallel_size=None if data_parallel_size == "auto" else int(data_parallel_size),
         chat_template=chat_template,
         api_keys=keys,
         allowed_origins=origins,

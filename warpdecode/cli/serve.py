@@ -13,6 +13,8 @@ from starlette.types import ASGIApp
 
 from warpdecode.cli.access import address_family
 from warpdecode.engine.process.client import EngineProcess
+from warpdecode.engine.process.placement import place_engines
+from warpdecode.engine.process.replicas import Replicas
 from warpdecode.options import EngineOptions, ServerOptions
 from warpdecode.protocol import ReportingEngine, StartupError
 from warpdecode.server.allocator import limit_kept_memory
@@ -26,6 +28,8 @@ logger = logging.getLogger(__name__)
 # Longer than clients keep an idle connection, so that none is closed just as it is reused.
 _KEEP_ALIVE_S = 120
 
+Engines = EngineProcess | Replicas
+
 
 async def run_server(
     options: ServerOptions, engine_options: EngineOptions, fetch: Callable[[], object] | None
@@ -33,8 +37,9 @@ async def run_server(
     """Return why the engine failed, or None after a signal."""
     _allow_more_connections()
     limit_kept_memory()
+    each, environments = place_engines(engine_options, options.data_parallel_size)
+    engine = Replicas(each, environments, fetch) if environments else EngineProcess(each, fetch)
     with _listen(options.host, options.port) as listener:
-        engine = EngineProcess(engine_options, fetch)
         config = uvicorn.Config(
             build_app(options, engine),
             http=Connection,
@@ -62,6 +67,8 @@ async def run_server(
 def build_app(options: ServerOptions, engine: ReportingEngine) -> ASGIApp:
     """The API with its metrics, inside its guard and CORS, inside the request log."""
     metrics = Metrics(options.served_model_name, lambda: engine.stats)
+    for series in (engine.up, engine.sent) if isinstance(engine, Replicas) else ():
+        metrics.include(series)
     monitor = Monitor(engine, metrics, options.max_queued_requests)
     app = create_app(options, monitor, monitor.preparing)
     app.add_api_route("/metrics", metrics.scrape)
@@ -87,7 +94,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _announce_ready(engine: EngineProcess, options: ServerOptions, url: str) -> None:
+async def _announce_ready(engine: Engines, options: ServerOptions, url: str) -> None:
     await engine.ready.wait()
     info = engine.info
     assert info is not None
@@ -98,7 +105,7 @@ async def _announce_ready(engine: EngineProcess, options: ServerOptions, url: st
     logger.info("Ready: serving %s at %s/v1", options.served_model_name, url)
 
 
-async def _stop_on_failure(engine: EngineProcess, server: uvicorn.Server) -> None:
+async def _stop_on_failure(engine: Engines, server: uvicorn.Server) -> None:
     """A supervisor restarts a process that exits, but not one that answers 503 for ever."""
     await engine.failed.wait()
     server.should_exit = True

@@ -42,6 +42,9 @@ class Metrics(Collector):
             self.ended.labels(reason)  # So that each shows from the start, as 0.
         self.responses = counter("warpdecode:http_responses", "Responses, less probes.", ["status"])
 
+    def include(self, series: Collector) -> None:
+        self._registry.register(series)
+
     async def scrape(self) -> Response:
         """The Prometheus series."""
         return Response(generate_latest(self), media_type="text/plain; version=0.0.4")
