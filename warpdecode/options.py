@@ -56,3 +56,7 @@ class ServerOptions:
     enable_prefix_caching: bool = True  # Here, of token ids.
     max_queued_requests: int = 2048
     shutdown_timeout_s: int = 8  # Within the 10 s that `docker stop` allows.
+    model_aliases: tuple[str, ...] = ()  # Further names that /v1/models lists.
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # A request may replace each.
+    generation_config: dict[str, Any] = field(default_factory=dict)  # Over the checkpoint's.
+    seed: int | None = None  # Of the seeds for requests that bring none.

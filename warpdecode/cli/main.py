@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import logging
 import os
 import re
 import sys
 from dataclasses import fields
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeVar
 
@@ -18,11 +20,14 @@ from warpdecode.cli.bench.client import BenchError
 from warpdecode.cli.bench.results import format_json, format_table
 from warpdecode.cli.bench.run import BenchOptions, run_bench
 from warpdecode.cli.bench.sessions import SYSTEM_TOKENS
+from warpdecode.cli.translate import TranslatedCommand
 from warpdecode.logs import configure_logging
 from warpdecode.options import EngineOptions, ServerOptions
 from warpdecode.protocol import StartupError
 
 Options = TypeVar("Options", EngineOptions, ServerOptions, BenchOptions)
+_Json = list[str] | None
+_SUFFIXES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # As in vLLM.
 
 app = typer.Typer(
     help="A small, fast inference server for Qwen3-style mixture-of-experts models.",
@@ -34,6 +39,7 @@ app = typer.Typer(
 
 
 def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")  # With the date.
     configure_logging()
     try:
         app(prog_name="warpdecode")
@@ -50,6 +56,15 @@ def _count(text: str) -> Any:
     return Option(min=1, metavar="N", help=text)
 
 
+def _tokens(text: str) -> int | None:
+    if text.lower() in ("auto", "-1"):
+        return None
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d+(?=[km]))?)([kKmM]?)", text.strip())
+    if not match or not (count := round(float(match[1]) * _SUFFIXES[match[2]])):
+        raise typer.BadParameter(f"{text!r} is not auto, or a count such as 4096, 32k or 32K.")
+    return count
+
+
 def _ranks(text: str) -> Any:
     return Option("--tensor-parallel-size", "-tp", min=1, metavar="N", help=text)
 
@@ -60,7 +75,14 @@ def _from_flags(kind: type[Options], context: typer.Context, **parsed: Any) -> O
     return kind(**{field.name: flags[field.name] for field in fields(kind)})
 
 
-@app.command()
+@app.callback(invoke_without_command=True)
+def _root(show: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
+    if show:
+        print(version("warpdecode"))
+        raise typer.Exit
+
+
+@app.command(cls=TranslatedCommand)
 def serve(
     context: typer.Context,
     model: Annotated[str, Argument(help="A checkpoint's folder, or its Hugging Face name.")],
@@ -71,12 +93,19 @@ def serve(
         int, Option(envvar="WARPDECODE_PORT", min=0, max=65535, help="0 takes a free one.")
     ] = ServerOptions.port,
     served_model_name: Annotated[
-        str | None, Option(help="The name in replies. MODEL by default.")
+        list[str] | None, Option(metavar="NAME...", help="Replies have the first. Else MODEL.")
     ] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit on Hugging Face.")] = None,
-    hf_overrides: Annotated[
-        str, Option(metavar="JSON", help="Replaces keys of config.json.")
-    ] = "{}",
+    download_dir: Annotated[Path | None, Option(help="The Hugging Face cache to use.")] = None,
+    config: Annotated[str | None, Option(metavar="FILE", help="More flags, in YAML.")] = None,
+    hf_overrides: Annotated[_Json, Option(metavar="JSON", help="Over config.json.")] = None,
+    override_generation_config: Annotated[
+        _Json, Option(metavar="JSON", help="Sampling defaults.")
+    ] = None,
+    default_chat_template_kwargs: Annotated[
+        _Json, Option(metavar="JSON", help="For the template.")
+    ] = None,
+    seed: Annotated[int | None, Option(help="Seeds the requests that bring no seed.")] = None,
     device: Annotated[
         options.Device, Option(envvar="WARPDECODE_DEVICE", help="auto takes a GPU if there is one.")
     ] = EngineOptions.device,
@@ -96,13 +125,13 @@ def serve(
         options.MoeKernel, Option(help="grouped decodes through the prefill kernels.")
     ] = EngineOptions.moe_kernel,
     max_model_len: Annotated[
-        int | None, _count("The context. The longest that fits by default.")
+        int | None, Option(parser=_tokens, metavar="N", help="The context. By default, what fits.")
     ] = None,
     max_num_seqs: Annotated[
         int, _count("Sequences that run at once.")
     ] = EngineOptions.max_num_seqs,
     max_num_batched_tokens: Annotated[
-        int | None, _count("Tokens in a step. 8192 on a GPU, 512 on the CPU.")
+        int | None, Option(parser=_tokens, metavar="N", help="In a step. 8192, or 512 on the CPU.")
     ] = None,
     max_total_tokens: Annotated[
         int | None, _count("The KV cache's size. By default, from free memory.")
@@ -113,7 +142,7 @@ def serve(
     gpu_memory_utilization: Annotated[
         float, Option(help="The fraction of the card's memory to use.")
     ] = EngineOptions.gpu_memory_utilization,
-    enforce_eager: Annotated[bool, Option("--enforce-eager", help="Use no CUDA graphs.")] = False,
+    enforce_eager: Annotated[bool, Option(help="Use no CUDA graphs.")] = False,
     quantization: Annotated[
         options.Quantization | None, Option(help="Quantise a BF16 checkpoint while loading.")
     ] = None,
@@ -135,11 +164,8 @@ def serve(
     reasoning_parser: Annotated[
         str | None, Option(help="vLLM's name. By default, from the template.")
     ] = None,
-    always_on: Annotated[
-        bool, Option("--enable-auto-tool-choice", "--language-model-only", help="Always on.")
-    ] = False,
     api_key: Annotated[  # Typer would split a list's variable at its spaces.
-        list[str] | None, Option(help="May be repeated. By default, WARPDECODE_API_KEY.")
+        list[str] | None, Option(help="One or more. By default, WARPDECODE_API_KEY.")
     ] = None,
     no_api_key: Annotated[
         bool, Option("--no-api-key", help="Listen beyond loopback even without a key.")
@@ -154,7 +180,9 @@ def serve(
         int, Option(min=0, metavar="SECONDS", help="For open requests, after SIGTERM.")
     ] = ServerOptions.shutdown_timeout_s,
 ) -> None:
-    """Serve a model over an OpenAI-compatible API."""
+    """Serve a model over an OpenAI-compatible API. It also takes most of vLLM's flags."""
+    if download_dir:  # The Hub's library reads this on import, in the engine's process too.
+        os.environ["HF_HUB_CACHE"] = str(download_dir)
     from warpdecode.cli.hub import find_model, remove_partial_files
     from warpdecode.cli.serve import run_server
     from warpdecode.model.config import load_config, require_divisible
@@ -165,7 +193,9 @@ def serve(
         raise typer.BadParameter("--data-parallel-size must be auto, or from 1 to 99.")
     keys = choose_keys(api_key or [], os.environ.get("WARPDECODE_API_KEY"), no_api_key, host)
     origins = parse_origins(allowed_origins or [])
-    overrides = _json_object(hf_overrides)
+    overrides = _json_object("--hf-overrides", hf_overrides)
+    variables = _json_object("--default-chat-template-kwargs", default_chat_template_kwargs)
+    name, *aliases = dict.fromkeys(served_model_name or [model])
     if model.lower().endswith(".gguf"):
         load_config(Path(model))  # Refuses it by name.
     folder, fetch = find_model(model, revision)
@@ -176,7 +206,10 @@ def serve(
         ServerOptions,
         context,
         model=folder,
-        served_model_name=served_model_name or model,
+        served_model_name=name or model,
+        model_aliases=tuple(aliases),
+        generation_config=_json_object("--override-generation-config", override_generation_config),
+        template_kwargs=variables,
         hf_overrides=overrides,
         data_parallel_size=None if data_parallel_size == "auto" else int(data_parallel_size),
         chat_template=chat_template,
@@ -191,14 +224,15 @@ def serve(
         _fail(failure)
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def _json_object(flag: str, texts: _Json) -> dict[str, Any]:
+    """The keys of all the flag's values, since --rope-scaling is one more --hf-overrides."""
     try:
-        value = json.loads(text)
+        values = [json.loads(text) for text in texts or []]
     except ValueError as error:
-        raise typer.BadParameter(f"--hf-overrides is not valid JSON: {error}.") from None
-    if not isinstance(value, dict):
-        raise typer.BadParameter("--hf-overrides must be a JSON object.")
-    return value
+        raise typer.BadParameter(f"{flag} is not valid JSON: {error}.") from None
+    if not all(isinstance(value, dict) for value in values):
+        raise typer.BadParameter(f"{flag} must be a JSON object.")
+    return {key: item for value in values for key, item in value.items()}
 
 
 @app.command()
@@ -223,7 +257,7 @@ def check(
         _fail(f"{tensor_parallel_size} ranks do not match one. Do not serve from them.")
 
 
-@app.command()
+@app.command(cls=TranslatedCommand)
 def tune(
     model: Annotated[str, Argument(help="As for serve. Only its config is read.")],
     revision: Annotated[str | None, Option(help="As for serve, like the next three.")] = None,

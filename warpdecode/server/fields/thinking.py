@@ -53,12 +53,12 @@ class ThinkingFields(Fields):
             if len(messages) == 1:
                 raise invalid("messages", "must hold more than an empty start of the reply.")
             messages, is_prefilled = messages[:-1], False
-        variables = self._template_variables()
+        variables = self.template_variables()
         # A budget of 0 also stops a model whose template has no switch.
         budget = 0 if self._switch() is False else self._budget()
         return Chat(messages, variables, tools, choice, is_prefilled, budget)
 
-    def _template_variables(self) -> Json:
+    def template_variables(self) -> Json:
         given = self.chat_template_kwargs
         if reserved := _RESERVED_VARIABLES & given.keys():
             raise invalid(f"chat_template_kwargs.{min(reserved)}", "a request cannot set it.")

@@ -42,6 +42,8 @@ def prepare(
 ) -> Job:
     """A request for each prompt. Its time grows with the prompt, so call it off the event loop."""
     chat = source if isinstance(source, Chat) else None
+    if model.seeds and body.seed in (None, -1):
+        body = body.model_copy(update={"seed": model.seeds.getrandbits(63)})
     sampling = _without_calls(body.sampling(model.default_sampling), chat, model)
     sampling = _engine_sampling(sampling, info.vocab_size)
     stop_ids = _stop_ids(body, model, info.vocab_size)

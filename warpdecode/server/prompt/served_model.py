@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from os.path import lexists
 from pathlib import Path
+from random import Random
 
 from jinja2 import TemplateSyntaxError
 
@@ -13,6 +14,7 @@ from warpdecode.server.body import validate
 from warpdecode.server.conversation import CallSyntax, Json
 from warpdecode.server.errors import ApiError
 from warpdecode.server.fields.common import SamplingFields
+from warpdecode.server.fields.thinking import ThinkingFields
 from warpdecode.server.parsing.syntax import TURN_CLOSE, can_think, choose_call_syntax
 from warpdecode.server.prompt.markers import Markers
 from warpdecode.server.prompt.template import ChatTemplate
@@ -34,6 +36,7 @@ class ServedModel:
     end_ids: frozenset[int]
     default_sampling: Sampling
     token_cache: TokenCache
+    seeds: Random | None  # For requests that bring none.
     key_index: int | None = None  # In a request's own copy: which API key it came with.
 
 
@@ -65,10 +68,11 @@ def load_served_model(options: ServerOptions) -> ServedModel:
         can_think=can_think(source, options.reasoning_parser),
         markers=Markers(tokenizer),
         end_ids=frozenset(end_ids),
-        default_sampling=_default_sampling(generation, generation_path),
+        default_sampling=_default_sampling(generation, generation_path, options.generation_config),
         token_cache=TokenCache(
             tokenizer, TOKEN_CACHE_BYTES if options.enable_prefix_caching else 0
         ),
+        seeds=None if options.seed is None else Random(options.seed),
     )
 
 
@@ -112,14 +116,17 @@ def _end_ids(config: Json, path: Path) -> set[int]:
     return set(ids)
 
 
-def _default_sampling(generation: Json, path: Path) -> Sampling:
+def _default_sampling(generation: Json, path: Path, overrides: Json) -> Sampling:
+    if unknown := overrides.keys() - {*_SAMPLING_KEYS, "presence_penalty", "frequency_penalty"}:
+        raise StartupError(f"--override-generation-config: set {min(unknown)} in requests instead.")
     values = {key: generation.get(key) for key in _SAMPLING_KEYS}
     if generation.get("do_sample") is False:
         values["temperature"] = 0.0
     try:
-        return validate(SamplingFields, values).sampling(Sampling())
+        return validate(SamplingFields, values | overrides).sampling(Sampling())
     except ApiError as error:
-        raise StartupError(f"{path}: {error}") from None
+        source = "--override-generation-config" if error.param in overrides else path
+        raise StartupError(f"{source}: {error}") from None
 
 
 def _load_template(
@@ -138,7 +145,10 @@ def _load_template(
     if not isinstance(source, str) or not source.strip():
         raise StartupError(f"{path}: the chat template is empty or is not text.")
     try:
-        return ChatTemplate(source, named_tokens)
+        defaults = validate(ThinkingFields, {"chat_template_kwargs": options.template_kwargs})
+        return ChatTemplate(source, named_tokens | defaults.template_variables())
+    except ApiError as error:
+        raise StartupError(f"--default-chat-template-kwargs: {error}") from None
     except TemplateSyntaxError as error:
         raise StartupError(
             f"{path}: line {error.lineno} of the chat template is not valid Jinja: {error.message}"

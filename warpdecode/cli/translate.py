@@ -1,0 +1,98 @@
+"""Rewrites a command line as vLLM or SGLang take it, with its --config file, into our own."""
+
+import json
+import logging
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import yaml  # type: ignore[import-untyped]
+from typer import BadParameter
+from typer.core import TyperCommand, TyperOption
+
+from warpdecode.cli.flags import ROWS
+
+logger = logging.getLogger(__name__)
+_LISTS = ("--api-key", "--served-model-name")  # Each takes every word up to the next flag.
+_MODEL = ("--model", "--model-path")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_Flags = list[tuple[str, list[str]]]  # Each name with its values.
+_Own = dict[str, bool]  # Whether each of our own flags takes a value.
+
+
+class TranslatedCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = [param for param in self.get_params(ctx) if isinstance(param, TyperOption)]
+        own = {name: not o.is_flag for o in options for name in (*o.opts, *o.secondary_opts)}
+        flags, models = _split(list(args), own | dict.fromkeys(_MODEL, True))
+        lists = [values for _, values in flags if len(values) > 1]
+        stored = [flag for name, paths in flags if name == "--config" for flag in _read(paths[0])]
+        flags = [flag for flag in stored if flag[0] not in dict(flags)] + flags
+        models = models or [values[0] for name, values in flags if name in _MODEL][-1:]
+        if not models and len(lists) == 1:  # As in `--api-key KEY MODEL`.
+            models = [lists[0].pop()]
+        words = []
+        for name, values in flags:
+            if name not in _MODEL:
+                words += [_translate(name, v, own) for v in values] or [_translate(name, None, own)]
+        return super().parse_args(ctx, [*filter(None, words), "--", *models])
+
+
+def _split(words: list[str], own: _Own) -> tuple[_Flags, list[str]]:
+    """Return the flags, and the words that belong to none."""
+    flags, others = _Flags(), []
+    while words and (word := words.pop(0)) != "--":
+        if not word.startswith("-"):
+            others.append(word)
+            continue
+        name, equals, value = word.partition("=")
+        name, values = name.replace("_", "-"), [value] if equals else []
+        if not equals and own.get(name, "." in name or f"{name}=*" in ROWS):
+            if not words:
+                raise BadParameter(f"{name} needs a value.")
+            values.append(words.pop(0))
+            while name in _LISTS and words and not words[0].startswith("-"):
+                values.append(words.pop(0))
+        flags.append((name, values))
+    return flags, others + words
+
+
+def _read(path: str) -> _Flags:
+    """Plain values stay as they are written: YAML would make 3.1 of a name such as 3.10."""
+    try:
+        data = Path(path).read_bytes()  # Given a stream, YAML's errors quote no line with a key.
+        typed, texts = yaml.safe_load(BytesIO(data)), yaml.load(data, yaml.BaseLoader)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise BadParameter(f"--config {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(typed, dict) or "config" in typed:
+        raise BadParameter(f"--config {path} must hold other flags, in lines like `port: 8000`.")
+    flags = _Flags()
+    for key, value in typed.items():
+        text = json.dumps(value, default=str) if isinstance(value, dict) else texts.get(key, value)
+        if value is not None or text == "":  # A key left blank must not pass for no key.
+            values = text if isinstance(text, list) and text else [text or ""]
+            flags.append((f"--{key}".replace("_", "-"), list(map(str, values))))
+    return flags
+
+
+def _translate(name: str, value: str | None, own: _Own) -> str | None:
+    if value is not None and (name in ROWS or own.get(name) is False):  # A switch with a value.
+        if value.lower() not in _BOOLEANS:
+            raise BadParameter(f"{name} must be true or false.")
+        name, value = name if _BOOLEANS[value.lower()] else f"--no-{name[2:]}", None
+        if name not in own and name not in ROWS:  # It is off anyway.
+            return None
+    word = name if value is None else f"{name}={value}"
+    whole = name.partition(".")[0]  # In vLLM, `--flag.key` sets one key of a JSON value.
+    match ROWS.get(word) or ROWS.get(f"{whole}=*"):
+        case "same", ours if whole == name:
+            return ours.replace("{}", value or "")
+        case "ignored", reason:
+            logger.warning("%s has no effect: %s.", word, reason)
+            return None
+        case "refused", advice:
+            raise BadParameter(f"{word} is not supported. {advice}.")
+    if name not in own:
+        advice = f"Give {whole} as JSON" if whole != name else "See --help for the flags here"
+        raise BadParameter(f"{name} is not supported. {advice}.")
+    return word
