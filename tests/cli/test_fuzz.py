@@ -75,7 +75,8 @@ def test_no_generated_request_gets_a_5xx_or_stops_the_server(server):
     root = server.url.removesuffix("/v1")
     schema = schemathesis.openapi.from_url(f"{root}/openapi.json")
     operations = [result.ok() for result in schema.get_all_operations()]
-    assert {op.path for op in operations} == {*GOOD_BODIES, "/v1/models", "/health", "/metrics"}
+    others = {"/v1/models", "/v1/models/{name}", "/health", "/metrics", "/version"}
+    assert {op.path for op in operations} == {*GOOD_BODIES, *others}
     with httpx.Client(base_url=root, timeout=60, trust_env=False) as http:
         for operation in operations:
             fuzz(operation, GenerationMode.POSITIVE, http)

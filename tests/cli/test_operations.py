@@ -1,5 +1,6 @@
 """The key, the queue's limit, the metrics and the log, over a socket and a scripted engine."""
 
+import importlib.metadata
 import logging
 import re
 import threading
@@ -166,6 +167,9 @@ def test_metrics_count_tokens_and_tell_endings_apart(folder):
         "vllm:time_to_first_token_seconds_count": 4,
         "vllm:inter_token_latency_seconds_count": 4,
         "vllm:e2e_request_latency_seconds_count": 3,
+        "vllm:request_decode_time_seconds_count": 3,
+        "vllm:request_time_per_output_token_seconds_count": 3,
+        "vllm:request_max_num_generation_tokens_sum": 4,
         "vllm:request_prompt_tokens_sum": 9,
         "vllm:request_generation_tokens_sum": 7,
         "vllm:request_success_total length": 2,
@@ -189,7 +193,7 @@ def test_a_client_that_is_dropped_for_not_reading_counts_as_an_abort(folder, mon
 
 def test_each_request_logs_one_line_without_its_prompt_or_key(folder, caplog):
     caplog.set_level(logging.INFO, "warpdecode")
-    with served(folder, api_keys=(KEY,)) as (engine, http):
+    with served(folder, api_keys=("sk-very", KEY)) as (engine, http):
         engine.script = [1, 0.01, 2, 3]
         http.post(f"/{KEY}", headers={"x-api-key": "wrong-secret"})
         http.headers["x-api-key"] = KEY
@@ -198,10 +202,77 @@ def test_each_request_logs_one_line_without_its_prompt_or_key(folder, caplog):
         http.get("/health")
         http.get("/metrics")
     unknown, refused, answered = caplog.messages
-    assert " - 401 " in unknown and " POST /v1/completions 400 " in refused
+    assert " POST /*** 401 caller=127.0.0.1 total_s=" in unknown and "key is missing" in unknown
+    assert " POST /v1/completions 400 caller=127.0.0.1 key=2 " in refused
+    assert 'error="top_p: input should be a valid number' in refused
     assert re.fullmatch(
-        rf"{reply.headers['x-request-id']} POST /v1/completions 200 total_s=\S+ finish=length "
-        r"prompt_tokens=6 cached_tokens=0 output_tokens=3 first_token_s=\S+ tokens_per_s=\S+",
+        rf"{reply.headers['x-request-id']} POST /v1/completions 200 caller=127.0.0.1 key=2 "
+        r"total_s=\S+ finish=length prompt_tokens=6 cached_tokens=0 output_tokens=3 "
+        r"first_token_s=\S+ tokens_per_s=\S+",
         answered,
     )
     assert "secret" not in caplog.text
+
+
+def test_a_failure_logs_its_reason_but_no_text_that_its_message_quotes(folder, caplog):
+    caplog.set_level(logging.INFO, "warpdecode")
+    template = folder / "quoting.jinja"
+    template.write_text("{{ raise_exception(messages[0].content) }}")
+    chat = {"messages": [{"role": "user", "content": "secret"}]}
+    tool = {"type": "bash_'\"secret"}
+    cases = [
+        ("/v1/chat/completions", chat, "messages: the chat template refused them."),
+        ("/v1/messages", chat | {"tools": [tool]}, "tools[0]: a tool of type ... needs"),
+        (COMPLETIONS, {"prompt": "a", "regex": "(secret"}, "not a usable schema or grammar"),
+        (COMPLETIONS, {"prompt": "a"}, "The grammar failed"),
+        (COMPLETIONS, {"prompt": "a", "stream": True}, "The grammar failed"),
+    ]
+    with served(folder, chat_template=template) as (engine, http):
+        engine.script = ["The grammar failed: after secret"]
+        for path, body, _ in cases:
+            assert "secret" in http.post(path, json=body).text
+    for line, (*_, reason) in zip(caplog.messages, cases, strict=True):
+        assert reason in line.partition(" error=")[2] and "secret" not in line
+
+
+def test_a_clients_request_id_is_echoed_and_forges_nothing_in_the_log(folder, caplog):
+    caplog.set_level(logging.INFO, "warpdecode")
+    given = [b"trace-1/a", b'a 200 key=1 "%s\t\xe9\x1b[0m', b"x" * 2000]
+    with served(folder) as (_, http):
+        for value in given:
+            headers = {"X-Request-Id": value, "X-Forwarded-For": "a key=1"}
+            assert (b"x-request-id", value) in http.get("/v2%0Aa b", headers=headers).headers.raw
+    assert caplog.messages[0].startswith("trace-1/a GET /v2%0Aa%20b 404 caller=")
+    for line in caplog.messages:
+        assert re.fullmatch(r'[!-~]{1,300} GET \S+ 404 \S+ total_s=\S+ error="Not Found"', line)
+
+
+def test_decode_time_leaves_out_the_wait_for_the_first_token(folder):
+    with served(folder) as (engine, http):
+        engine.script = [0.02, 1, 0.01, 2, 3]
+        http.post(COMPLETIONS, json={"prompt": "a", "max_tokens": 3})
+        metrics = read_metrics(http.get("/metrics").text)
+    first, whole, decode, token = (
+        metrics[f"vllm:{name}_seconds_sum"]
+        for name in (
+            "time_to_first_token",
+            "e2e_request_latency",
+            "request_decode_time",
+            "request_time_per_output_token",
+        )
+    )
+    assert decode == pytest.approx(whole - first) == 2 * token and token > 0
+
+
+def test_version_head_of_health_and_each_models_own_page(folder):
+    with served(folder, model_aliases=("org/other",)) as (engine, http):
+        assert http.get("/version").json() == {"version": importlib.metadata.version("warpdecode")}
+        cards = http.get("/v1/models").json()["data"]
+        assert [card["id"] for card in cards] == ["tiny", "org/other"]
+        pages = [http.get(f"/v1/models/{name}") for name in ("tiny", "org/other", "org%2Fother")]
+        assert [page.json() for page in pages] == [*cards, cards[1]]
+        absent = http.get("/v1/models/org")
+        assert (absent.status_code, absent.json()["error"]["code"]) == (404, "model_not_found")
+        assert http.head("/health").status_code == 200
+        engine.info = None
+        assert (http.head("/health").status_code, http.get("/version").status_code) == (503, 200)

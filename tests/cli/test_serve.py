@@ -1,6 +1,7 @@
 """The real command, with its real engine process, over a socket."""
 
 import json
+import re
 import resource
 import signal
 import socket
@@ -17,7 +18,7 @@ from tokenizers import Tokenizer
 
 from support.checkpoints import CONFIGS, END_TOKEN, oracle
 from support.harness import wait_until
-from support.serving import COMMAND, has_ended, launched, serving
+from support.serving import COMMAND, has_ended, launched, read_metrics, serving
 from warpdecode.cli import main
 from warpdecode.cli.serve import _allow_more_connections
 
@@ -99,6 +100,7 @@ def test_start_up_says_what_is_served(server):
     [model] = client_of(server).models.list()
     assert (model.id, model.max_model_len) == ("tiny", 100000)
     assert httpx.get(server.url.replace("/v1", "/health")).status_code == 200
+    assert "--language-model-only has no effect: it is always on." in server.log
 
 
 def test_chat_gives_the_reply_of_transformers_streamed_or_not(server, qwen):
@@ -251,10 +253,13 @@ def test_a_life_from_a_hub_cache_folder_to_sigterm_in_mid_stream(
         )
         own.process.terminate()
         assert [line for line in short if line][-1] == "data: [DONE]"
+        wait_until(lambda: http.get("/health").status_code == 503)
+        late = http.post("/v1/completions", json=greedy)
+        assert (late.status_code, late.headers["connection"]) == (503, "close")
+        assert read_metrics(http.get("/metrics").text)[RUNNING] >= 1
         assert "shutting down" in [line for line in endless if line][-1]
-        with pytest.raises(httpx.TransportError):
-            http.get("/health")
         assert own.process.wait(20) == 0
+        assert re.search(r"(?m)^\d{4}-\d\d-\d\d .* 200 .*error=.The server is shutting", own.log)
         assert own.log.count("finish=length prompt_tokens=34 cached_tokens=0") == 2
         assert "finish=abort" in own.log
         assert "secret" not in own.log and "Traceback" not in own.log

@@ -20,6 +20,7 @@ from warpdecode.protocol import ReportingEngine, StartupError
 from warpdecode.server.allocator import limit_kept_memory
 from warpdecode.server.app import create_app
 from warpdecode.server.http.auth import KeyGuard, OriginGuard, with_cors
+from warpdecode.server.http.drain import DrainingServer
 from warpdecode.server.http.metrics import Metrics
 from warpdecode.server.http.monitor import Monitor
 from warpdecode.server.http.uploads import Connection
@@ -49,7 +50,7 @@ async def run_server(
             timeout_graceful_shutdown=options.shutdown_timeout_s,
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
-        server = uvicorn.Server(config)
+        server = DrainingServer(config)
         for number in (signal.SIGINT, signal.SIGTERM):  # Uvicorn raises them again after draining.
             signal.signal(number, server.handle_exit)
         host = f"[{options.host}]" if ":" in options.host else options.host
@@ -69,7 +70,7 @@ def build_app(options: ServerOptions, engine: ReportingEngine) -> ASGIApp:
     metrics = Metrics(options.served_model_name, lambda: engine.stats)
     for series in (engine.up, engine.sent) if isinstance(engine, Replicas) else ():
         metrics.include(series)
-    monitor = Monitor(engine, metrics, options.max_queued_requests)
+    monitor = Monitor(engine, metrics, options)
     app = create_app(options, monitor, monitor.preparing)
     app.add_api_route("/metrics", metrics.scrape)
     if options.api_keys:  # CORS goes outside: a preflight has no key, and a page must see its 401.

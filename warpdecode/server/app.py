@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
+from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
@@ -21,6 +22,7 @@ from warpdecode.server.errors import ApiError
 from warpdecode.server.events import Writer
 from warpdecode.server.generate import Generation, engine_gone
 from warpdecode.server.http.auth import KEY_INDEX
+from warpdecode.server.http.drain import IS_DRAINING
 from warpdecode.server.http.uploads import Uploads
 from warpdecode.server.prompt.prepare import Job
 from warpdecode.server.prompt.served_model import ServedModel, load_served_model
@@ -52,6 +54,7 @@ def create_app(
     `preparing` surrounds the tokenizing of each request for generation, and may refuse it.
     """
     model = load_served_model(options)
+    names = [model.name, *options.model_aliases]
     created = datetime.now(UTC).replace(microsecond=0)
     uploads = Uploads()
     app = FastAPI(openapi_url=None)
@@ -65,14 +68,28 @@ def create_app(
     def openapi() -> Response:
         return respond.json_response(_openapi(app))
 
-    @app.get("/v1/models")
-    async def list_models() -> Response:
-        return respond.json_response(_model_list(model.name, created, _ready(engine).max_model_len))
-
     @app.get("/health")
-    async def health() -> Response:
-        _ready(engine)
+    @app.head("/health", include_in_schema=False)
+    async def health(request: Request) -> Response:
+        _ready(engine, request)
         return respond.json_response({"status": "ok"})
+
+    @app.get("/version")
+    def get_version() -> Response:
+        return respond.json_response({"version": version("warpdecode")})
+
+    @app.get("/v1/models")
+    async def list_models(request: Request) -> Response:
+        cards = [_model_card(name, created, _ready(engine, request)) for name in names]
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return respond.json_response({"object": "list", "data": cards} | page)
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(name: str, request: Request) -> Response:
+        if name not in names:
+            message = f"There is no model {name[:200]!r}. /v1/models lists the names."
+            raise ApiError(message, "model", status=404, code="model_not_found")
+        return respond.json_response(_model_card(name, created, _ready(engine, request)))
 
     return app
 
@@ -91,7 +108,7 @@ def _openapi(app: FastAPI) -> Json:
     return document | {"components": {"schemas": schemas["$defs"]}}
 
 
-def _model_list(name: str, created: datetime, context: int) -> Json:
+def _model_card(name: str, created: datetime, info: EngineInfo) -> Json:
     """OpenAI's and Anthropic's SDKs ask at the same path, so this has the fields of both."""
     openai = {"object": "model", "created": int(created.timestamp()), "owned_by": "warpdecode"}
     anthropic = {
@@ -99,17 +116,16 @@ def _model_list(name: str, created: datetime, context: int) -> Json:
         "display_name": name,
         "created_at": created.isoformat(),
         "lifecycle": "active",
-        "max_input_tokens": context,
+        "max_input_tokens": info.max_model_len,
     }
-    card = {"id": name, "max_model_len": context} | openai | anthropic
-    return {"object": "list", "data": [card], "has_more": False, "first_id": name, "last_id": name}
+    return {"id": name, "max_model_len": info.max_model_len} | openai | anthropic
 
 
 def _endpoint(
     handler: Handler, model: ServedModel, engine: EngineClient, admit: Admit, uploads: Uploads
 ) -> Callable[[Request], Awaitable[Response]]:
     async def post(request: Request) -> Response:
-        info = _ready(engine)
+        info = _ready(engine, request)
         keyed = replace(model, key_index=request.scope.get(KEY_INDEX))
         try:
             async with uploads.body(request) as raw:
@@ -127,9 +143,11 @@ def _endpoint(
     return post
 
 
-def _ready(engine: EngineClient) -> EngineInfo:
+def _ready(engine: EngineClient, request: Request) -> EngineInfo:
     if engine.failure is not None:
         raise engine_gone(engine.failure)
+    if IS_DRAINING in request.scope.get("state", ()):
+        raise respond.shutting_down()
     if engine.info is None:
         raise ApiError("The model is still loading.", status=503)
     return engine.info
@@ -142,10 +160,12 @@ async def _error_response(request: Request, error: Exception) -> Response:
             return Response(status_code=204, headers=error.headers)
         headers = error.headers
         message = f"{error.detail}: {request.method} {request.url.path}"
-        error = ApiError(message, status=error.status_code)
+        error = ApiError(message, status=error.status_code).logged_as(error.detail)
     elif not isinstance(error, ApiError):
         # Starlette raises it again after this reply, so the traceback reaches the log.
-        error = ApiError("Internal server error.", status=500)
-    response = respond.error_response(error, request.url.path)
+        error = ApiError("Internal server error.", status=500).logged_as(type(error).__name__)
+    response = respond.error_response(error, request.scope)
+    if IS_DRAINING in request.scope.get("state", ()):  # So that a retry can reach another replica.
+        response.headers["Connection"] = "close"
     response.headers.update(headers or {})
     return response

@@ -1,6 +1,7 @@
 """The error that every refused or failed request becomes."""
 
-from typing import Any
+import re
+from typing import Any, Self
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -9,10 +10,15 @@ _ANTHROPIC_TYPES = {
     408: "timeout_error",
     503: "overloaded_error",
 }
+_QUOTED = re.compile(r"""(?<!\w)(['"])(\\.|\\$|[^\\])*?(\1|$)""")  # As `repr` writes a string.
 
 
 class ApiError(Exception):
-    """An HTTP status with a message for the client. `param` names the field at fault."""
+    """An HTTP status with a message for the client. `param` names the field at fault.
+
+    `reason` is for the log, which holds no client's text. So a message either quotes such text
+    with `repr`, or is replaced by `logged_as`.
+    """
 
     def __init__(
         self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
@@ -21,6 +27,11 @@ class ApiError(Exception):
         self.param = param
         self.status = status
         self.code = code
+        self.reason = _QUOTED.sub("...", message[:1000])
+
+    def logged_as(self, reason: str) -> Self:
+        self.reason = reason
+        return self
 
     def body(self) -> dict[str, Any]:
         """OpenAI's error body."""

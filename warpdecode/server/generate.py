@@ -89,7 +89,8 @@ class Generation:
     def _read(self, delta: TokenDelta) -> None:
         if delta.error is not None:
             status = 400 if delta.is_grammar_error else 500  # Clients retry a 500.
-            self.fail(ApiError(f"Generation failed: {delta.error}", status=status))
+            error = ApiError(f"Generation failed: {delta.error}", status=status)
+            self.fail(error.logged_as(delta.error.partition(": ")[0]))  # The rest may quote text.
             return
         choice, parser = self._open[delta.id]
         part = self._parts.setdefault(choice, Part(choice))

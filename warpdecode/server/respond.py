@@ -14,6 +14,7 @@ from warpdecode.server.events import Part, Writer
 from warpdecode.server.generate import Generation
 
 IS_WHOLE = "warpdecode.is_whole"  # In a request's scope: whether every choice came to its end.
+REASON = "warpdecode.reason"  # There too: why it failed, for the log.
 KEEP_ALIVE_S = 10.0
 RETRY_AFTER_S = 3
 _FAREWELL_TIMEOUT_S = 1.0
@@ -32,9 +33,10 @@ def json_response(value: Json, status: int = 200) -> Response:
     return Response(to_json(value), status, headers, media_type="application/json")
 
 
-def error_response(error: ApiError, path: str) -> Response:
-    """The error in the form of the API that `path` belongs to."""
-    body = error.anthropic_body() if "/v1/messages" in path else error.body()
+def error_response(error: ApiError, scope: Scope) -> Response:
+    """The error in the form of the API that the request's path belongs to."""
+    scope[REASON] = error.reason
+    body = error.anthropic_body() if "/v1/messages" in scope["path"] else error.body()
     return json_response(body, error.status)
 
 
@@ -53,7 +55,7 @@ class GenerationResponse(Response):
         watcher = asyncio.create_task(self._watch(receive))
         try:
             if self._generation.job.body.stream:
-                await self._stream(send)
+                await self._stream(scope, send)
             else:
                 response = await self._whole()
                 await response(scope, receive, send)
@@ -82,7 +84,7 @@ class GenerationResponse(Response):
         except asyncio.CancelledError:
             raise shutting_down() from None
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, scope: Scope, send: Send) -> None:
         generation, writer = self._generation, self._writer
         with generation.submitted():
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -92,8 +94,10 @@ class GenerationResponse(Response):
                     await _write(send, await self._next_chunks())
                 ending, timeout_s = writer.closing(), None
             except ApiError as error:
+                scope[REASON] = error.reason
                 ending, timeout_s = writer.failure(error), None
             except asyncio.CancelledError:
+                scope[REASON] = shutting_down().reason
                 # A client that has stopped reading must not hold up the exit.
                 ending, timeout_s = writer.failure(shutting_down()), _FAREWELL_TIMEOUT_S
         with suppress(TimeoutError):

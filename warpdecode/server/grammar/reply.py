@@ -40,7 +40,8 @@ def _blaming(param: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise invalid(param, f"{str(error).rstrip('.:')}.") from None
+        refusal = invalid(param, f"{str(error).rstrip('.:')}.")
+        raise refusal.logged_as(f"{param}: it is not a usable schema or grammar.") from None
     except RecursionError:
         raise invalid(param, "it is nested too deeply.") from None
 

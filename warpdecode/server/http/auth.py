@@ -36,7 +36,7 @@ class KeyGuard:
         else:
             message = "The API key is missing or wrong. Send it as a bearer token or in x-api-key."
             error = ApiError(message, status=401, code="invalid_api_key")
-            response = error_response(error, scope["path"])
+            response = error_response(error, scope)
             response.headers["WWW-Authenticate"] = "Bearer"
             await response(scope, receive, send)
 
@@ -85,8 +85,8 @@ class OriginGuard:
             f"This server has no API key, so it refuses the origin {origin[:200]!r}. "
             "Start it with a key, or name the origin in --allowed-origins."
         )
-        error = ApiError(message, status=403, code="origin_not_allowed")
-        await error_response(error, scope["path"])(scope, receive, send)
+        error = ApiError(message, status=403, code="origin_not_allowed").logged_as(message)
+        await error_response(error, scope)(scope, receive, send)
 
     def _origin(self, scope: Scope) -> str | None:
         """A site that points its own name at 127.0.0.1 (DNS rebinding) sends GETs with no Origin.

@@ -35,6 +35,11 @@ class Metrics(Collector):
         self.request_s = seconds(
             "vllm:e2e_request_latency_seconds", "From arrival to the last token."
         )
+        self.decode_s = seconds("vllm:request_decode_time_seconds", "From first to last token.")
+        self.token_s = seconds(
+            "vllm:request_time_per_output_token_seconds", "A reply's mean, after its first token."
+        )
+        self.longest_reply = tokens("vllm:request_max_num_generation_tokens", "Among choices.")
         self.prompt_length = tokens("vllm:request_prompt_tokens", "Prompt lengths.")
         self.reply_length = tokens("vllm:request_generation_tokens", "Reply lengths.")
         self.ended = counter("vllm:request_success", "Sequences that ended.", ["finished_reason"])

@@ -1,5 +1,6 @@
 """Follows each HTTP request through the engine: the queue's limit, the metrics and the log line."""
 
+import json
 import logging
 import time
 import uuid
@@ -7,17 +8,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from urllib.parse import quote
 
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from warpdecode.options import ServerOptions
 from warpdecode.protocol import EngineInfo, ReportingEngine, Request, TokenDelta
 from warpdecode.server.errors import ApiError
+from warpdecode.server.http.auth import KEY_INDEX
 from warpdecode.server.http.metrics import Metrics
-from warpdecode.server.respond import IS_WHOLE
+from warpdecode.server.respond import IS_WHOLE, REASON
 
 logger = logging.getLogger(__name__)
 _PROBES = ("/health", "/metrics")
+_MAX_LOGGED = 300  # Characters of each field that a client has a say in.
 
 
 @dataclass(slots=True)
@@ -36,7 +41,7 @@ class _Progress:
 class _Exchange:
     """One HTTP request and its response."""
 
-    id: str = field(default_factory=lambda: f"req_{uuid.uuid4().hex}")
+    id: str
     start_s: float = field(default_factory=time.monotonic)
     sequences: list[_Progress] = field(default_factory=list)
     status: int = 500
@@ -45,8 +50,9 @@ class _Exchange:
 class Monitor:
     """An `EngineClient` around another. The app that uses it must be wrapped by `watch`."""
 
-    def __init__(self, engine: ReportingEngine, metrics: Metrics, max_queued: int) -> None:
-        self._engine, self._metrics, self._max_queued = engine, metrics, max_queued
+    def __init__(self, engine: ReportingEngine, metrics: Metrics, options: ServerOptions) -> None:
+        self._engine, self._metrics, self._max_queued = engine, metrics, options.max_queued_requests
+        self._keys = sorted(options.api_keys, key=len, reverse=True)  # One may hold another.
         self._exchange: ContextVar[_Exchange] = ContextVar("exchange")
         self._open: set[str] = set()
         self._num_preparing = 0
@@ -122,7 +128,8 @@ class Monitor:
                     MutableHeaders(scope=message)["x-request-id"] = exchange.id
                 await send(message)
 
-            token = self._exchange.set(exchange := _Exchange())
+            given = Headers(raw=scope.get("headers", [])).get("x-request-id")
+            token = self._exchange.set(exchange := _Exchange(given or f"req_{uuid.uuid4().hex}"))
             try:
                 await app(scope, receive, note_and_send)
             finally:
@@ -135,7 +142,7 @@ class Monitor:
     def _finish(self, exchange: _Exchange, scope: Scope) -> None:
         if scope["path"] in _PROBES and exchange.status not in (401, 403):
             return
-        metrics = self._metrics
+        metrics, lengths = self._metrics, []
         for seq in exchange.sequences:
             # In a whole reply, only a stop string makes the server end a sequence.
             seq.reason = seq.reason or ("stop" if scope[IS_WHOLE] else "abort")
@@ -144,10 +151,27 @@ class Monitor:
                 metrics.request_s.observe(seq.last_s - exchange.start_s)
                 metrics.prompt_length.observe(seq.num_prompt_tokens)
                 metrics.reply_length.observe(seq.num_tokens)
+                metrics.decode_s.observe(decode_s := seq.last_s - seq.first_s)
+                metrics.token_s.observe(decode_s / max(seq.num_tokens - 1, 1))
+                lengths.append(seq.num_tokens)
+        if lengths:
+            metrics.longest_reply.observe(max(lengths))
         metrics.responses.labels(exchange.status).inc()
-        # The route as declared: the client's own path might hold a key, or forge a line.
-        route = f"{scope['method']} {scope['route'].path}" if "route" in scope else "-"
-        logger.info("%s %s %d %s", exchange.id, route, exchange.status, _summary(exchange))
+        self._log(exchange, scope)
+
+    def _log(self, exchange: _Exchange, scope: Scope) -> None:
+        line = " ".join(map(self._shown, (exchange.id, scope["method"], scope["path"])))
+        line += f" {exchange.status} caller={self._shown(scope['client'][0])}"
+        if KEY_INDEX in scope:
+            line += f" key={scope[KEY_INDEX] + 1}"
+        reason = f" error={json.dumps(scope[REASON][:_MAX_LOGGED])}" if REASON in scope else ""
+        logger.info("%s %s%s", line, _summary(exchange), reason)
+
+    def _shown(self, text: str) -> str:
+        """A client's text as one word with no key in it, so that it forges no field or line."""
+        for key in self._keys:
+            text = text.replace(key, "***")
+        return quote(text[:_MAX_LOGGED], safe="/:@+*")
 
 
 def _summary(exchange: _Exchange) -> str:

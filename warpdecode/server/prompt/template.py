@@ -19,8 +19,8 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))  # To Jinja, `a.items` is the method eve
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        """`special_tokens` maps the names that templates use, such as `eos_token`, to text."""
+    def __init__(self, source: str, defaults: Json) -> None:
+        """`defaults` are variables that a request may replace, such as `eos_token`."""
         self.source = source
         environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
@@ -29,7 +29,7 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         self._template = environment.from_string(source)
-        self._defaults = {"tools": None, "documents": None, **special_tokens}
+        self._defaults = {"tools": None, "documents": None, **defaults}
         self._efforts: list[str] = []  # Until it is filled, `render` maps none.
         ask, late = {"role": "user", "content": "?"}, {"role": "system", "content": "LATE"}
         self._efforts = [e for e in _EFFORTS if self._try([ask], reasoning_effort=e)]
@@ -48,7 +48,8 @@ class ChatTemplate:
                 variables, messages=chat.messages, add_generation_prompt=add_generation_prompt
             )
         except Exception as error:  # A template is a program: bad input can make it raise anything.
-            raise invalid("messages", f"the model's chat template refused them: {error}") from None
+            refusal = invalid("messages", f"the model's chat template refused them: {error}")
+            raise refusal.logged_as("messages: the chat template refused them.") from None
 
     def _try(self, messages: list[Json], **variables: str) -> str:
         try:
