@@ -17,6 +17,7 @@ from warpdecode.options import ServerOptions
 from warpdecode.protocol import EngineStats
 from warpdecode.server import generate
 from warpdecode.server.app import create_app
+from warpdecode.server.http.drain import DrainingServer
 from warpdecode.server.tokenizer import Tokenizer
 
 KEY = "sk-very-secret"
@@ -276,3 +277,20 @@ def test_version_head_of_health_and_each_models_own_page(folder):
         assert http.head("/health").status_code == 200
         engine.info = None
         assert (http.head("/health").status_code, http.get("/version").status_code) == (503, 200)
+
+
+def test_a_second_ctrl_c_ends_the_drain_with_an_error_for_open_streams(folder, monkeypatch):
+    monkeypatch.setattr(harness.uvicorn, "Server", DrainingServer)
+    engine, body = Engine(), {"prompt": "a", "stream": True}
+    engine.script = []
+    with (
+        harness.serve(build_app(ServerOptions(folder, "tiny"), engine)) as server,
+        httpx.Client(base_url=server.url, trust_env=False) as http,
+        http.stream("POST", COMPLETIONS, json=body) as reply,
+    ):
+        server.config.timeout_graceful_shutdown = 600
+        server.should_exit = True
+        harness.wait_until(lambda: http.head("/health").status_code == 503)
+        assert http.get("/metrics").status_code == 200 and engine.running
+        server.force_exit = True
+        assert b"shutting down" in reply.read()

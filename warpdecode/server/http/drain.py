@@ -17,8 +17,8 @@ class DrainingServer(uvicorn.Server):
         deadline = time.monotonic() + (self.config.timeout_graceful_shutdown or 0)
         earlier = set(self.server_state.tasks)
         while earlier & self.server_state.tasks and time.monotonic() < deadline:
-            if self.force_exit:  # A second Ctrl-C.
-                break
+            if self.force_exit:  # A second Ctrl-C. Uvicorn would leave without ending the streams.
+                self.force_exit, deadline = False, 0
             await asyncio.sleep(0.05)
         # What is left of the time lets the last bytes reach slow readers.
         self.config.timeout_graceful_shutdown = round(max(deadline - time.monotonic(), 0))
