@@ -9,13 +9,15 @@ import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 
 import httpx
 import psutil
 import pytest
+import yaml
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from support.harness import wait_until
@@ -71,8 +73,8 @@ def nginx(folder, replicas):
         address = f"127.0.0.1:{listener.getsockname()[1]}"
     text = (Path(__file__).parents[2] / "deploy" / "nginx.conf").read_text()
     text = text.replace("listen 8000", f"listen {address}")
-    text = re.sub(r"server 127.0.0.1:800[3-8].*", "", text)
-    text = re.sub(r"127.0.0.1:800([12])", lambda m: replicas[int(m[1]) - 1], text)
+    text = re.sub(rf"server 127.0.0.1:800[{len(replicas) + 1}-8].*", "", text)
+    text = re.sub(r"127.0.0.1:800([1-8])", lambda m: replicas[int(m[1]) - 1], text)
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     paths = "".join(f"{kind}_temp_path {kind};" for kind in kinds)
     (folder / "nginx.conf").write_text(
@@ -129,6 +131,35 @@ def test_nginx_streams_keeps_sessions_and_passes_over_loading_and_draining_repli
             assert tried(http, user="x" * 2**21)  # Past nginx's default limit on a body.
             assert stop_in_mid_stream(http, sessions[a, b], own) == {(a,), (a, b)}
             assert crash_under_a_request(http, sessions[b,], other) == (500, b)  # Not retried.
+
+
+@pytest.mark.skipif(not NGINX, reason="needs nginx: apt-get install nginx-light")
+def test_nginx_hashes_each_session_header_and_tries_two_replicas_at_most(tmp_path):
+    names = ["X-Session-Id", "session-id", "X-Claude-Code-Session-Id"]
+    with ExitStack() as stack:
+        closed = [stack.enter_context(socket.socket()) for _ in range(4)]
+        for port in closed:
+            port.bind(("127.0.0.1", 0))  # It never listens, so it refuses connections.
+        addresses = [f"127.0.0.1:{port.getsockname()[1]}" for port in closed]
+        http = stack.enter_context(nginx(tmp_path / "nginx", addresses))
+
+        def route(headers):
+            first, _ = http.post("/completions", headers=headers).headers["x-tried"].split(", ")
+            return first
+
+        for place, name in enumerate(names):
+            lesser = (dict.fromkeys(names[place + 1 :], str(n)) for n in range(20))
+            assert len({route({name: "ada"} | others) for others in lesser}) == 1
+            assert len({route({name: str(n)}) for n in range(20)}) > 1
+
+
+def test_the_manifest_has_flags_that_exist_and_time_to_drain():
+    text = (Path(__file__).parents[2] / "deploy" / "kubernetes.yaml").read_text()
+    pod = next(yaml.safe_load_all(text))["spec"]["template"]["spec"]
+    [container] = pod["containers"]
+    flags = get_command(app).commands["serve"].make_context("serve", container["args"]).params
+    drain_s = container["lifecycle"]["preStop"]["sleep"]["seconds"] + flags["shutdown_timeout"]
+    assert flags["data_parallel_size"] == "auto" and drain_s < pod["terminationGracePeriodSeconds"]
 
 
 def stop_in_mid_stream(http, session, replica):
