@@ -2,8 +2,10 @@
 
 python -m benchmarks.soak
 python -m benchmarks.soak --host-cache-gib 0.01 --pool-pages 32 --family qwen3_5_moe
+python -m benchmarks.soak --data-parallel-size 2 --seconds 90
 python -m benchmarks.soak --device cuda --seconds 120 --shape tests/data/configs/Qwen3-30B-A3B
 
+With several engines, it kills one on the way.
 It prints each check, and exits with 1 if any fails.
 """
 
@@ -22,6 +24,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,10 +33,11 @@ import psutil
 
 from benchmarks.traffic import Call, calls
 from support.checkpoints import edit_config, write_byte_tokenizer, write_tiny
-from support.serving import Server, serving
+from support.serving import Server, has_ended, serving
 
 POOL_PAGES = 96  # Far too few for the clients, so that pages are evicted and sequences preempted.
 NUM_COMPARED = 300
+KILL_AFTER_S = 10
 MAX_GROWTH_MIB = {"server": 8, "engine": 32, "GPU": 64}
 
 
@@ -41,6 +45,8 @@ MAX_GROWTH_MIB = {"server": 8, "engine": 32, "GPU": 64}
 class Tally:
     kinds: Counter[str] = field(default_factory=Counter)
     failures: list[str] = field(default_factory=list)
+    killed_s: list[float] = field(default_factory=list)  # When each that a kill ended was sent.
+    passed_s: list[tuple[float, float]] = field(default_factory=list)  # The others' start and end.
     greedy: list[tuple[Call, list[int]]] = field(default_factory=list)
     memory_mib: list[dict[str, float]] = field(default_factory=list)
 
@@ -56,7 +62,7 @@ async def send(http: httpx.AsyncClient, call: Call) -> list[int]:
     if call.body["stream"]:
         lines = [line[6:] for line in response.text.split("\n") if line.startswith("data: ")]
         if not any(end in lines[-1] for end in call.stream_ends):
-            raise ValueError(f"the stream ended in {lines[-1][:200]}")
+            raise ValueError(f"the stream ended in {lines[-1]}")
         parts = [json.loads(line) for line in lines if line != "[DONE]"]
     else:
         parts = [response.json()]
@@ -68,14 +74,19 @@ async def client(url: str, work: Iterator[Call], tally: Tally) -> None:
     async with httpx.AsyncClient(base_url=url, timeout=300, trust_env=False) as http:
         for call in work:
             tally.kinds[call.kind] += 1
+            start_s = time.monotonic()
             try:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(call.cancel_after_s):
                         tokens = await send(http, call)
+                    tally.passed_s.append((start_s, time.monotonic()))
                     if call.kind == "greedy":
                         tally.greedy.append((call, tokens))
             except (ValueError, httpx.HTTPError) as error:
-                tally.failures.append(f"{call.kind} {call.path}: {error!r}")
+                if "The engine was killed" in str(error):
+                    tally.killed_s.append(start_s)
+                else:
+                    tally.failures.append(f"{call.kind} {call.path}: {error!r}"[:300])
 
 
 async def soak(url: str, work: Iterator[Call], num_clients: int, memory: Callable) -> Tally:
@@ -106,7 +117,7 @@ def gpu_reader(pid: int) -> Callable[[], float]:
 
 def memory_reader(server: Server, device: str) -> Callable[[], dict[str, float]]:
     parent = psutil.Process(server.process.pid)
-    engine = max(parent.children(), key=lambda child: child.memory_info().rss)
+    engine = server.ranks()[0]
     readers = {
         "server": lambda: parent.memory_info().rss / 2**20,
         "engine": lambda: engine.memory_info().rss / 2**20,
@@ -131,7 +142,7 @@ def check_server(server: Server, tally: Tally, args: argparse.Namespace) -> Iter
         int(metrics[f"warpdecode:kv_pages_{state}"]) for state in ("used", "cached", "empty")
     )
     state = re.search(r"A state or a snapshot takes (\d+) tokens", server.log)
-    num_pages = args.pool_pages + (int(state[1]) // 16 if state else 0)
+    num_pages = (args.pool_pages + (int(state[1]) // 16 if state else 0)) * args.data_parallel_size
     yield check(
         (used, cached + empty) == (0, num_pages),
         f"pages: {used} used, {cached} cached and {empty} empty, of {num_pages}",
@@ -152,6 +163,34 @@ def check_server(server: Server, tally: Tally, args: argparse.Namespace) -> Iter
         )
 
 
+def kill_last_engine(server: Server, index: int) -> tuple[float, float, float]:
+    """Return when it was killed and seen to be down, and how many sequences it had been sent."""
+    time.sleep(KILL_AFTER_S)
+    kill_s = time.monotonic()
+    server.ranks()[-1].kill()
+    metrics = server.wait_for_metrics(lambda m: not m[f"warpdecode:engine_up {index}"])
+    return kill_s, time.monotonic(), metrics[f"warpdecode:engine_sequences_total {index}"]
+
+
+def check_kill(server: Server, tally: Tally, index: int, killing: Future) -> Iterator[bool]:
+    kill_s, down_s, num_sent = killing.result()
+    num_spared = sum(start_s < kill_s and down_s < end_s for start_s, end_s in tally.passed_s)
+    yield check(
+        bool(tally.killed_s) and max(tally.killed_s) < down_s and num_spared > 0,
+        f"the kill failed {len(tally.killed_s)} open requests, and {num_spared} others went on",
+    )
+    yield check(server.log.count(" is down.") == 1, "no other engine went down")
+    num_later = server.metrics()[f"warpdecode:engine_sequences_total {index}"] - num_sent
+    yield check(num_later > 0, f"it served {num_later:.0f} sequences after its restart")
+
+
+def check_ended(processes: list[psutil.Process], signal_name: str) -> bool:
+    deadline = time.monotonic() + 30
+    while (left := [p for p in processes if not has_ended(p)]) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return check(not left, f"{signal_name} left {len(left)} of {len(processes)} processes")
+
+
 async def check_lone_runs(url: str, greedy: list[tuple[Call, list[int]]]) -> bool:
     sample = random.Random(0).sample(greedy, min(NUM_COMPARED, len(greedy)))
     async with httpx.AsyncClient(base_url=url, timeout=300, trust_env=False) as http:
@@ -170,25 +209,34 @@ def write_model(folder: Path, args: argparse.Namespace) -> list[object]:
         flags += ["--load-format", "dummy"]
     else:
         write_tiny(folder, args.family)
+    flags += ["--data-parallel-size", args.data_parallel_size]
     if args.host_cache_gib is not None:
         flags += ["--host-cache-gib", args.host_cache_gib]
     return [*flags, "--max-total-tokens", args.pool_pages * 16]
 
 
 def run(folder: Path, args: argparse.Namespace) -> Iterator[bool]:
-    flags = write_model(folder, args)
-    with serving(folder, *flags) as server:
+    flags, last = write_model(folder, args), args.data_parallel_size - 1
+    with serving(folder, *flags) as server, ThreadPoolExecutor(1) as pool:
         print(server.wait_for("Device: .*")[0], flush=True)
         memory, start = memory_reader(server, args.device), time.monotonic()
         count = None if args.seconds else args.requests
         work = calls(args.seed, count, args.seconds, with_grammars=not args.shape)
+        killing = pool.submit(kill_last_engine, server, last) if last else None
         tally = asyncio.run(soak(server.url, work, args.clients, memory))
         elapsed_s = time.monotonic() - start
         print(f"{tally.kinds.total()} requests in {elapsed_s:.0f} s: {dict(tally.kinds)}")
+        if killing:
+            yield from check_kill(server, tally, last, killing)
         yield from check_server(server, tally, args)
+        children = psutil.Process(server.process.pid).children(recursive=True)
+    yield check_ended(children, "SIGTERM")
     if args.device == "cpu":  # In BF16, a batch rounds differently from a lone run.
         with serving(folder, *flags, "--no-enable-prefix-caching") as server:
             yield asyncio.run(check_lone_runs(server.url, tally.greedy))
+            children = psutil.Process(server.process.pid).children(recursive=True)
+            server.process.kill()
+            yield check_ended(children, "SIGKILL")
 
 
 def main() -> None:
@@ -202,6 +250,7 @@ def main() -> None:
     parser.add_argument("--family", default="qwen3_moe", help="of the tiny model")
     parser.add_argument("--pool-pages", type=int, default=POOL_PAGES)
     parser.add_argument("--host-cache-gib", type=float)
+    parser.add_argument("--data-parallel-size", "-dp", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # More only fight with the clients for cores.
