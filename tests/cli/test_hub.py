@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 from support.harness import wait_until
-from support.serving import launched
+from support.serving import launched, serving
 from tests.cli.mock_hub import NAME, running_hub
 from warpdecode.cli.hub import find_model
 from warpdecode.files import read_json
@@ -113,6 +113,12 @@ def test_a_stopped_download_leaves_no_partial_file(hub, qwen, file, number, stat
         server.process.send_signal(number)
         assert server.process.wait(30) == status and "Traceback" not in server.log
     assert not hub.partial_files()
+
+
+def test_two_engines_download_the_weights_once(hub, qwen):
+    hub.files = {path.name: path.read_bytes() for path in qwen.iterdir()}
+    with serving(NAME, "--device", "cpu", "-dp", 2) as server:
+        assert hub.sent.count(SINGLE) == 1 and server.log.count("is serving") == 2
 
 
 def test_the_next_start_removes_a_killed_download_but_not_a_running_one(hub):
