@@ -69,7 +69,7 @@ def build_app(options: ServerOptions, engine: ReportingEngine) -> ASGIApp:
     """The API with its metrics, inside its guard and CORS, inside the request log."""
     metrics = Metrics(options.served_model_name, lambda: engine.stats)
     for series in (engine.up, engine.sent) if isinstance(engine, Replicas) else ():
-        metrics.include(series)
+        metrics.registry.register(series)
     monitor = Monitor(engine, metrics, options)
     app = create_app(options, monitor, monitor.preparing)
     app.add_api_route("/metrics", metrics.scrape)

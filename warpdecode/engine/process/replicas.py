@@ -33,7 +33,6 @@ class Replicas:
         self.ready, self.failed = asyncio.Event(), asyncio.Event()
         self._options, self._environments, self._fetch = options, environments, fetch
         self._router = Router(options.max_num_seqs, options.enable_prefix_caching)
-        # A restart adds the count of engines to an engine's number, so it inherits no prefixes.
         self._engines: dict[int, EngineProcess] = {}
         self._loading = set(range(len(environments)))
         self._past = EngineStats()  # The totals of dead engines, since a counter must not fall.
@@ -67,12 +66,12 @@ class Replicas:
 
     def submit(self, request: Request, deliver: Callable[[TokenDelta], None]) -> None:
         """A request goes to one engine only, since it may be what kills that one."""
-        if not (loads := {number: len(e.open) for number, e in self._serving().items()}):
+        if not (loads := {index: len(e.open) for index, e in self._serving().items()}):
             deliver(TokenDelta(request.id, [], error=self.failure or "No engine is left."))
             return
-        number = self._router.choose(request, loads)
-        self.sent.labels(number % len(self._environments)).inc()
-        self._engines[number].submit(request, deliver)
+        index = self._router.choose(request, loads)
+        self.sent.labels(index).inc()
+        self._engines[index].submit(request, deliver)
 
     def abort(self, request_id: str) -> None:
         for engine in self._engines.values():
@@ -89,25 +88,25 @@ class Replicas:
         self.sent.labels(index)
         while index and not self._has_weights():  # The first engine downloads them.
             await asyncio.sleep(0.5)
-        number, pause_s = index, _FIRST_PAUSE_S
+        pause_s = _FIRST_PAUSE_S
         while not self.failure:
             stable_s = time.monotonic() + _STABLE_S
-            await self._run(index, number)
+            await self._run(index)
             pause_s = _FIRST_PAUSE_S if time.monotonic() > stable_s else pause_s
             await asyncio.sleep(pause_s)
             logger.info("Restarting engine %d, after a pause of %g s.", index, pause_s)
-            number, pause_s = number + len(self._environments), min(2 * pause_s, _LONGEST_PAUSE_S)
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
-    async def _run(self, index: int, number: int) -> None:
+    async def _run(self, index: int) -> None:
         """From an engine's start until its processes have ended, and so have freed their GPUs."""
         os.environ.update(self._environments[index])  # For the children. Nothing here reads them.
         with EngineProcess(self._options, self._fetch) as engine:
-            self._engines[number] = engine
+            self._engines[index] = engine
             announcer = asyncio.create_task(self._announce(index, engine))
             await engine.failed.wait()
             announcer.cancel()
             logger.error("Engine %d is down. %s", index, engine.failure)
-            del self._engines[number]
+            del self._engines[index]
             totals = engine.stats._replace(**{f"num_{name}": 0 for name in _LEVELS})
             self._past = EngineStats(*map(sum, zip(self._past, totals, strict=True)))
             self._settle(index, engine.failure)

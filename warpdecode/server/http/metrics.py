@@ -18,10 +18,10 @@ _DRAFTS = "vllm:spec_decode_num"
 class Metrics(Collector):
     def __init__(self, model_name: str, stats: Callable[[], EngineStats]) -> None:
         self._model_name, self._stats = model_name, stats
-        self._registry = CollectorRegistry()
-        counter = partial(Counter, registry=self._registry)
-        seconds = partial(Histogram, registry=self._registry, buckets=_SECONDS)
-        tokens = partial(Histogram, registry=self._registry, buckets=_TOKENS)
+        self.registry = CollectorRegistry()
+        counter = partial(Counter, registry=self.registry)
+        seconds = partial(Histogram, registry=self.registry, buckets=_SECONDS)
+        tokens = partial(Histogram, registry=self.registry, buckets=_TOKENS)
         self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached or not.")
         self.generation_tokens = counter("vllm:generation_tokens", "Tokens generated.")
         self.cache_queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up.")
@@ -47,15 +47,12 @@ class Metrics(Collector):
             self.ended.labels(reason)  # So that each shows from the start, as 0.
         self.responses = counter("warpdecode:http_responses", "Responses, less probes.", ["status"])
 
-    def include(self, series: Collector) -> None:
-        self._registry.register(series)
-
     async def scrape(self) -> Response:
         """The Prometheus series."""
         return Response(generate_latest(self), media_type="text/plain; version=0.0.4")
 
     def collect(self) -> Iterator[Metric]:
-        for family in (*self._engine_counts(), *self._registry.collect()):
+        for family in (*self._engine_counts(), *self.registry.collect()):
             for sample in family.samples:
                 sample.labels["model_name"] = self._model_name
             yield family
