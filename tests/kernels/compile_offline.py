@@ -48,7 +48,7 @@ FEW_STEPS = [
     Step((0,) * 32),
     Step((), ((9000, 7000), (0, 600))),
     Step((0,) * 100),
-    Step((), ((0, 600),)),  # Too short for the TMA expert kernels.
+    Step((), ((0, 600),)),  # Too short for TMA in the experts, except in FP8.
 ]
 STEPS_BY_EXTENT = {
     "all": STEPS,

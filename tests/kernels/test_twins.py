@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import pytest
 import torch
@@ -30,7 +31,7 @@ CASES = {
     "per expert": (PLAIN, Step(tuple(range(17)))),
     "one prefill token": (PLAIN, Step((), ((0, 1),))),
     "prefills that share tiles": (AWKWARD, Step((), ((0, 3), (130, 45), (64, 1), (0, 50)))),
-    "an append in three splits": (PLAIN, Step((), ((1500, 21),))),
+    "an append": (PLAIN, Step((), ((1500, 21),))),
     "groups longer than a tile": (EVEN, Step((), ((0, 300),))),
 }
 
@@ -132,6 +133,16 @@ def test_the_merge_reads_only_the_splits_that_were_not_empty(
     assert error_of(attend, triton_kernels) <= TOLERANCE
 
 
+def test_an_append_takes_a_count_of_splits_that_is_no_power_of_two(
+    triton_kernels, triton_device, monkeypatch
+):
+    new_parts = mock.Mock(wraps=paged._new_parts)
+    monkeypatch.setattr(paged, "_new_parts", new_parts)
+    attend = rig_for(PLAIN, triton_device).ops(Step.prompt(5, 400))["rope + attention"]
+    assert error_of(attend, with_card(triton_kernels, num_sms=3)) <= TOLERANCE
+    new_parts.assert_called_once_with(mock.ANY, 3)
+
+
 @pytest.mark.parametrize("num_rows", [40, 210, 430])
 def test_a_narrow_tile_takes_the_tail_of_a_packed_group(num_rows, triton_kernels, triton_device):
     rig = rig_for(replace(PACKED, expert_width=160), triton_device, "fp8")
@@ -156,7 +167,7 @@ def test_small_packed_groups_take_whole_tiles_and_tails(format, triton_kernels, 
     ("format", "shape", "num_rows"),
     [
         ("bf16", replace(AWKWARD, num_experts=10, top_k=9, hidden_size=24, expert_width=8), 64),
-        ("bf16", replace(AWKWARD, num_experts=40, hidden_size=40, expert_width=20), 120),
+        ("bf16", replace(AWKWARD, num_experts=48, hidden_size=40, expert_width=20), 120),
         ("fp8", PACKED, 120),
         ("nvfp4", PACKED, 8),
         ("nvfp4", replace(PACKED, num_experts=8), 16),
