@@ -156,6 +156,39 @@ def test_a_key_left_blank_in_a_config_file_does_not_open_the_server(run):
         run("MODEL --config FILE", b"api-key:")
 
 
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("MODEL --host 0.0.0.0 --api-key --port 80", "--api-key needs a value"),
+        ("MODEL --api-key -tp 2", "--api-key needs a value"),
+        ("MODEL --served-model-name --api-key secret", "--served-model-name needs a value"),
+        ("MODEL --swap-space --api-key=secret", "--swap-space needs a value"),
+        ("--api-key secret org/other --config FILE", "one MODEL first"),
+        ("--api-key MODEL --config FILE", "one MODEL first"),
+        ("MODEL --api-key secret MODEL", "one MODEL first"),
+        ("MODEL --api-key=a secret", "one MODEL first"),
+        ("--api-key a secret", "Missing argument"),
+        ("MODEL --api-key a -secret", "starts with a dash"),
+        ("MODEL '--api-key secret'", "starts with a dash"),
+    ],
+)
+def test_a_word_out_of_place_neither_becomes_a_key_nor_shows_one(run, line, advice):
+    error = run(line, b"model: MODEL")
+    assert advice in error and "secret" not in error
+
+
+def test_a_key_that_looks_like_a_flag_or_a_model_can_follow_an_equals_sign(run):
+    assert run("MODEL --api-key=--a --api-key=b/c")["api_keys"] == ("--a", "b/c")
+
+
+@pytest.mark.parametrize(
+    "value", ["null", "[a, ~]", "false", "${KEY}", "{secret}", "[[a]]", "*secret", "!secret"]
+)
+def test_what_is_no_key_in_a_config_file_is_refused_and_not_quoted(run, value):
+    error = run("MODEL --config FILE", f"port: 1\napi-key: {value}".encode())
+    assert ("on line 2" if value[0] in "*!" else "placeholder") in error and "secret" not in error
+
+
 def test_download_dir_is_set_before_the_model_is_looked_for(run, qwen, monkeypatch):
     caches = []
     monkeypatch.setenv("HF_HUB_CACHE", "before")

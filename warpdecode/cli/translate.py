@@ -2,7 +2,8 @@
 
 import json
 import logging
-from io import BytesIO
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from warpdecode.cli.flags import ROWS
 logger = logging.getLogger(__name__)
 _LISTS = ("--api-key", "--served-model-name")  # Each takes every word up to the next flag.
 _MODEL = ("--model", "--model-path")
+_FLAG = re.compile(r"(--[a-z][a-z0-9_-]*|-[a-zA-Z][a-z0-9]{0,3})([.=]|$)")
+_NO_KEY = re.compile(r"~|null|true|false|(\$?\{|\[).*", re.IGNORECASE)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _Flags = list[tuple[str, list[str]]]  # Each name with its values.
 _Own = dict[str, bool]  # Whether each of our own flags takes a value.
@@ -26,16 +29,23 @@ class TranslatedCommand(TyperCommand):
         own = {name: not o.is_flag for o in options for name in (*o.opts, *o.secondary_opts)}
         flags, models = _split(list(args), own | dict.fromkeys(_MODEL, True))
         lists = [values for _, values in flags if len(values) > 1]
+        keys = [values for name, values in flags if name == "--api-key"]
         stored = [flag for name, paths in flags if name == "--config" for flag in _read(paths[0])]
         flags = [flag for flag in stored if flag[0] not in dict(flags)] + flags
         models = models or [values[0] for name, values in flags if name in _MODEL][-1:]
-        if not models and len(lists) == 1:  # As in `--api-key KEY MODEL`.
-            models = [lists[0].pop()]
+        if not models and len(lists) == 1 and (lists[0] not in keys or _is_model(lists[0][-1])):
+            models = [lists[0].pop()]  # As in `--api-key KEY MODEL`.
+        if any(len(models) > 1 or key in models or any(map(_is_model, k)) for key, *k in keys):
+            raise BadParameter("Give one MODEL first, and then each key as --api-key=KEY.")
         words = []
         for name, values in flags:
             if name not in _MODEL:
                 words += [_translate(name, v, own) for v in values] or [_translate(name, None, own)]
         return super().parse_args(ctx, [*filter(None, words), "--", *models])
+
+
+def _is_model(word: str) -> bool:
+    return os.path.isdir(word) or bool(re.fullmatch(r"[\w.~-]*/[\w.~/-]*", word))  # As org/name.
 
 
 def _split(words: list[str], own: _Own) -> tuple[_Flags, list[str]]:
@@ -48,7 +58,7 @@ def _split(words: list[str], own: _Own) -> tuple[_Flags, list[str]]:
         name, equals, value = word.partition("=")
         name, values = name.replace("_", "-"), [value] if equals else []
         if not equals and own.get(name, "." in name or f"{name}=*" in ROWS):
-            if not words:
+            if not words or _FLAG.match(words[0]):  # As in `--api-key $UNSET --port 80`.
                 raise BadParameter(f"{name} needs a value.")
             values.append(words.pop(0))
             while name in _LISTS and words and not words[0].startswith("-"):
@@ -60,18 +70,22 @@ def _split(words: list[str], own: _Own) -> tuple[_Flags, list[str]]:
 def _read(path: str) -> _Flags:
     """Plain values stay as they are written: YAML would make 3.1 of a name such as 3.10."""
     try:
-        data = Path(path).read_bytes()  # Given a stream, YAML's errors quote no line with a key.
-        typed, texts = yaml.safe_load(BytesIO(data)), yaml.load(data, yaml.BaseLoader)
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise BadParameter(f"--config {path}: {' '.join(str(error).split())}") from None
+        data = Path(path).read_bytes()
+        typed, texts = yaml.safe_load(data), yaml.load(data, yaml.BaseLoader)
+    except (OSError, ValueError, KeyError, yaml.YAMLError) as error:  # YAML's may quote a key.
+        at = f" on line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        problem = error.strerror if isinstance(error, OSError) else f"invalid YAML{at}"
+        raise BadParameter(f"--config {path}: {problem}.") from None
     if not isinstance(typed, dict) or "config" in typed:
         raise BadParameter(f"--config {path} must hold other flags, in lines like `port: 8000`.")
     flags = _Flags()
     for key, value in typed.items():
         text = json.dumps(value, default=str) if isinstance(value, dict) else texts.get(key, value)
+        values = list(map(str, text if isinstance(text, list) and text else [text or ""]))
+        if key in ("api-key", "api_key") and any(map(_NO_KEY.fullmatch, values)):
+            raise BadParameter(f"--config {path}: {key} holds a placeholder. Write the key itself.")
         if value is not None or text == "":  # A key left blank must not pass for no key.
-            values = text if isinstance(text, list) and text else [text or ""]
-            flags.append((f"--{key}".replace("_", "-"), list(map(str, values))))
+            flags.append((f"--{key}".replace("_", "-"), values))
     return flags
 
 
@@ -94,5 +108,6 @@ def _translate(name: str, value: str | None, own: _Own) -> str | None:
             raise BadParameter(f"{word} is not supported. {advice}.")
     if name not in own:
         advice = f"Give {whole} as JSON" if whole != name else "See --help for the flags here"
-        raise BadParameter(f"{name} is not supported. {advice}.")
+        shown = name if _FLAG.match(name) else "A word that starts with a dash, and may hold a key,"
+        raise BadParameter(f"{shown} is not supported. {advice}.")
     return word
