@@ -5,11 +5,19 @@ from pathlib import Path
 
 import pytest
 
+from warpdecode.engine.process import placement
 from warpdecode.engine.process.placement import place_engines
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import StartupError
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+@pytest.fixture(autouse=True)
+def driver(monkeypatch, tmp_path):
+    """The machine has no NVIDIA driver until a test creates this file."""
+    monkeypatch.setattr(placement, "_DRIVER_FILES", [tmp_path / "nvidiactl"])
+    return tmp_path / "nvidiactl"
 
 
 def cards(wanted, **options):
@@ -54,7 +62,32 @@ def test_without_a_list_nvidia_smi_names_them(monkeypatch, tmp_path):
         cards(3, tensor_parallel_size=2)
 
 
+@pytest.mark.parametrize("visible", [None, "0 1"])
+def test_gpus_that_cannot_be_listed_are_neither_shared_nor_left_idle(monkeypatch, driver, visible):
+    driver.touch()
+    monkeypatch.setenv("PATH", str(driver.parent))
+    monkeypatch.delenv(VISIBLE, raising=False)
+    if visible:
+        monkeypatch.setenv(VISIBLE, visible)
+    for wanted in (2, None):
+        with pytest.raises(StartupError, match="Cannot list the GPUs"):
+            cards(wanted)
+    assert (cards(1), cards(2, device="cpu")) == ([], [None, None])
+    monkeypatch.setenv(VISIBLE, "")
+    assert cards(2) == [None, None]
+
+
+def test_the_host_caches_together_must_fit_the_containers_limit(monkeypatch, tmp_path):
+    (tmp_path / "memory.max").write_text(str(2**31))
+    (tmp_path / "memory.stat").write_text(f"anon {2**30}")
+    contain = f"import warpdecode.engine.startup.memory as m; m._CGROUPS = m.Path('{tmp_path}'); "
+    monkeypatch.setattr(placement, "_PRINT_ROOM", contain + placement._PRINT_ROOM)
+    with pytest.raises(StartupError, match=r"--host-cache-gib 1\.5 exceeds"):
+        cards(2, device="cpu", host_cache_gib=1.5)
+
+
 def test_engines_divide_the_host_cache_and_the_cores(monkeypatch):
+    monkeypatch.setattr(placement, "_PRINT_ROOM", "print(2**29)")
     monkeypatch.setenv(VISIBLE, "0,1")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12), raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 12)

@@ -4,21 +4,26 @@ import logging
 import os
 import re
 import subprocess
+import sys
 from dataclasses import replace
 from itertools import takewhile
-
-import psutil
 
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import StartupError
 
 logger = logging.getLogger(__name__)
 Environments = list[dict[str, str]]
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # On Linux, and on WSL.
+# The engines' own measure, which knows a container's limit. It imports torch, so a child runs it.
+_PRINT_ROOM = "import warpdecode.engine.startup.memory as m; print(m._host_available({0}) * {0})"
 
 
 def place_engines(options: EngineOptions, wanted: int | None) -> tuple[EngineOptions, Environments]:
     """Return one engine's options, and the variables of each if there are several."""
     gpus, size = [] if options.device == "cpu" else _visible_gpus(), options.tensor_parallel_size
+    may_use_gpu = options.device != "cpu" and os.getenv("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+    if wanted != 1 and not gpus and may_use_gpu and any(map(os.path.exists, _DRIVER_FILES)):
+        raise StartupError("Cannot list the GPUs. Set CUDA_VISIBLE_DEVICES, or pass --device cpu.")
     count = wanted or max(len(gpus) // size, 1)
     if (num_idle := len(gpus) - count * size) > 0:
         advice = " --data-parallel-size auto uses more." if num_idle >= size else ""
@@ -31,10 +36,11 @@ def place_engines(options: EngineOptions, wanted: int | None) -> tuple[EngineOpt
             "Lower it, or show more with `docker run --gpus all` or CUDA_VISIBLE_DEVICES."
         )
     if host_gib := options.host_cache_gib:
-        if host_gib * 2**30 > psutil.virtual_memory().available:  # An engine checks only its part.
-            raise StartupError(f"--host-cache-gib {host_gib:g} does not fit the host's memory.")
+        room = subprocess.check_output([sys.executable, "-c", _PRINT_ROOM.format(count * size)])
+        if host_gib * 2**30 > int(room):  # An engine checks only its part.
+            raise StartupError(f"--host-cache-gib {host_gib:g} exceeds the memory that is free.")
         options = replace(options, host_cache_gib=host_gib / count)
-    num_cores = len(os.sched_getaffinity(0)) if psutil.LINUX else os.cpu_count() or 1
+    num_cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(num_cores // count or 1)}
     if not gpus:
         return options, [threads] * count
