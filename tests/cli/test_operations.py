@@ -1,5 +1,6 @@
 """The key, the queue's limit, the metrics and the log, over a socket and a scripted engine."""
 
+import asyncio
 import importlib.metadata
 import logging
 import re
@@ -225,6 +226,7 @@ def test_a_failure_logs_its_reason_but_no_text_that_its_message_quotes(folder, c
         ("/v1/chat/completions", chat, "messages: the chat template refused them."),
         ("/v1/messages", chat | {"tools": [tool]}, "tools[0]: a tool of type ... needs"),
         (COMPLETIONS, {"prompt": "a", "regex": "(secret"}, "not a usable schema or grammar"),
+        (COMPLETIONS, {"prompt": "a", "logit_bias": {"secret": 1}}, "logit_bias: one of its keys"),
         (COMPLETIONS, {"prompt": "a"}, "The grammar failed"),
         (COMPLETIONS, {"prompt": "a", "stream": True}, "The grammar failed"),
     ]
@@ -246,6 +248,14 @@ def test_a_clients_request_id_is_echoed_and_forges_nothing_in_the_log(folder, ca
     assert caplog.messages[0].startswith("trace-1/a GET /v2%0Aa%20b 404 caller=")
     for line in caplog.messages:
         assert re.fullmatch(r'[!-~]{1,300} GET \S+ 404 \S+ total_s=\S+ error="Not Found"', line)
+
+
+def test_a_caller_that_left_before_its_address_was_read_is_logged(folder, caplog):
+    caplog.set_level(logging.INFO, "warpdecode")
+    app = build_app(ServerOptions(folder, "tiny"), Engine())
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(app, client=None))
+    assert asyncio.run(http.get("http://localhost/version")).status_code == 200
+    assert " GET /version 200 caller=- " in caplog.text
 
 
 def test_decode_time_leaves_out_the_wait_for_the_first_token(folder):
@@ -270,6 +280,7 @@ def test_version_head_of_health_and_each_models_own_page(folder):
         assert http.get("/version").json() == {"version": importlib.metadata.version("warpdecode")}
         cards = http.get("/v1/models").json()["data"]
         assert [card["id"] for card in cards] == ["tiny", "org/other"]
+        assert http.get("/v1/models/").json()["data"] == cards
         pages = [http.get(f"/v1/models/{name}") for name in ("tiny", "org/other", "org%2Fother")]
         assert [page.json() for page in pages] == [*cards, cards[1]]
         absent = http.get("/v1/models/org")

@@ -79,6 +79,7 @@ def create_app(
         return respond.json_response({"version": version("warpdecode")})
 
     @app.get("/v1/models")
+    @app.get("/v1/models/", include_in_schema=False)
     async def list_models(request: Request) -> Response:
         cards = [_model_card(name, created, _ready(engine, request)) for name in names]
         page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}

@@ -112,4 +112,7 @@ def validate(fields: type[FieldsT], payload: Json) -> FieldsT:
         if first["type"] == "union_tag_invalid":
             tag, known = first["ctx"]["tag"][:40], first["ctx"]["expected_tags"]
             problem = f"this server does not support the type {tag!r}, only {known}"
-        raise invalid(path[1:], f"{problem[0].lower()}{problem[1:]}.") from None
+        refusal = invalid(path[1:], f"{problem[0].lower()}{problem[1:]}.")
+        if "[key]" in first["loc"]:  # The path then ends in the client's own text.
+            refusal.logged_as(f"{first['loc'][0]}: one of its keys is not valid.")
+        raise refusal from None

@@ -161,7 +161,7 @@ class Monitor:
 
     def _log(self, exchange: _Exchange, scope: Scope) -> None:
         line = " ".join(map(self._shown, (exchange.id, scope["method"], scope["path"])))
-        line += f" {exchange.status} caller={self._shown(scope['client'][0])}"
+        line += f" {exchange.status} caller={self._shown((scope['client'] or '-')[0])}"
         if KEY_INDEX in scope:
             line += f" key={scope[KEY_INDEX] + 1}"
         reason = f" error={json.dumps(scope[REASON][:_MAX_LOGGED])}" if REASON in scope else ""
