@@ -134,7 +134,7 @@ def assembled_for_103(binary):
 
 def add_variant(variants, arch, format, extent, kernel, grid, *args, **options):
     name, options = kernel.fn.__name__, options | {"launch_pdl": False}  # It changes no code.
-    once = (name, format if name in IN_EACH_FORMAT else None)
+    once = (name, format if name in IN_EACH_FORMAT else None, bool(options.get("W")))
     if extent == "once" and once in variants:
         return
     if not re.search(KERNELS_BY_EXTENT.get(extent, ""), name):

@@ -14,6 +14,8 @@ from warpdecode.check.steps import Step
 from warpdecode.kernels.attention import paged
 from warpdecode.kernels.ops import Routing
 from warpdecode.kernels.reference import ReferenceKernels
+from warpdecode.kernels.runtime.tiles import Tile
+from warpdecode.kernels.warp_decode.tiles import shared_depth
 from warpdecode.weights.formats import FORMATS
 
 EVEN = shape_of(64, 4, 2, 16, num_experts=4, top_k=2, expert_width=32, vocab_size=128)
@@ -210,6 +212,28 @@ def test_the_per_expert_forms_serve_a_popular_expert_and_leave_padding_alone(
     triton_kernels.experts_add(actual, routing, rig.experts, batch, 1.0)
     assert row_error((actual - x)[:-3], (expected - x)[:-3]) <= TOLERANCE
     assert torch.equal(actual[-3:], x[-3:])
+
+
+@pytest.mark.parametrize(("first", "second"), [("fp8", "nvfp4"), ("nvfp4", "bf16")])
+def test_gate_and_up_may_have_another_format_than_down(
+    first, second, triton_kernels, triton_device
+):
+    """Their rules then choose tiles of different sizes, and a popular expert fills the larger."""
+    shape = replace(EVEN, num_experts=16)
+    gate_up, down = (rig_for(shape, triton_device, name).experts for name in (first, second))
+    experts, batch = replace(gate_up, down=down.down), Step((0,) * 12).blank_batch(triton_device)
+    x = torch.randn(12, shape.hidden_size, device=triton_device)
+    ids = torch.tensor([[0, 1 + t % 2] for t in range(12)], device=triton_device).int()
+    routing, actual, expected = Routing(x.bfloat16(), ids, torch.rand_like(x[:, :2])), 0 * x, 0 * x
+    triton_kernels.experts_add(actual, routing, experts, batch, 1.0)
+    ReferenceKernels().experts_add(expected, routing, experts, batch, 1.0)
+    assert row_error(actual, expected) <= TOLERANCE
+
+
+@pytest.mark.parametrize("format", sorted(FORMATS))
+def test_a_shared_expert_has_a_slice_beside_the_shallowest_mma_tile(format):
+    routed, shared = (rig_for(EVEN, torch.device("meta"), name).qkv for name in ("nvfp4", format))
+    assert shared_depth(Tile(depth=64, form="mma"), routed, shared) == 512 // shared.format.bits
 
 
 @pytest.mark.parametrize("op", ["norm + qkv", "output + residual"])

@@ -128,7 +128,7 @@ def experts_add(
     rule = tiles.mma_gate_up if is_mma else tiles.tiled_gate_up
     tile = launch.tile(rule, mean, H, experts.gate_up.format, launch.card)
     groups = Groups.of(launch, routing.ids, E, num_live)
-    schedule = groups.schedule(launch, tile.tokens)
+    schedule, tile_tokens = groups.schedule(launch, tile.tokens), tile.tokens  # For both kernels.
     launch(
         _per_expert_gate_up_kernel, grid_for(schedule, cdiv(2 * I, tile.rows)), tile,
         routing.hidden, packed(launch, experts.gate_up), shared and packed(launch, shared.gate_up),
@@ -143,7 +143,7 @@ def experts_add(
     launch(
         _per_expert_down_kernel, grid_for(schedule, cdiv(H, rows)), tile,
         act, packed(launch, experts.down), shared and packed(launch, shared.down), groups.pairs,
-        schedule, partials, H=H, I=I, E=E, TILE_N=rows, TILE_T=tile.tokens, TILE_K=tile.depth,
+        schedule, partials, H=H, I=I, E=E, TILE_N=rows, TILE_T=tile_tokens, TILE_K=tile.depth,
         SHARED_K=tiles.shared_depth(tile, experts.down, shared.down) if shared else 0,
         W=tile.warps * is_mma,
     )  # fmt: skip

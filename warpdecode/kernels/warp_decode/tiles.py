@@ -69,7 +69,7 @@ def mma_down(mean_group: int, width: int, format: Format, card: Card) -> Tile:
 def shared_depth(tile: Tile, routed: Weight, shared: Weight) -> int:
     """A slice of the shared expert that takes no more room than one of the others."""
     if tile.form == "mma":
-        return piece(tile.depth, shared.format, tile.depth * routed.format.bits // 8)
+        return piece(tile.depth, shared.format, max(tile.depth * routed.format.bits // 8, 64))
     depth = max(tile.depth * routed.format.bits // shared.format.bits, 32)
     return in_one_block(min(depth, tile.depth), shared.format)
 
