@@ -30,6 +30,7 @@ class Row:
     def scripts(self, seed: int) -> list[list[Body]]:
         """Each session's requests, as `warpdecode bench` makes them."""
         sessions = Sessions(random.Random(seed))
+        sessions.opening()  # Its first request draws from the same generator.
         size = self.history_tokens, self.num_turns
         return [sessions.session(*size) for _ in range(self.num_sessions)]
 
