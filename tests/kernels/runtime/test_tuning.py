@@ -18,6 +18,7 @@ from warpdecode.kernels.gemm import linear
 from warpdecode.kernels.ops import Batch, Routing, State
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.kernels.runtime import tuned
+from warpdecode.kernels.runtime.card import make_card
 from warpdecode.kernels.runtime.tiles import Tile, tile_name
 from warpdecode.kernels.runtime.tuned import load_tuned, save_tuned, tuned_path
 from warpdecode.kernels.warp_decode import tiles
@@ -25,7 +26,7 @@ from warpdecode.model.config import load_config
 from warpdecode.protocol import StartupError
 from warpdecode.weights.formats import FORMATS, Weight
 
-DOWN = (tiles.per_token_down, 1, 768, 8, FORMATS["fp8"])
+DOWN = (tiles.per_token_down, 1, 768, 8, FORMATS["fp8"], make_card("", (9, 0), 132, 2**17))
 WINNERS = {tile_name(*DOWN): Tile(rows=16, depth=64, warps=2, form="per_token")}
 
 
@@ -33,7 +34,8 @@ def test_saved_tiles_replace_the_rules_for_their_own_shape_alone(tmp_path, trito
     save_tuned(tmp_path / "new" / "tiles.json", WINNERS)
     launch = triton_kernels.with_tiles(load_tuned(tmp_path / "new" / "tiles.json")).launch
     assert launch.tile(*DOWN) == WINNERS[tile_name(*DOWN)]
-    assert launch.tile(*DOWN[:-1], FORMATS["nvfp4"]) == DOWN[0](*DOWN[1:-1], FORMATS["nvfp4"])
+    other = (*DOWN[1:-2], FORMATS["nvfp4"], DOWN[-1])
+    assert launch.tile(DOWN[0], *other) == DOWN[0](*other)
     assert tuned_path("NVIDIA B200") != tuned_path("NVIDIA H100 80GB HBM3")
 
 

@@ -23,7 +23,9 @@ def rows_attention(
     else:
         tile = Tile(rows=64, depth=32, stages=2)
     room = card.num_sms // (num_kv_heads * cdiv(num_tokens * group, tile.rows))
-    return replace(tile, splits=bucket(room, 8, 64))
+    # Given no limit on Blackwell, ptxas spills small heads to stay within 128 registers.
+    registers = 255 if card.is_blackwell and head_dim <= 64 else None
+    return replace(tile, splits=bucket(room, 8, 64), registers=registers)
 
 
 def fastest_splits(num_programs: int, context: int, most: int, card: Card) -> int:

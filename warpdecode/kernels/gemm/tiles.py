@@ -68,8 +68,8 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, card:
         rows, warps = min(max(tile.rows, 2), bucket(per_sm)), tile.warps
         if not is_router and (format.bits, rows, warps) in ((8, 8, 4), (16, 2, 4)):
             rows, warps = 4, 4 * warps // rows  # The same share for each thread, and faster.
-        # Given no limit on Blackwell, ptxas spills these to stay within 72 registers.
-        spills = (format.bits, rows) == (16, 8) or (format.bits, width) == (8, 8192)
+        # Given no limit on Blackwell, ptxas spills these to stay within 72 or 96 registers.
+        spills = (format.bits, rows) == (16, 8) or (format.bits < 16 and width >= 8192)
         registers = 128 if card.is_blackwell and spills else None
         tile = replace(tile, rows=rows, warps=warps, registers=registers)
         return replace(tile, early=is_router, ahead=ahead)

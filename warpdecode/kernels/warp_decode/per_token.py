@@ -126,7 +126,7 @@ def experts_add(
         routing.hidden, packed(launch, experts.gate_up), shared and packed(launch, shared.gate_up),
         routing.ids, routing.gates, act, **sizes, TILE_N=tile.rows, TILE_K=tile.depth,
     )  # fmt: skip
-    tile = launch.tile(tiles.per_token_down, few, I, K, experts.down.format)
+    tile = launch.tile(tiles.per_token_down, few, I, K, experts.down.format, launch.card)
     launch(
         _per_token_down_kernel, (T, cdiv(H, tile.rows)), tile,
         act, packed(launch, experts.down), shared and packed(launch, shared.down), routing.ids, x,

@@ -40,13 +40,15 @@ def per_token_gate_up(
     return Tile(rows=2, depth=depth, warps=warps, registers=registers, form="per_token")
 
 
-def per_token_down(num_tokens: int, width: int, top_k: int, format: Format) -> Tile:
+def per_token_down(num_tokens: int, width: int, top_k: int, format: Format, card: Card) -> Tile:
     tile = in_registers(top_k * width, slice_of(width, 256), 144 if format.bits == 16 else 96)
     is_wide = format.bits == 4 or (format.bits == 8 and num_tokens == 1)
     # Rows of 128 have too few inputs for eight warps, which would trade them in shared memory.
     if is_wide and tile.warps == 4 and width > 128:
         return replace(tile, rows=2 * tile.rows, warps=8)
-    return tile
+    # Given no limit on Blackwell, ptxas spills this to stay within 64 registers.
+    spills = card.is_blackwell and format.bits == 8 and (top_k, tile.rows) == (11, 2)
+    return replace(tile, registers=128) if spills else tile
 
 
 def mma_gate_up(mean_group: int, hidden_size: int, format: Format, card: Card) -> Tile:
@@ -94,4 +96,6 @@ def tiled_gate_up(mean_group: int, hidden_size: int, format: Format, card: Card)
 
 def tiled_down(mean_group: int, width: int, format: Format, card: Card) -> Tile:
     tile = _tiled(mean_group, format, depth=128, stages=4)
+    if card.is_blackwell and format.bits == 8 and tile.tokens == 16:  # As in `mma_down`.
+        return replace(tile, registers=128)
     return replace(tile, rows=64) if format.bits == 16 else tile
