@@ -51,7 +51,8 @@ def _down_tile(
     TILE_N: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
     expert, pairs, count, first = tile
-    t, (n, safe_n) = tl.arange(0, TILE_T), row_tile(tl.program_id(1), H, TILE_N)
+    t = tl.arange(0, TILE_T)
+    n, safe_n = row_tile(tl.program_id(1), H, TILE_N)
     if boxes is None:
         tokens = act + (first + t).to(tl.int64) * I, t < count
         sums = dot_tile(down, expert * H + safe_n, tokens, 0, 1, I, TILE_T, TILE_K)
