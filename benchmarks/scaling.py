@@ -7,14 +7,12 @@ times as much, with some room for noise and caches; a quadratic step would cost 
 Linux only. It exits with 1 if a case grows faster.
 """
 
-import ctypes
 import json
 import multiprocessing
 import re
 import socket
 import sys
 import tempfile
-import time
 import uuid
 from collections import deque
 from collections.abc import Iterator
@@ -25,6 +23,7 @@ import httpx
 import tokenizers
 import uvicorn
 
+from benchmarks.turn import cpu_seconds
 from support import harness
 from warpdecode.cli.serve import build_app
 from warpdecode.options import ServerOptions
@@ -78,14 +77,12 @@ class Rig:
 
 def measure_process(pid: int, url: str, body: dict, warm_up: dict) -> tuple[float, float]:
     """The time is the least of three, as other work on the machine only ever adds to it."""
-    clock = ctypes.c_int()
-    ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
 
     def cpu_ms(content: dict) -> float:
         content = content | {"cache_salt": uuid.uuid4().hex}  # Each is a first turn.
-        start_s = time.clock_gettime(clock.value)
+        start_s = cpu_seconds(pid)
         httpx.post(url, json=content, timeout=120, trust_env=False).raise_for_status()
-        return (time.clock_gettime(clock.value) - start_s) * 1e3
+        return (cpu_seconds(pid) - start_s) * 1e3
 
     def peak_mib() -> float:
         return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024

@@ -33,6 +33,7 @@ import tokenizers
 
 from benchmarks.turn import ROUTES, cpu_seconds
 from support import harness
+from support.serving import free_port
 from warpdecode.cli.serve import run_server
 from warpdecode.engine.process import client
 from warpdecode.engine.process.router import Router
@@ -108,8 +109,7 @@ def measure(folder: Path, args: argparse.Namespace) -> bool:
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     prose = tokenizer.encode("".join(pydoc_data.topics.topics.values())).ids
     reply = [*prose[: round(args.seconds / step_s)], harness.IM_END]
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = free_port()
     options = ServerOptions(folder, "scripted", port=port, data_parallel_size=args.engines)
     end_s = multiprocessing.RawValue("d")
     worker = partial(play, reply, step_s, end_s)

@@ -14,7 +14,6 @@ import json
 import multiprocessing
 import os
 import random
-import socket
 import statistics
 import sysconfig
 import tempfile
@@ -30,6 +29,7 @@ import httpx
 import tokenizers
 
 from support import harness
+from support.serving import free_port
 from warpdecode.cli.serve import run_server
 from warpdecode.engine.process import client
 from warpdecode.options import EngineOptions, ServerOptions
@@ -141,8 +141,7 @@ class Server:
     def __init__(self, options: ServerOptions, reply: list[int]) -> None:
         self._submitted_s, self.num_tokens = map(multiprocessing.RawValue, "di")
         self._worker = partial(play, reply, self._submitted_s, self.num_tokens)
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            self._options = replace(options, port=listener.getsockname()[1])
+        self._options = replace(options, port=free_port())
         url = f"http://127.0.0.1:{self._options.port}/v1"
         self._http = httpx.Client(base_url=url, timeout=120, trust_env=False)
         self.process = multiprocessing.get_context("fork").Process(target=self._run)

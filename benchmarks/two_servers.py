@@ -8,7 +8,6 @@ Further arguments go to the router. It prints each check, and exits with 1 if an
 
 import os
 import random
-import socket
 import string
 import subprocess
 import sys
@@ -23,16 +22,11 @@ from benchmarks.soak import check
 from benchmarks.traffic import Call
 from support.checkpoints import write_tiny
 from support.harness import wait_until
-from support.serving import Server, read_metrics, serving
+from support.serving import Server, free_port, read_metrics, serving
 
 KEY = "a-key-for-this-check-alone"
 ROUTES = ("chat/completions", "completions", "responses", "messages")
 NUM_SESSIONS, NUM_TURNS = 8, 5
-
-
-def free_port() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
 
 
 @contextmanager
@@ -42,9 +36,9 @@ def routing(command: list[str], servers: list[Server]) -> Iterator[httpx.Client]
             return http.get("models").is_success
         return False
 
-    urls, port = [server.url.removesuffix("/v1") for server in servers], free_port()
+    urls, port = [server.url.removesuffix("/v1") for server in servers], str(free_port())
     flags = ["--worker-urls", *urls, "--host", "127.0.0.1", "--port", port]
-    flags += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+    flags += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
     flags += ["--policy", "cache_aware", "--api-key", KEY, "--retry-max-retries", "2"]
     flags += ["--log-level", "error"]
     process = subprocess.Popen([*command, *flags])

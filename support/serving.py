@@ -1,6 +1,7 @@
 """Starts the real `warpdecode serve`, on a free loopback port."""
 
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,11 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [sys.executable, "-m", "warpdecode"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def read_metrics(text):

@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -18,6 +17,7 @@ import httpx
 
 from benchmarks.decode import ROOT
 from benchmarks.table.peer_setup import fp8_settings
+from support.serving import free_port
 
 MAX_CONTEXT = 131_072
 _QWEN = ROOT / "tests" / "data" / "qwen"
@@ -100,8 +100,7 @@ def vllm_flags(shape: Shape, pool_tokens: int | None) -> list[str]:
 @contextmanager
 def serving(command: list[str], environment: dict[str, str], log: Path) -> Iterator[str]:
     """Yield the URL once the server is ready. Whatever goes wrong prints the end of its log."""
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
+    port = free_port()
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with log.open("w") as file:
         process = subprocess.Popen(

@@ -21,7 +21,7 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 from support.harness import wait_until
-from support.serving import has_ended, launched, serving
+from support.serving import free_port, has_ended, launched, serving
 from warpdecode.cli import check_ranks
 from warpdecode.cli.main import app
 
@@ -69,8 +69,7 @@ def test_the_check_passes_good_ranks_and_fails_a_mismatch(monkeypatch):
 def nginx(folder, replicas):
     """Run the shipped configuration with only its addresses changed, and yield a client."""
     folder.mkdir()
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        address = f"127.0.0.1:{listener.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     text = (Path(__file__).parents[2] / "deploy" / "nginx.conf").read_text()
     text = text.replace("listen 8000", f"listen {address}")
     text = re.sub(rf"server 127.0.0.1:800[{len(replicas) + 1}-8].*", "", text)
