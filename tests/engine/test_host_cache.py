@@ -90,10 +90,9 @@ def test_a_stream_goes_on_during_a_slow_restore_whose_abort_harms_no_later_turn(
     assert reply_of(drain(engine)["retry"]) == expected
 
 
-def test_scattered_rows_move_through_several_slabs(monkeypatch):
+def test_scattered_rows_move_through_several_pieces(monkeypatch):
     cache = torch.randn(2, 4, 20 * 16, 8)
-    monkeypatch.setattr(transfers, "SLAB_BYTES", 3 * cache.nbytes // 20)
-    monkeypatch.setattr(transfers, "_SLABS_AHEAD", 1)
+    monkeypatch.setattr(transfers, "_PIECE_BYTES", 3 * cache.nbytes // 20)
     mover, pages = transfers.Transfers(cache, num_rows=11), cache.unflatten(2, (20, 16))
     stores, expected = {4: 7, 0: 3, 1: 19, 2: 1, 3: 2, 10: 5, 8: 6}, pages.clone()
     mover.start(Transfer(stores, {}, is_awaited=False))

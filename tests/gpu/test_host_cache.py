@@ -1,4 +1,4 @@
-"""Histories that come back from pinned memory on the side stream, while another one decodes."""
+"""Histories that come back from host memory on the side stream, while another one decodes."""
 
 import pytest
 import torch

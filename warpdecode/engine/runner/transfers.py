@@ -1,27 +1,22 @@
-"""Copies pages between the KV cache and host memory, on a thread and a stream of their own.
+"""Copies pages between the KV cache and host memory, on threads and a stream of their own.
 
-A row of host memory holds one page of every layer and head, so adjacent rows move in one copy.
+A row of host memory holds one page of every layer and head. The rows are not pinned, since CUDA
+launches nothing while it pins, and that is far slower than copying. Small pinned pieces carry them.
 """
 
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from itertools import groupby
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from warpdecode.engine.plan import PAGE_SIZE, Transfer
-from warpdecode.engine.runner.inputs import upload
+from warpdecode.engine.runner.inputs import download, upload
 
-# Host memory comes in slabs, and a copy passes through one on the device. Torch rounds pinned
-# memory up to a power of two, and a step's own small copies may have to wait for a slab's.
-SLAB_BYTES = 32 << 20
-_SLABS_AHEAD = 64  # Pinning is far slower than copying, so it starts before the rows are needed.
-_QUEUED_RUNS = 64  # CUDA's queue of launches is bounded, and the steps need it too.
-
-
-def rows_per_slab(page_bytes: int) -> int:
-    return max(SLAB_BYTES // page_bytes, 1)
+_PIECE_BYTES = 16 << 20  # A step's own small copies may have to wait for a piece's.
+_NUM_THREADS = 8  # One core copies more slowly than PCIe does.
+STAGING_BYTES = _NUM_THREADS * _PIECE_BYTES
 
 
 class Transfers:
@@ -29,12 +24,12 @@ class Transfers:
 
     def __init__(self, cache: Tensor, num_rows: int) -> None:
         planes = cache.flatten(0, 1).unflatten(1, (-1, PAGE_SIZE)).flatten(2).view(torch.int64)
-        self._pages, self._num_rows = planes.transpose(0, 1), num_rows
-        self._slab_rows = rows_per_slab(self._pages[0].nbytes)
-        self._staging = planes.new_empty(min(self._slab_rows, num_rows), *self._pages.shape[1:])
+        self._pages = planes.transpose(0, 1)
+        self._rows = np.empty((num_rows, *self._pages.shape[1:]), np.int64)  # Free until written.
+        self._upload = partial(upload, dtype=torch.int64, device=cache.device)
         self._stream = torch.cuda.Stream(cache.device) if cache.is_cuda else None
-        self._copier, self._pinner = ThreadPoolExecutor(1, "copy"), ThreadPoolExecutor(1, "pin")
-        self._slabs: list[Future[Tensor]] = []
+        self._runner = ThreadPoolExecutor(1, "transfer")
+        self._copiers = ThreadPoolExecutor(_NUM_THREADS, "copy", self._use_stream)
         self._last: Future[None] | None = None
 
     def start(self, transfer: Transfer) -> None:
@@ -42,7 +37,7 @@ class Transfers:
             self.has_ended(None)
             if self._stream:
                 self._stream.wait_stream(torch.cuda.current_stream())
-            self._last = self._copier.submit(self._run, transfer)
+            self._last = self._runner.submit(self._run, transfer)
         if transfer.is_awaited:
             self.has_ended(None)
 
@@ -53,35 +48,29 @@ class Transfers:
         return self._last is None
 
     def _run(self, transfer: Transfer) -> None:
-        if self._stream:  # For good: going back would give this rank a context on GPU 0.
-            torch.cuda.set_stream(self._stream)
-        for rows, pages in self._runs(transfer.stores):
-            staged = torch.index_select(self._pages, 0, pages, out=self._staging[: len(rows)])
-            rows.copy_(staged, non_blocking=True)
-        for rows, pages in self._runs(transfer.loads):
-            staged = self._staging[: len(rows)].copy_(rows, non_blocking=True)
-            self._pages.index_copy_(0, pages, staged)
+        """The loads come last, since they may overwrite pages that are being stored."""
+        size = max(_PIECE_BYTES // self._pages[0].nbytes, 1)
+        for copy, page_of in ((self._store, transfer.stores), (self._load, transfer.loads)):
+            rows = sorted(page_of)
+            pieces = [rows[start : start + size] for start in range(0, len(rows), size)]
+            pages = [[page_of[row] for row in piece] for piece in pieces]
+            list(self._copiers.map(copy, pieces, pages))
+
+    def _store(self, rows: list[int], pages: list[int]) -> None:
+        piece = download(self._pages.index_select(0, self._upload(pages)))
+        self._synchronize()
+        self._rows[rows] = piece.numpy()
+
+    def _load(self, rows: list[int], pages: list[int]) -> None:
+        shape, device = (len(rows), *self._rows.shape[1:]), self._pages.device
+        piece = torch.empty(shape, dtype=torch.int64, pin_memory=self._pages.is_cuda)
+        self._rows.take(rows, 0, piece.numpy(), "clip")  # The default mode would copy twice.
+        self._pages.index_copy_(0, self._upload(pages), piece.to(device, non_blocking=True))
         self._synchronize()
 
-    def _runs(self, page_of: dict[int, int]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield adjacent rows of one slab, and their pages."""
-        rows, start = sorted(page_of), 0
-        pages = upload([page_of[row] for row in rows], torch.int64, self._pages.device)
-        runs = groupby((row // self._slab_rows, row - index) for index, row in enumerate(rows))
-        for count, ((slab, _), run) in enumerate(runs, 1):
-            first, length = rows[start] % self._slab_rows, len(list(run))
-            yield self._slab(slab)[first : first + length], pages[start : start + length]
-            start += length
-            if count % _QUEUED_RUNS == 0:
-                self._synchronize()
-
-    def _slab(self, index: int) -> Tensor:
-        firsts = range(0, self._num_rows, self._slab_rows)
-        for first in firsts[len(self._slabs) : index + _SLABS_AHEAD]:
-            shape, pins = self._staging[: self._num_rows - first].shape, self._staging.is_cuda
-            slab = self._pinner.submit(torch.empty, shape, dtype=torch.int64, pin_memory=pins)
-            self._slabs.append(slab)
-        return self._slabs[index].result()
+    def _use_stream(self) -> None:
+        if self._stream:  # For good: going back would give this rank a context on GPU 0.
+            torch.cuda.set_stream(self._stream)
 
     def _synchronize(self) -> None:
         if self._stream:

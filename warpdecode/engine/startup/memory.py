@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from warpdecode.engine.plan import PAGE_SIZE, pages_for
-from warpdecode.engine.runner.transfers import SLAB_BYTES, rows_per_slab
+from warpdecode.engine.runner.transfers import STAGING_BYTES
 from warpdecode.engine.scheduler.host_cache import HostCache
 from warpdecode.engine.startup.device import describe
 from warpdecode.model.parallel import Rank
@@ -17,7 +17,7 @@ from warpdecode.options import EngineOptions
 from warpdecode.protocol import StartupError
 
 # For the CUDA graphs, which can only be captured after the cache, and for copies to the host.
-_GPU_RESERVE_BYTES = (1 << 30) + SLAB_BYTES
+_GPU_RESERVE_BYTES = (1 << 30) + STAGING_BYTES
 _HOST_CACHE_POOLS = 3  # By default the host cache is no larger than this many KV caches.
 _STATES_PER_SLOT = 6  # A sequence's own, and the snapshots that its next turn may need.
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -108,7 +108,7 @@ class MemoryBudget:
                 f"--host-cache-gib {wanted:g} does not fit the {gib(room * size)} of host memory "
                 "that is available. Lower it, or raise the container's memory limit."
             )
-        num_rows = num_bytes * rows_per_slab(page_bytes) // max(SLAB_BYTES, page_bytes)
+        num_rows = num_bytes // page_bytes
         return HostCache(num_rows, lambda: bool(wanted) or _host_available(size) > room // 4)
 
 
