@@ -36,6 +36,7 @@ class EngineOptions:
     quantization: Quantization | None = None
     kv_cache_dtype: KvCacheDType = "auto"
     tensor_parallel_size: int = 1
+    disable_custom_all_reduce: bool = False
     max_draft_tokens: int = 63  # For one sequence in one step. 0 turns speculation off.
 
 

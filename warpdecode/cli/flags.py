@@ -33,7 +33,7 @@ _TABLE = {
         --speculative-num-steps=* --speculative-eagle-topk=* --speculative-num-draft-tokens=*""",
     ("ignored", "each engine holds every expert, sharded by --tensor-parallel-size"): """
         --enable-expert-parallel --enable-eplb --all2all-backend=* -ep --ep=* --ep-size=*""",
-    ("ignored", "ranks are processes on this node, joined by NCCL"): """--disable-custom-all-reduce
+    ("ignored", "ranks are processes on this node, joined by NCCL"): """
         --distributed-executor-backend=* --pipeline-parallel-size=1""",
     ("ignored", "--host-cache-gib sizes the host memory for KV"): "--swap-space=*",
     ("ignored", "the kernels and the cache's layout are built in"): """--block-size=* -cc=*

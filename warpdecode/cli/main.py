@@ -118,6 +118,9 @@ def serve(
     data_parallel_size: Annotated[
         str, Option("--data-parallel-size", "-dp", metavar="N|auto", help="Engines on one port.")
     ] = "1",
+    disable_custom_all_reduce: Annotated[
+        bool, Option("--disable-custom-all-reduce", help="Sum through NCCL alone.")
+    ] = False,
     load_format: Annotated[
         options.LoadFormat, Option(help="dummy makes up random weights.")
     ] = EngineOptions.load_format,

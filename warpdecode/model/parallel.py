@@ -1,7 +1,8 @@
 """Tensor parallelism: a rank's shard of the model, and the collectives that join the shards."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,8 @@ class Rank:
 
     index: int = 0
     size: int = 1
+    # [rows, H] in symmetric memory, which every rank can read. Sums that fit it skip NCCL.
+    buffer: Tensor | None = field(default=None, compare=False)
 
     def shard(self, count: int, unit: int = 1) -> range:
         """This rank's part of `count` things, each `unit` long.
@@ -30,7 +33,12 @@ class Rank:
             x.zero_()
 
     def finish_sum(self, x: Tensor) -> None:
-        if self.size > 1:
+        if self.buffer is not None and len(x) <= len(self.buffer):
+            # One kernel: a thread copies its part of x to the buffer, and then replaces that part
+            # with the sum of all the buffers. It adds in the ranks' order, so their bits agree.
+            shared = self.buffer[: len(x)]
+            torch.ops.symm_mem.one_shot_all_reduce_copy_out(shared, x, "sum", world_name(), x)
+        elif self.size > 1:
             dist.all_reduce(x)
 
     def broadcast(self, tensor: Tensor) -> None:
@@ -56,3 +64,7 @@ class Rank:
 
 
 ALONE = Rank()
+
+
+def world_name() -> Any:
+    return dist.distributed_c10d._get_default_group().group_name

@@ -1,6 +1,7 @@
 """The real engine process, with a fault put into its forward pass."""
 
 import asyncio
+import ctypes
 import time
 
 import psutil
@@ -90,3 +91,30 @@ def test_a_forward_pass_that_raises_fails_open_and_new_requests(qwen, monkeypatc
             assert "illegal memory access" in (await end).error
 
     with_engine(qwen, scenario)
+
+
+class HangingSum:
+    """Unpickling it, as a rank starts, makes the rank's first all-reduce hang with the GIL held."""
+
+    def __reduce__(self):
+        return hang_in_the_first_sum, ()
+
+
+def hang_in_the_first_sum():
+    import torch.distributed as dist
+
+    from warpdecode.engine.process import group
+
+    group.MEETING_TIMEOUT_S = 3
+    dist.all_reduce = lambda _: ctypes.PyDLL(None).sleep(600)
+
+
+def test_ranks_that_hang_as_they_meet_end_start_up_with_advice(qwen):
+    async def main():
+        options = EngineOptions(qwen, device="cpu", tensor_parallel_size=2)
+        with EngineProcess(options, HangingSum()) as engine:
+            await asyncio.wait_for(engine.failed.wait(), 100)
+            return engine.failure
+
+    failure = asyncio.run(main())
+    assert "hung" in failure and "NCCL_DEBUG=INFO" in failure and "NCCL_NVLS_ENABLE=0" in failure

@@ -19,7 +19,7 @@ from typing import Self
 
 import psutil
 
-from warpdecode.engine.process.pipes import connect_ranks
+from warpdecode.engine.process.pipes import MEETING_TIMEOUT_S, connect_ranks
 from warpdecode.engine.process.worker import Report, run_worker
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import EngineInfo, EngineStats, Request, TokenDelta
@@ -174,6 +174,11 @@ def _cpu_seconds(ranks: list[psutil.Process]) -> float:
 def _describe_exit(child: BaseProcess) -> str:
     if (exit_code := child.exitcode or 0) == -signal.SIGKILL:
         return "was killed (SIGKILL). The machine may have run out of memory."
+    if exit_code == -signal.SIGALRM:
+        return (
+            f"hung for {MEETING_TIMEOUT_S} s as the ranks met. NCCL_DEBUG=INFO shows where. "
+            "Try NCCL_NVLS_ENABLE=0, or --disable-custom-all-reduce."
+        )
     if exit_code < 0:
         return f"died of a signal: {signal.strsignal(-exit_code)}."
     return f"exited with status {exit_code}."

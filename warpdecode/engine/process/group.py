@@ -2,7 +2,10 @@
 
 import os
 import shutil
+import signal
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import psutil
@@ -10,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from warpdecode.engine.process.pipes import RankPipes
+from warpdecode.engine.process.pipes import MEETING_TIMEOUT_S, RankPipes
 from warpdecode.model.parallel import Rank
 from warpdecode.protocol import StartupError
 
@@ -18,6 +21,8 @@ _LOOPBACK = "127.0.0.1"
 _SHARED_MEMORY_BYTES = 1 << 30  # What NVIDIA advises for NCCL. Docker's default is 64 MiB.
 # Ranks may finish loading far apart. A dead or stalled one is for the server to notice.
 _TIMEOUT = timedelta(hours=6)
+# So that ranks outlive one that gives up on symmetric memory, for which they wait at the store.
+_STORE_TIMEOUT = timedelta(seconds=MEETING_TIMEOUT_S / 2)
 
 
 def own_device(device: torch.device, rank: Rank) -> torch.device:
@@ -41,6 +46,17 @@ def own_device(device: torch.device, rank: Rank) -> torch.device:
     return torch.device("cuda", rank.index)
 
 
+@contextmanager
+def deadline() -> Iterator[None]:
+    """SIGALRM ends a rank that hangs, even if it holds the GIL. The server then says why."""
+    signal.alarm(MEETING_TIMEOUT_S)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+
+
+@deadline()
 def join_group(device: torch.device, rank: Rank, peers: RankPipes) -> None:
     """The group is the process's, and lasts until it ends."""
     if rank.size == 1:
@@ -59,6 +75,8 @@ def join_group(device: torch.device, rank: Rank, peers: RankPipes) -> None:
             timeout=_TIMEOUT,
             device_id=device if is_gpu else None,
         )
+        _check_sum(device, rank)
+        torch.cuda.empty_cache()
     except dist.DistBackendError as error:
         if "NVLS" not in str(error):
             raise
@@ -69,14 +87,23 @@ def join_group(device: torch.device, rank: Rank, peers: RankPipes) -> None:
         ) from None
 
 
+def _check_sum(device: torch.device, rank: Rank) -> None:
+    """NCCL picks its algorithm by size, so a GPU's sum is as large as a long prefill's."""
+    values = torch.arange(2**25 if device.type == "cuda" else 2**10, device=device).float() % 251
+    rank.finish_sum(x := values + rank.index)
+    if not torch.equal(x, values * rank.size + sum(range(rank.size))):
+        raise StartupError(f"Rank {rank.index} got a wrong sum. NCCL_DEBUG=INFO may say why.")
+
+
 def _store(peers: RankPipes) -> TCPStore:
     if peers.rank:
-        return TCPStore(_LOOPBACK, peers.receive())
+        return TCPStore(_LOOPBACK, peers.receive(), timeout=_STORE_TIMEOUT)
     listener = socket.create_server((_LOOPBACK, 0))  # A store's own would be on every interface.
     port = listener.getsockname()[1]
     store = TCPStore(
         _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+    store.set_timeout(_STORE_TIMEOUT)
     peers.send(port)
     return store
 

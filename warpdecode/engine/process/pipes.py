@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
+MEETING_TIMEOUT_S = 120  # For the ranks to join and finish their first sums.
+
 
 @dataclass(frozen=True, slots=True)
 class RankPipes:

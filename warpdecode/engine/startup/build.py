@@ -16,6 +16,7 @@ from warpdecode.engine.scheduler.prefix_cache import KVCacheManager
 from warpdecode.engine.scheduler.scheduler import Scheduler
 from warpdecode.engine.scheduler.snapshots import HybridCacheManager
 from warpdecode.engine.speculative.policy import SPEEDS, Speculator, StepCosts
+from warpdecode.engine.startup.all_reduce import choose_all_reduce
 from warpdecode.engine.startup.device import (
     choose_device,
     choose_dtype,
@@ -55,8 +56,11 @@ def start_engine(
     max_step_tokens = options.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS[device.type]
     num_slots = min(options.max_num_seqs, max_step_tokens)
     max_rows_with_drafts = _max_rows_with_drafts(options, num_slots, max_step_tokens)
-    join_group(device, rank, peers)
     budget = MemoryBudget(device, options, rank)
+    join_group(device, rank, peers)
+    if rank.size > 1 and device.type == "cuda":
+        is_disabled = options.disable_custom_all_reduce
+        rank = choose_all_reduce(rank, config.hidden_size, device, is_disabled)
     budget.host_cache(page_bytes=1, num_pages=0)  # Refuses a bad size before any download.
     fetch_once = partial(peers.from_leader, fetch) if fetch else None
     try:
