@@ -106,6 +106,8 @@ def test_scattered_rows_move_through_several_pieces(monkeypatch):
     [
         ("cuda", 40, {}, 30),
         ("cuda", 2, {}, 6),
+        ("cuda", 40, {"num_engines": 4}, 7.5),
+        ("cuda", 40, {"num_engines": 4, "host_cache_gib": 10}, 5),  # That is its part already.
         ("cuda", 40, {"host_cache_gib": 100}, 50),
         ("cuda", 40, {"host_cache_gib": 0}, 0),
         ("cuda", 40, {"enable_prefix_caching": False}, 0),

@@ -118,9 +118,7 @@ def serve(
     data_parallel_size: Annotated[
         str, Option("--data-parallel-size", "-dp", metavar="N|auto", help="Engines on one port.")
     ] = "1",
-    disable_custom_all_reduce: Annotated[
-        bool, Option("--disable-custom-all-reduce", help="Sum through NCCL alone.")
-    ] = False,
+    disable_custom_all_reduce: Annotated[bool, Option(help="Sum through NCCL alone.")] = False,
     load_format: Annotated[
         options.LoadFormat, Option(help="dummy makes up random weights.")
     ] = EngineOptions.load_format,
@@ -204,7 +202,9 @@ def serve(
     folder, fetch = find_model(model, revision)
     # A wrong architecture explains more than its tokenizer would, and a wrong size starts no rank.
     require_divisible(load_config(folder, overrides), tensor_parallel_size)
-    engine_options = _from_flags(EngineOptions, context, model=folder, hf_overrides=overrides)
+    engine_options = _from_flags(
+        EngineOptions, context, model=folder, hf_overrides=overrides, num_engines=1
+    )
     server_options = _from_flags(
         ServerOptions,
         context,

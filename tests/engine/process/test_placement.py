@@ -94,6 +94,7 @@ def test_engines_divide_the_host_cache_and_the_cores(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     options, [first, _] = place_engines(EngineOptions(Path(), host_cache_gib=0.5), 2)
     assert (options.host_cache_gib, options.device, first["OMP_NUM_THREADS"]) == (0.25, "cuda", "6")
+    assert options.num_engines == 2
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     assert place_engines(options, 2)[1][1]["OMP_NUM_THREADS"] == "5"
     with pytest.raises(StartupError, match="--host-cache-gib 1e"):

@@ -35,6 +35,7 @@ def place_engines(options: EngineOptions, wanted: int | None) -> tuple[EngineOpt
             f"--data-parallel-size {count} needs {count * size} GPUs, and found {len(gpus)}. "
             "Lower it, or show more with `docker run --gpus all` or CUDA_VISIBLE_DEVICES."
         )
+    options = replace(options, num_engines=count)
     if host_gib := options.host_cache_gib:
         room = subprocess.check_output([sys.executable, "-c", _PRINT_ROOM.format(count * size)])
         if host_gib * 2**30 > int(room):  # An engine checks only its part.

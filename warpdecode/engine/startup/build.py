@@ -61,7 +61,7 @@ def start_engine(
     if rank.size > 1 and device.type == "cuda":
         is_disabled = options.disable_custom_all_reduce
         rank = choose_all_reduce(rank, config.hidden_size, device, is_disabled)
-    budget.host_cache(page_bytes=1, num_pages=0)  # Refuses a bad size before any download.
+    budget.require_host_cache()  # Before any download.
     fetch_once = partial(peers.from_leader, fetch) if fetch else None
     try:
         weights = _weights(config, options, dtype, device, rank, budget, fetch_once)

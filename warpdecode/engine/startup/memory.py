@@ -88,27 +88,29 @@ class MemoryBudget:
         most = min(max(most // 2, pages_for(self._options.max_model_len or 1)), most)
         return min(most, (pages_for(context) + _STATES_PER_SLOT * num_state_pages) * num_slots)
 
-    def host_cache(self, page_bytes: int, num_pages: int) -> HostCache:
-        """By default a GPU's takes half of the host's free memory, and stops growing at a quarter.
+    def require_host_cache(self, taken_bytes: int = 0) -> int:
+        """Refuse a --host-cache-gib that does not fit. Return the host memory that a rank has."""
+        wanted, size = self._options.host_cache_gib, self._rank.size
+        room = max(self._rank.minimum(_host_available(size), self._device) - taken_bytes, 0)
+        if wanted and self._options.enable_prefix_caching and not 0 < wanted * 2**30 <= room * size:
+            raise StartupError(
+                f"--host-cache-gib {wanted:g} does not fit the {gib(room * size)} of host memory "
+                "that is available. Lower it, or raise the container's memory limit."
+            )
+        return room
 
-        That is for replicas on one host, which all saw the same memory free.
+    def host_cache(self, page_bytes: int, num_pages: int) -> HostCache:
+        """By default, engines on GPUs divide half of the host's free memory.
+
+        They stop growing at a quarter, for other servers on the host, which saw the same memory.
         """
         wanted, size = self._options.host_cache_gib, self._rank.size
         is_gpu, pool_bytes = self._device.type == "cuda", num_pages * page_bytes
         if not self._options.enable_prefix_caching or not (is_gpu if wanted is None else wanted):
             return HostCache()
-        room = self._rank.minimum(_host_available(size), self._device)
-        room = max(room if is_gpu else room - pool_bytes, 0)
-        if wanted is None:
-            num_bytes = min(room // 2, _HOST_CACHE_POOLS * pool_bytes)
-        elif 0 < wanted * 2**30 <= room * size:
-            num_bytes = int(wanted * 2**30) // size
-        else:
-            raise StartupError(
-                f"--host-cache-gib {wanted:g} does not fit the {gib(room * size)} of host memory "
-                "that is available. Lower it, or raise the container's memory limit."
-            )
-        num_rows = num_bytes // page_bytes
+        room = self.require_host_cache(0 if is_gpu else pool_bytes)
+        default = min(room // 2 // self._options.num_engines, _HOST_CACHE_POOLS * pool_bytes)
+        num_rows = (int(wanted * 2**30) // size if wanted else default) // page_bytes
         return HostCache(num_rows, lambda: bool(wanted) or _host_available(size) > room // 4)
 
 
