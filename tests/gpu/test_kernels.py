@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.kernels.rig import Rig
-from warpdecode.check.models import SHAPES
+from warpdecode.check.models import SHAPES, SHARDS
 from warpdecode.check.steps import Step
 from warpdecode.cli.check import check_shape
 from warpdecode.kernels.ops import Cache, Rope
@@ -19,7 +19,8 @@ pytestmark = pytest.mark.gpu
         pytest.param(shape, format, id=f"{name}-{format}")
         for name, shape in SHAPES.items()
         for format in (("bf16", "fp8", "nvfp4") if shape.deltanet else FORMATS)  # As published.
-    ],
+    ]
+    + [pytest.param(shape, "fp8", id=f"{name}-fp8") for name, shape in SHARDS.items()],
 )
 def test_every_kernel_matches_its_twin_at_full_size(shape, format, triton_kernels, triton_device):
     worst = check_shape(triton_kernels, shape, FORMATS[format], triton_device)

@@ -23,7 +23,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
 from tests.kernels.rig import Rig
-from warpdecode.check.models import SHAPES
+from warpdecode.check.models import SHAPES, SHARDS
 from warpdecode.check.steps import STEPS, Step
 from warpdecode.kernels.gemm import dequant
 from warpdecode.kernels.ops import Cache, Rope, State
@@ -153,7 +153,7 @@ def compile_case(variants, arch, name, format, extent):
     add = partial(add_variant, variants, arch, format, extent)
     card = make_card(f"sm_{arch}", divmod(arch, 10), *CARDS[arch])
     kernels = TritonKernels(Launcher(card, run=add))
-    shape = next(shape for whole, shape in SHAPES.items() if name in whole)
+    shape = next(shape for whole, shape in (SHAPES | SHARDS).items() if name in whole)
     # cuBLAS has no meta twin.
     with torch.device("meta"), mock.patch.object(torch, "addmm", lambda *args, **named: None):
         rig = Rig(shape, torch.device("meta"), FORMATS[format])

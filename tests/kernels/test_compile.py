@@ -15,7 +15,7 @@ import pytest
 
 import warpdecode.kernels
 from tests.kernels.compile_offline import CARDS
-from warpdecode.check.models import SHAPES
+from warpdecode.check.models import SHAPES, SHARDS
 from warpdecode.weights.formats import FORMATS
 
 ARCHITECTURES = [90, 100, 103]
@@ -33,6 +33,7 @@ USUAL_CASES = [
     [
         "100:30B:bf16:all",
         "100:480B:bf16:few",
+        *(f"100:{shard}:fp8:few" for shard in SHARDS),
         *(f"100:30B:{format}:few" for format in FORMATS),
         *(f"103:30B:{format}:few" for format in ("bf16", "nvfp4")),
         *(f"{arch}:3.6:{case}" for arch in (100, 103) for case in HYBRID_CASES),

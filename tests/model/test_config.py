@@ -7,10 +7,13 @@ import pytest
 import torch
 
 from support.checkpoints import CONFIGS
-from warpdecode.check.models import SHAPES
+from warpdecode.check.models import SHAPES, SHARDS, random_model
+from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.config import load_config
-from warpdecode.model.load import weight_bytes
+from warpdecode.model.load import dummy_weights, weight_bytes
+from warpdecode.model.parallel import Rank
 from warpdecode.protocol import StartupError
+from warpdecode.weights.formats import FORMATS
 
 QWEN = CONFIGS / "Qwen3-30B-A3B"
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
@@ -25,6 +28,20 @@ def test_published_configs_have_the_shapes_that_the_kernels_are_checked_at(name)
         return {name: getattr(config, name) for name in names.split()}, deltanet
 
     assert sizes(load_config(min(CONFIGS.glob(f"{name}*")))) == sizes(SHAPES[name])
+
+
+@pytest.mark.parametrize("name", SHARDS)
+def test_the_shards_that_are_checked_have_the_matrices_that_a_rank_loads(name):
+    def forms(weights):
+        dense, experts = replace(weights, layers=weights.layers[:1]).matrices()
+        return [(matrix.shape, matrix.format) for matrix in dense + experts]
+
+    whole, _, size = name.partition("/")
+    fp8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    config, meta = load_config(min(CONFIGS.glob(f"{whole}*")), fp8), torch.device("meta")
+    loaded = dummy_weights(config, torch.bfloat16, meta, rank=Rank(0, int(size)))
+    checked = random_model(SHARDS[name], FORMATS["fp8"], ReferenceKernels(), meta)
+    assert forms(checked.weights) == forms(loaded)
 
 
 def test_the_30b_has_its_published_size():

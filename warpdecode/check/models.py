@@ -1,8 +1,10 @@
 """Random models of a shape, and whole steps of any model on made-up batches."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,6 +43,16 @@ SHAPES = {
 }
 
 
+def _shard(name: str, num_ranks: int) -> tuple[str, ModelConfig]:
+    sizes = ("vocab_size", "num_heads", "num_kv_heads", "expert_width")
+    own: dict[str, Any] = {size: getattr(SHAPES[name], size) // num_ranks for size in sizes}
+    return f"{name}/{num_ranks}", replace(SHAPES[name], **own)
+
+
+# One rank's part of the models that need several GPUs, whose kernels are other variants.
+SHARDS = dict([_shard("Qwen3-235B-A22B", 4), _shard("Qwen3-Coder-480B-A35B", 8)])
+
+
 def random_model(
     config: ModelConfig, format: Format, kernels: Kernels, device: torch.device
 ) -> Transformer:
@@ -51,7 +63,9 @@ def random_model(
     qkv = random(format, inputs.qkv_size, H)
     output = random(format, H, config.num_heads * config.head_dim)
     router = Router(random(PLAIN, E, H), config.top_k, config.renormalize, inputs.is_hybrid)
-    gate_up, down = random(format, I, H, 2 * E), random(format, H, I, E)
+    is_shard = config in SHARDS.values()  # Then blocks are cut, and the head is as published.
+    cut = replace(format, block_columns=math.gcd(format.block_columns, I)) if is_shard else format
+    gate_up, down = random(format, I, H, 2 * E), random(cut, H, I, E)
     ffn = MoE(norm, router, Experts(gate_up, down))
     layers = [Layer(Attention(norm, [qkv], output, inputs.qk_norms, KV_SCALES), ffn)]
     layers *= config.num_layers
@@ -66,7 +80,8 @@ def random_model(
             ffn = replace(ffn, experts=Experts(*routed, shared))
         for index in config.deltanet.layers:
             layers[index] = Layer(mixer, ffn)
-    embedding, head = inputs.random(config.vocab_size, H), random(format, config.vocab_size, H)
+    embedding = inputs.random(config.vocab_size, H)
+    head = random(PLAIN if is_shard else format, config.vocab_size, H)
     weights = Weights(embedding, layers, norm, head)
     rotary = rotary_table(config, config.max_positions, device)
     return Transformer(config, weights, rotary, kernels, inputs.fp8_cache)

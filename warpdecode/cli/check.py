@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from warpdecode.check.compare import TOLERANCE, Result, compare, row_error
-from warpdecode.check.models import SHAPES, dry_run, forward_inputs, random_model
+from warpdecode.check.models import SHAPES, SHARDS, dry_run, forward_inputs, random_model
 from warpdecode.check.steps import STEPS, Step, Steps
 from warpdecode.engine.startup.device import choose_device, explaining_triton_errors, gpu_kernels
 from warpdecode.engine.startup.memory import gib
@@ -19,16 +19,17 @@ from warpdecode.weights.formats import FORMATS, PLAIN, Format
 if TYPE_CHECKING:
     from warpdecode.kernels.triton_ops import TritonKernels
 
+_SHAPES = SHAPES | SHARDS
 _WORKING_BYTES = 6 << 30  # For the longest prefill's activations, in the kernels and the twins.
 
 
 def run_check(shape_name: str | None = None, format_name: str | None = None) -> bool:
     """Return whether every kernel matched. What the card cannot run is named and left out."""
     part = rf"(?<!\d){re.escape(shape_name or '')}"  # 35B is no part of 235B.
-    shapes = [shape for shape in SHAPES if re.search(part, shape, re.IGNORECASE)]
+    shapes = [shape for shape in _SHAPES if re.search(part, shape, re.IGNORECASE)]
     formats = [format for format in FORMATS.values() if format_name in (None, format.name)]
     if not shapes or not formats:
-        known = FORMATS if shapes else SHAPES
+        known = FORMATS if shapes else _SHAPES
         flag = "--format" if shapes else "--shape"
         raise StartupError(f"{flag} takes one of {', '.join(known)}.")
     device = choose_device("auto")
@@ -49,16 +50,16 @@ def run_check(shape_name: str | None = None, format_name: str | None = None) -> 
 def _report(
     kernels: "TritonKernels", shape: str, format: Format, device: torch.device
 ) -> bool | None:
-    print(f"{shape:<22} {format.name:<12}", end="", flush=True)
+    print(f"{shape:<24} {format.name:<12}", end="", flush=True)
     torch.cuda.empty_cache()
-    needed = _num_bytes(SHAPES[shape], format)
+    needed = _num_bytes(_SHAPES[shape], format)
     if needed > torch.cuda.mem_get_info(device)[0]:
         print(f"NOT CHECKED: it needs {gib(needed)} of free GPU memory")
         return None
     if format is not PLAIN and not kernels.launch.card.has_fp8:
         print("NOT CHECKED: it needs compute capability 8.9")
         return None
-    worst = check_shape(kernels, SHAPES[shape], format, device)
+    worst = check_shape(kernels, _SHAPES[shape], format, device)
     failed = [result for result in worst if not result.passed]
     print("FAILED" if failed else f"ok  {max(result.error for result in worst):.1e}")
     for result in failed:
