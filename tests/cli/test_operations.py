@@ -275,6 +275,20 @@ def test_decode_time_leaves_out_the_wait_for_the_first_token(folder):
     assert decode == pytest.approx(whole - first) == 2 * token and token > 0
 
 
+def test_every_panel_of_vllms_grafana_dashboard_has_its_series(folder):
+    """The names are those that examples/observability/prometheus_grafana/grafana.json queries."""
+    histograms = """e2e_request_latency_seconds inter_token_latency_seconds
+        request_time_per_output_token_seconds time_to_first_token_seconds request_prompt_tokens
+        request_generation_tokens request_queue_time_seconds request_prefill_time_seconds
+        request_decode_time_seconds request_max_num_generation_tokens"""
+    others = """prompt_tokens_total generation_tokens_total num_requests_running
+        num_requests_waiting kv_cache_usage_perc request_success_total"""
+    names = [f"{name}_{part}" for name in histograms.split() for part in ("bucket", "sum", "count")]
+    with served(folder) as (_, http):
+        found = re.findall(r'^vllm:(\w+)\{.*model_name="tiny"', http.get("/metrics").text, re.M)
+    assert not {*names, *others.split()} - set(found)
+
+
 def test_version_head_of_health_and_each_models_own_page(folder):
     with served(folder, model_aliases=("org/other",)) as (engine, http):
         assert http.get("/version").json() == {"version": importlib.metadata.version("warpdecode")}

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -195,6 +196,24 @@ def test_a_disconnect_frees_the_engine(server, state, stream):
             server.wait_for_metrics(has(2, 1) if num_ahead else has(1, 0))
         server.wait_for_metrics(has(num_ahead, 0))
     assert server.wait_for_metrics(has(0, 0))["warpdecode:kv_pages_used"] == 0
+
+
+def test_a_wait_for_a_slot_counts_as_queue_time_and_not_as_prefill(server):
+    names = ("request_queue_time", "request_prefill_time", "time_to_first_token")
+    with ThreadPoolExecutor() as pool, ExitStack() as ahead:
+        for _ in range(2):
+            ahead.enter_context(sent(server, ENDLESS))
+        before = server.wait_for_metrics(lambda m: m[RUNNING] == 2)
+        late = pool.submit(client_of(server).completions.create, model="", prompt="c", max_tokens=1)
+        server.wait_for_metrics(lambda metrics: metrics[WAITING] == 1)
+        time.sleep(0.5)
+    assert late.result().usage.completion_tokens == 1
+    count = "vllm:request_queue_time_seconds_count"
+    after = server.wait_for_metrics(lambda metrics: metrics[count] == before[count] + 1)
+    queue_s, prefill_s, first_s = (
+        after[key] - before[key] for key in map("vllm:{}_seconds_sum".format, names)
+    )
+    assert queue_s >= 0.5 and 0 < prefill_s < first_s - queue_s
 
 
 def test_bench_measures_the_server(server):

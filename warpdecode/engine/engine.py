@@ -38,6 +38,11 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self.scheduler.sequences or self._pending or self._grammars.compiling)
 
+    @property
+    def admitted(self) -> list[str]:
+        """The requests that the last step took from the queue."""
+        return [seq.request.id for seq in self._pending.plan.admissions] if self._pending else []
+
     def add(self, request: Request) -> None:
         """Queue a request, or raise ValueError for one that would hang or crash the engine."""
         if request.id in self.scheduler.sequences or request.id in self._grammars.compiling:

@@ -35,6 +35,8 @@ class Metrics(Collector):
         self.request_s = seconds(
             "vllm:e2e_request_latency_seconds", "From arrival to the last token."
         )
+        self.queue_s = seconds("vllm:request_queue_time_seconds", "Until its first step.")
+        self.prefill_s = seconds("vllm:request_prefill_time_seconds", "Then to its first token.")
         self.decode_s = seconds("vllm:request_decode_time_seconds", "From first to last token.")
         self.token_s = seconds(
             "vllm:request_time_per_output_token_seconds", "A reply's mean, after its first token."

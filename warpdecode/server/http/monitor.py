@@ -30,6 +30,8 @@ class _Progress:
     """How far one sequence has come. It has no `reason` if the server ended it."""
 
     num_prompt_tokens: int
+    queued_s: float = field(default_factory=time.monotonic)
+    admitted_s: float = 0.0
     num_cached_tokens: int = 0
     num_tokens: int = 0
     first_s: float | None = None
@@ -110,6 +112,7 @@ class Monitor:
             return
         if progress.first_s is None:
             progress.first_s, progress.num_cached_tokens = now_s, delta.num_cached_tokens
+            progress.admitted_s = max(delta.admitted_s, progress.queued_s)
             metrics.first_token_s.observe(now_s - exchange.start_s)
             metrics.prompt_tokens.inc(progress.num_prompt_tokens)
             metrics.cache_queries.inc(progress.num_prompt_tokens)
@@ -151,6 +154,8 @@ class Monitor:
                 metrics.request_s.observe(seq.last_s - exchange.start_s)
                 metrics.prompt_length.observe(seq.num_prompt_tokens)
                 metrics.reply_length.observe(seq.num_tokens)
+                metrics.queue_s.observe(seq.admitted_s - seq.queued_s)
+                metrics.prefill_s.observe(seq.first_s - seq.admitted_s)
                 metrics.decode_s.observe(decode_s := seq.last_s - seq.first_s)
                 metrics.token_s.observe(decode_s / max(seq.num_tokens - 1, 1))
                 lengths.append(seq.num_tokens)
