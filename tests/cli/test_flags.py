@@ -56,6 +56,7 @@ def run(qwen, monkeypatch, tmp_path):
         ("--disable-cuda-graph", {"enforce_eager": True}),
         ("--enable-prefix-caching=False", {"enable_prefix_caching": False}),
         ("--seed 0", {"seed": 0}),
+        ("--disable-custom-all-reduce", {"disable_custom_all_reduce": True}),
         ("""--override-generation-config '{"top_k": 2}'""", {"generation_config": {"top_k": 2}}),
         ("""--default-chat-template-kwargs '{"a": 1}'""", {"template_kwargs": {"a": 1}}),
         (
