@@ -4,5 +4,5 @@ import logging
 
 
 def configure_logging(level: int = logging.INFO) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("warpdecode").setLevel(level)

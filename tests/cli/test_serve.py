@@ -216,6 +216,10 @@ def test_a_wait_for_a_slot_counts_as_queue_time_and_not_as_prefill(server):
     assert queue_s >= 0.5 and 0 < prefill_s < first_s - queue_s
 
 
+def test_the_engines_log_lines_have_the_date_too(server):
+    assert re.search(r"^\d{4}-\d\d-\d\d \S+ INFO Loading about", server.log, re.MULTILINE)
+
+
 def test_bench_measures_the_server(server):
     flags = ["--concurrency", "1,3", "--prompt-tokens", "8", "--max-tokens", "5", "--json"]
     levels = json.loads(subprocess.check_output([*COMMAND, "bench", server.url, *flags]))

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import os
 import re
 import sys
@@ -39,7 +38,6 @@ app = typer.Typer(
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")  # With the date.
     configure_logging()
     try:
         app(prog_name="warpdecode")
