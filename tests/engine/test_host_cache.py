@@ -1,6 +1,7 @@
 """Histories that come back from host memory, in the real engine on the CPU."""
 
 import threading
+import weakref
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -9,6 +10,7 @@ import torch
 
 from support.checkpoints import HYBRIDS, write_tiny
 from support.driving import cpu_engine, drain, random_tokens, run, tokens_of
+from support.harness import wait_until
 from tests.engine.test_engine import assert_idle
 from warpdecode.engine.plan import Transfer
 from warpdecode.engine.runner import transfers
@@ -99,6 +101,13 @@ def test_scattered_rows_move_through_several_pieces(monkeypatch):
     mover.start(Transfer({}, {row: row + 1 for row in stores}, is_awaited=True))
     expected[:, :, [row + 1 for row in stores]] = expected[:, :, list(stores.values())]
     assert torch.equal(pages, expected)
+
+
+def test_the_copying_threads_keep_no_cache_alive():
+    mover = transfers.Transfers(torch.randn(2, 4, 16, 8), num_rows=1)
+    mover.start(Transfer({0: 0}, {}, is_awaited=True))
+    alive, mover = weakref.ref(mover), None
+    wait_until(lambda: alive() is None, 5)
 
 
 @pytest.mark.parametrize(

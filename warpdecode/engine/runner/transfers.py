@@ -29,7 +29,9 @@ class Transfers:
         self._upload = partial(upload, dtype=torch.int64, device=cache.device)
         self._stream = torch.cuda.Stream(cache.device) if cache.is_cuda else None
         self._runner = ThreadPoolExecutor(1, "transfer")
-        self._copiers = ThreadPoolExecutor(_NUM_THREADS, "copy", self._use_stream)
+        # A thread takes the stream for good: going back would give this rank a context on GPU 0.
+        use_stream = partial(torch.cuda.set_stream, self._stream) if self._stream else None
+        self._copiers = ThreadPoolExecutor(_NUM_THREADS, "copy", use_stream)
         self._last: Future[None] | None = None
 
     def start(self, transfer: Transfer) -> None:
@@ -67,10 +69,6 @@ class Transfers:
         self._rows.take(rows, 0, piece.numpy(), "clip")  # The default mode would copy twice.
         self._pages.index_copy_(0, self._upload(pages), piece.to(device, non_blocking=True))
         self._synchronize()
-
-    def _use_stream(self) -> None:
-        if self._stream:  # For good: going back would give this rank a context on GPU 0.
-            torch.cuda.set_stream(self._stream)
 
     def _synchronize(self) -> None:
         if self._stream:
