@@ -31,7 +31,7 @@ from warpdecode.kernels.runtime.card import make_card
 from warpdecode.kernels.runtime.launch import Launcher
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
 from warpdecode.kernels.triton_ops import TritonKernels
-from warpdecode.weights.formats import FORMATS
+from warpdecode.weights.formats import FORMATS, Weight
 
 # SMs, and bytes of shared memory for one program.
 CARDS = {
@@ -73,7 +73,10 @@ def launch_everything(kernels, rig, step):
     kernels.experts_add(x, routing, rig.mixed, batch, 1.0)
     if shape.deltanet:
         launch_deltanet(kernels, rig, x, batch)
-    logits = kernels.norm_project(x[:256], rig.norm, rig.model.weights.head, torch.float32)
+    # A shard's head is BF16, as published, but other checkpoints pack it.
+    own = rig.model.weights.head
+    for head in (own, Weight.empty(rig.qkv.format, *own.shape, torch.bfloat16, x.device)):
+        logits = kernels.norm_project(x[:256], rig.norm, head, torch.float32)
     kernels.sample(
         logits, SampleRows(*[rows] * 4), SamplerState.empty(1, shape.vocab_size, x.device)
     )
