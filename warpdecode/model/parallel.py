@@ -34,10 +34,10 @@ class Rank:
 
     def finish_sum(self, x: Tensor) -> None:
         if self.buffer is not None and len(x) <= len(self.buffer):
-            # One kernel: a thread copies its part of x to the buffer, and then replaces that part
-            # with the sum of all the buffers. It adds in the ranks' order, so their bits agree.
-            shared = self.buffer[: len(x)]
-            torch.ops.symm_mem.one_shot_all_reduce_copy_out(shared, x, "sum", world_name(), x)
+            # The sum is in the ranks' order, so their bits agree. Its `_copy_out` form has a race:
+            # a block's first warp tells the peers to read while its other warps may still copy.
+            shared = self.buffer[: len(x)].copy_(x)
+            torch.ops.symm_mem.one_shot_all_reduce_out(shared, "sum", world_name(), x)
         elif self.size > 1:
             dist.all_reduce(x)
 

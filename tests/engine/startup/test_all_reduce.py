@@ -23,10 +23,10 @@ def choose(case, options, peers):
     rank, fault = Rank(peers.rank, 2), case if peers.rank else None
     join_group(CPU, rank, peers)
 
-    def one_shot(shared, x, op, group, out):
-        assert shared.shape == x.shape and out is x
+    def one_shot(shared, op, group, out):
+        assert torch.equal(shared, out)  # The buffer is whole before any rank is told so.
         dist.all_reduce(out)
-        if case == "wrong" and len(x) == 4:
+        if case == "wrong" and len(out) == 4:
             out[3, 0] += 0.01
         if fault == "one bit":
             out.view(torch.int32)[0, 0] ^= 1
@@ -40,7 +40,7 @@ def choose(case, options, peers):
         return mock.Mock(side_effect=RuntimeError(f"No {name}") if fault == name else works)
 
     stand_ins = [
-        (torch.ops.symm_mem, "one_shot_all_reduce_copy_out", one_shot),
+        (torch.ops.symm_mem, "one_shot_all_reduce_out", one_shot),
         (all_reduce, "_microseconds", microseconds),
         (torch.cuda, "device_count", lambda: 2),
         (torch.cuda, "can_device_access_peer", lambda *_: fault != "peers"),
