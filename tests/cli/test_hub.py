@@ -5,13 +5,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, hf_api
 
 from support.harness import wait_until
-from support.serving import launched, serving
+from support.serving import launched
 from tests.cli.mock_hub import NAME, running_hub
 from warpdecode.cli.hub import find_model
 from warpdecode.files import read_json
@@ -117,7 +118,12 @@ def test_a_stopped_download_leaves_no_partial_file(hub, qwen, file, number, stat
 
 def test_two_engines_download_the_weights_once(hub, qwen):
     hub.files = {path.name: path.read_bytes() for path in qwen.iterdir()}
-    with serving(NAME, "--device", "cpu", "-dp", 2) as server:
+    hub.stalled = {SINGLE}
+    with launched(NAME, "--device", "cpu", "-dp", 2) as server:
+        wait_until(lambda: SINGLE in hub.sent and server.log.count("Loading about") == 2, 100)
+        time.sleep(2)  # For the second engine to reach the file that the first is fetching.
+        hub.resume.set()
+        server.wait_for("Ready")
         assert hub.sent.count(SINGLE) == 1 and server.log.count("is serving") == 2
 
 

@@ -26,12 +26,11 @@ def stand_in(pipe, options, fetch, _):
     """Its role is its context, or else the message with which it fails."""
     role = os.environ["ROLE"]
     with (options.model / "starts").open("a") as starts:
-        print(role, (options.model / "model.safetensors").exists(), file=starts)
+        print(role, file=starts)
     if not role.isdecimal():
         return pipe.send(role)
-    if fetch:
-        time.sleep(0.3)
-        (options.model / "model.safetensors").touch()
+    while fetch and role == "500" and not (options.model / "go").exists():
+        time.sleep(0.01)
     pipe.send((tuple(EngineStats(num_slots=4, num_preemptions=1)), []))
     pipe.send(EngineInfo(int(role), 300, 1000, "CPU", "none"))
     while (request := pipe.recv()).prompt != [FATAL]:
@@ -59,10 +58,11 @@ async def until(condition):
         await asyncio.sleep(0.01)
 
 
-def test_one_engine_downloads_and_a_fatal_request_kills_one_which_comes_back(tmp_path):
+def test_all_engines_load_first_and_a_fatal_request_kills_one_which_comes_back(tmp_path):
     async def scenario(engines):
         await until(lambda: engines.stats.num_slots)
         assert engines.info is None  # Or the first engine to load would get every session.
+        (tmp_path / "go").touch()
         await engines.ready.wait()
         assert (engines.info.max_model_len, engines.info.kv_capacity_tokens) == (500, 2000)
         assert "exited" in (await ask(engines, FATAL)).error
@@ -72,7 +72,7 @@ def test_one_engine_downloads_and_a_fatal_request_kills_one_which_comes_back(tmp
         assert {(await ask(engines, HEALTHY)).token_ids[0] for _ in range(2)} == {500, 600}
         assert engines.failure is None
 
-    assert run(tmp_path, ["600", "500"], scenario, print) == ["600 False", "500 True", "600 True"]
+    assert sorted(run(tmp_path, ["600", "500"], scenario, print)) == ["500", "600", "600"]
 
 
 def test_an_engine_that_cannot_start_is_tried_ever_less_often(tmp_path, caplog, monkeypatch):
@@ -99,10 +99,17 @@ def test_an_engine_that_cannot_start_is_tried_ever_less_often(tmp_path, caplog, 
     run(tmp_path, ["A bad card.", "500"], scenario)
 
 
-@pytest.mark.parametrize("fetch", [None, print])
-def test_a_start_up_error_in_every_engine_or_in_the_download_is_the_end(tmp_path, fetch):
+def test_a_bad_first_card_does_not_keep_the_others_from_downloading(tmp_path):
+    async def scenario(engines):
+        await until(lambda: engines.ready.is_set() or engines.failure)
+        assert (await ask(engines, HEALTHY)).token_ids == [600]
+
+    run(tmp_path, ["A bad card.", "600"], scenario, print)
+
+
+def test_a_start_up_error_in_every_engine_is_the_end(tmp_path):
     async def scenario(engines):
         await engines.failed.wait()
         assert engines.failure.endswith("Too large.") and not engines.ready.is_set()
 
-    run(tmp_path, ["Too large.", "500" if fetch else "Too large."], scenario, fetch)
+    run(tmp_path, ["Too large.", "Too large."], scenario)

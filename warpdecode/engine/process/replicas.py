@@ -13,7 +13,6 @@ from prometheus_client import Counter, Gauge
 from warpdecode.engine.process.client import EngineProcess
 from warpdecode.engine.process.placement import Environments
 from warpdecode.engine.process.router import Router
-from warpdecode.files import weight_files
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import EngineInfo, EngineStats, Request, TokenDelta
 
@@ -36,8 +35,6 @@ class Replicas:
         self._engines: dict[int, EngineProcess] = {}
         self._loading = set(range(len(environments)))
         self._past = EngineStats()  # The totals of dead engines, since a counter must not fall.
-        downloads = fetch and options.load_format != "dummy"
-        self._files = weight_files(options.model) if downloads else []
         self.up = Gauge("warpdecode:engine_up", "1 while it serves.", ["engine"], registry=None)
         self.sent = Counter("warpdecode:engine_sequences", "Sent to it.", ["engine"], registry=None)
 
@@ -80,14 +77,9 @@ class Replicas:
     def _serving(self) -> dict[int, EngineProcess]:
         return {n: e for n, e in self._engines.items() if e.ready.is_set() and not e.failure}
 
-    def _has_weights(self) -> bool:
-        return all((self._options.model / name).exists() for name in self._files)
-
     async def _keep_running(self, index: int) -> None:
         self.up.labels(index).set(0)
         self.sent.labels(index)
-        while index and not self._has_weights():  # The first engine downloads them.
-            await asyncio.sleep(0.5)
         pause_s = _FIRST_PAUSE_S
         while not self.failure:
             stable_s = time.monotonic() + _STABLE_S
@@ -122,7 +114,7 @@ class Replicas:
         """An engine has loaded or failed. Those that are restarting do not count as left."""
         self.up.labels(index).set(failure is None)
         self._loading.discard(index)
-        if self._loading and self._has_weights():
+        if self._loading:
             return
         if self._serving():
             self.ready.set()
