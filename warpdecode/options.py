@@ -29,8 +29,8 @@ class EngineOptions:
     max_num_seqs: int = 128
     max_num_batched_tokens: int | None = None
     max_total_tokens: int | None = None
-    host_cache_gib: float | None = None  # For all ranks together.
-    num_engines: int = 1  # On this host. They divide the default host cache.
+    host_cache_gib: float | None = None  # For all engines and ranks together.
+    num_engines: int = 1  # On this host. They divide the host cache.
     gpu_memory_utilization: float = 0.92
     enforce_eager: bool = False
     enable_prefix_caching: bool = True

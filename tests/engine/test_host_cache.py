@@ -116,7 +116,8 @@ def test_the_copying_threads_keep_no_cache_alive():
         ("cuda", 40, {}, 30),
         ("cuda", 2, {}, 6),
         ("cuda", 40, {"num_engines": 4}, 7.5),
-        ("cuda", 40, {"num_engines": 4, "host_cache_gib": 10}, 5),  # That is its part already.
+        ("cuda", 40, {"num_engines": 4, "host_cache_gib": 10}, 1.25),
+        ("cuda", 2, {"num_engines": 4}, 6),
         ("cuda", 40, {"host_cache_gib": 100}, 50),
         ("cuda", 40, {"host_cache_gib": 0}, 0),
         ("cuda", 40, {"enable_prefix_caching": False}, 0),
@@ -176,6 +177,15 @@ def test_replicas_stop_growing_before_the_host_runs_out(monkeypatch, tmp_path):
         for replica in replicas:
             replica.store(page, page)
     assert available(1) == 16 << 30 and all(2047 in replica.row_of for replica in replicas)
+
+
+def test_the_engines_parts_together_must_fit_the_containers_limit(monkeypatch, tmp_path):
+    (tmp_path / "memory.max").write_text(str(101 << 30))
+    (tmp_path / "memory.stat").write_text(f"anon {100 << 30}")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    options = EngineOptions(tmp_path, host_cache_gib=1.5, num_engines=2)
+    with pytest.raises(StartupError, match=r"--host-cache-gib 1\.5 does not fit the 1\.0 GiB"):
+        memory.MemoryBudget(torch.device("cpu"), options, Rank()).require_host_cache()
 
 
 @pytest.mark.parametrize("size", [1e6, -1, float("inf"), float("nan")])

@@ -77,25 +77,13 @@ def test_gpus_that_cannot_be_listed_are_neither_shared_nor_left_idle(monkeypatch
     assert cards(2) == [None, None]
 
 
-def test_the_host_caches_together_must_fit_the_containers_limit(monkeypatch, tmp_path):
-    (tmp_path / "memory.max").write_text(str(2**31))
-    (tmp_path / "memory.stat").write_text(f"anon {2**30}")
-    contain = f"import warpdecode.engine.startup.memory as m; m._CGROUPS = m.Path('{tmp_path}'); "
-    monkeypatch.setattr(placement, "_PRINT_ROOM", contain + placement._PRINT_ROOM)
-    with pytest.raises(StartupError, match=r"--host-cache-gib 1\.5 exceeds"):
-        cards(2, device="cpu", host_cache_gib=1.5)
-
-
 def test_engines_divide_the_host_cache_and_the_cores(monkeypatch):
-    monkeypatch.setattr(placement, "_PRINT_ROOM", "print(2**29)")
     monkeypatch.setenv(VISIBLE, "0,1")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12), raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 12)
     monkeypatch.delenv("OMP_NUM_THREADS")
     options, [first, _] = place_engines(EngineOptions(Path(), host_cache_gib=0.5), 2)
-    assert (options.host_cache_gib, options.device, first["OMP_NUM_THREADS"]) == (0.25, "cuda", "6")
+    assert (options.host_cache_gib, options.device, first["OMP_NUM_THREADS"]) == (0.5, "cuda", "6")
     assert options.num_engines == 2
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     assert place_engines(options, 2)[1][1]["OMP_NUM_THREADS"] == "5"
-    with pytest.raises(StartupError, match="--host-cache-gib 1e"):
-        cards(2, host_cache_gib=1e9)

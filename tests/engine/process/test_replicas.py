@@ -26,7 +26,7 @@ def stand_in(pipe, options, fetch, _):
     """Its role is its context, or else the message with which it fails."""
     role = os.environ["ROLE"]
     with (options.model / "starts").open("a") as starts:
-        print(role, file=starts)
+        print(role, options.host_cache_gib, options.num_engines, file=starts)
     if not role.isdecimal():
         return pipe.send(role)
     while fetch and role == "500" and not (options.model / "go").exists():
@@ -40,7 +40,8 @@ def stand_in(pipe, options, fetch, _):
 
 def run(folder, roles, scenario, fetch=None):
     async def main():
-        with Replicas(EngineOptions(folder), [{"ROLE": role} for role in roles], fetch) as engines:
+        options = EngineOptions(folder, host_cache_gib=8, num_engines=len(roles))
+        with Replicas(options, [{"ROLE": role} for role in roles], fetch) as engines:
             async with asyncio.timeout(60):
                 await scenario(engines)
 
@@ -72,7 +73,9 @@ def test_all_engines_load_first_and_a_fatal_request_kills_one_which_comes_back(t
         assert {(await ask(engines, HEALTHY)).token_ids[0] for _ in range(2)} == {500, 600}
         assert engines.failure is None
 
-    assert sorted(run(tmp_path, ["600", "500"], scenario, print)) == ["500", "600", "600"]
+    *first, again = run(tmp_path, ["600", "500"], scenario, print)
+    # The other engine may have filled its half of the host cache, so a restart asks for one half.
+    assert (sorted(first), again) == (["500 8 2", "600 8 2"], "600 4.0 1")
 
 
 def test_an_engine_that_cannot_start_is_tried_ever_less_often(tmp_path, caplog, monkeypatch):

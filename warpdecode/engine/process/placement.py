@@ -14,8 +14,6 @@ from warpdecode.protocol import StartupError
 logger = logging.getLogger(__name__)
 Environments = list[dict[str, str]]
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # On Linux, and on WSL.
-# The engines' own measure, which knows a container's limit. It imports torch, so a child runs it.
-_PRINT_ROOM = "import warpdecode.engine.startup.memory as m; print(m._host_available({0}) * {0})"
 
 
 def place_engines(options: EngineOptions, wanted: int | None) -> tuple[EngineOptions, Environments]:
@@ -36,11 +34,6 @@ def place_engines(options: EngineOptions, wanted: int | None) -> tuple[EngineOpt
             "Lower it, or show more with `docker run --gpus all` or CUDA_VISIBLE_DEVICES."
         )
     options = replace(options, num_engines=count)
-    if host_gib := options.host_cache_gib:
-        room = subprocess.check_output([sys.executable, "-c", _PRINT_ROOM.format(count * size)])
-        if host_gib * 2**30 > int(room):  # An engine checks only its part.
-            raise StartupError(f"--host-cache-gib {host_gib:g} exceeds the memory that is free.")
-        options = replace(options, host_cache_gib=host_gib / count)
     num_cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(num_cores // count or 1)}
     if not gpus:

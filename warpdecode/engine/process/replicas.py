@@ -92,7 +92,10 @@ class Replicas:
     async def _run(self, index: int) -> None:
         """From an engine's start until its processes have ended, and so have freed their GPUs."""
         os.environ.update(self._environments[index])  # For the children. Nothing here reads them.
-        with EngineProcess(self._options, self._fetch) as engine:
+        options = self._options
+        if self.ready.is_set() and (gib := options.host_cache_gib):  # Only its part is still free.
+            options = replace(options, host_cache_gib=gib / options.num_engines, num_engines=1)
+        with EngineProcess(options, self._fetch) as engine:
             self._engines[index] = engine
             announcer = asyncio.create_task(self._announce(index, engine))
             await engine.failed.wait()

@@ -105,12 +105,13 @@ class MemoryBudget:
         They stop growing at a quarter, for other servers on the host, which saw the same memory.
         """
         wanted, size = self._options.host_cache_gib, self._rank.size
+        num_engines = self._options.num_engines
         is_gpu, pool_bytes = self._device.type == "cuda", num_pages * page_bytes
         if not self._options.enable_prefix_caching or not (is_gpu if wanted is None else wanted):
             return HostCache()
         room = self.require_host_cache(0 if is_gpu else pool_bytes)
-        default = min(room // 2 // self._options.num_engines, _HOST_CACHE_POOLS * pool_bytes)
-        num_rows = (int(wanted * 2**30) // size if wanted else default) // page_bytes
+        default = min(room // 2, _HOST_CACHE_POOLS * pool_bytes * num_engines)
+        num_rows = (int(wanted * 2**30) // size if wanted else default) // num_engines // page_bytes
         return HostCache(num_rows, lambda: bool(wanted) or _host_available(size) > room // 4)
 
 
