@@ -87,7 +87,7 @@ class TokenDelta(NamedTuple):
     num_cached_tokens: int = 0  # In the first delta: prompt tokens found in the prefix cache.
     num_predicted_tokens: int = 0  # Further tokens of the prediction that the output has shown.
     is_grammar_error: bool = False  # The error is the fault of the request's own grammar.
-    admitted_s: float = 0.0  # In the first delta: when it left the queue, by `time.monotonic`.
+    admitted_s: float = 0.0  # In an empty delta: when it left the queue, by `time.monotonic`.
 
     @property
     def is_final(self) -> bool:

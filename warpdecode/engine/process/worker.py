@@ -57,10 +57,8 @@ def run_worker(
             return
         pipe.send(_report(engine, []))
         pipe.send(engine.info)
-        admitted_s: dict[str, float] = {}
         while True:
-            refusals = _take_messages(engine, inbox, admitted_s)
-            pipe.send(_report(engine, refusals + _timed_step(engine, admitted_s)))
+            pipe.send(_report(engine, _take_messages(engine, inbox) + _timed_step(engine)))
     except StartupError as error:
         pipe.send(str(error))
     except (BrokenPipeError, EOFError):  # The server or a rank has gone, which is the real news.
@@ -70,12 +68,10 @@ def run_worker(
         pipe.send(f"The engine failed: {type(error).__name__}: {error}")
 
 
-def _timed_step(engine: "Engine", admitted_s: dict[str, float]) -> list[TokenDelta]:
-    """Only the engine knows when a request leaves the queue. Its next delta tells the server."""
+def _timed_step(engine: "Engine") -> list[TokenDelta]:
+    """Only the engine knows when a request leaves the queue. An empty delta tells the server."""
     start_s, deltas = time.monotonic(), engine.step()
-    for request_id in engine.admitted:
-        admitted_s.setdefault(request_id, start_s)  # A preempted prefill is admitted again.
-    return [d._replace(admitted_s=s) if (s := admitted_s.pop(d.id, None)) else d for d in deltas]
+    return [TokenDelta(id, [], admitted_s=start_s) for id in engine.admitted] + deltas
 
 
 def _report(engine: "Engine", deltas: list[TokenDelta]) -> Report:
@@ -91,16 +87,13 @@ def _receive(pipe: Connection, inbox: SimpleQueue[Request | str]) -> None:
         os._exit(1)
 
 
-def _take_messages(
-    engine: "Engine", inbox: SimpleQueue[Request | str], admitted_s: dict[str, float]
-) -> list[TokenDelta]:
+def _take_messages(engine: "Engine", inbox: SimpleQueue[Request | str]) -> list[TokenDelta]:
     """Apply what has arrived, waiting only while idle, and return any refusals."""
     refusals: list[TokenDelta] = []
     for _ in range(max(inbox.qsize(), 0 if engine.has_work else 1)):
         message = inbox.get()
         if isinstance(message, str):
             engine.abort(message)
-            admitted_s.pop(message, None)
             continue
         try:
             engine.add(message)

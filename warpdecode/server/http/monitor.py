@@ -73,6 +73,9 @@ class Monitor:
         self._require_room(len(self._open), len(exchange.sequences))
 
         def record_and_deliver(delta: TokenDelta) -> None:
+            if delta.admitted_s:  # The first counts: a preempted sequence is admitted again.
+                progress.admitted_s = progress.admitted_s or delta.admitted_s
+                return
             self._record(delta, progress, exchange)
             deliver(delta)
 
@@ -112,7 +115,7 @@ class Monitor:
             return
         if progress.first_s is None:
             progress.first_s, progress.num_cached_tokens = now_s, delta.num_cached_tokens
-            progress.admitted_s = max(delta.admitted_s, progress.queued_s)
+            progress.admitted_s = max(progress.admitted_s, progress.queued_s)
             metrics.first_token_s.observe(now_s - exchange.start_s)
             metrics.prompt_tokens.inc(progress.num_prompt_tokens)
             metrics.cache_queries.inc(progress.num_prompt_tokens)
