@@ -12,9 +12,13 @@ from importlib.util import find_spec
 import torch
 import torch.nn.functional as F
 
-from warpdecode.cli.timing import graph_microseconds
 from warpdecode.engine.plan import PAGE_SIZE
-from warpdecode.engine.startup.device import choose_device, describe, gpu_kernels
+from warpdecode.engine.startup.device import (
+    choose_device,
+    describe,
+    gpu_kernels,
+    graph_microseconds,
+)
 from warpdecode.kernels.ops import CONV_WIDTH, Batch, DeltaRule, Kernels, Norm, State
 
 KEYS, HEADS, D = 16, 32, 128

@@ -25,8 +25,12 @@ from benchmarks.table.floor import read_rate, size_of
 from warpdecode.check.models import SHAPES
 from warpdecode.check.steps import Step
 from warpdecode.cli.hub import find_model
-from warpdecode.cli.timing import graph_microseconds
-from warpdecode.engine.startup.device import choose_device, describe, gpu_kernels
+from warpdecode.engine.startup.device import (
+    choose_device,
+    describe,
+    gpu_kernels,
+    graph_microseconds,
+)
 from warpdecode.kernels.ops import Experts, Kernels, Routing
 from warpdecode.model.config import ModelConfig, load_config
 from warpdecode.options import MoeKernel

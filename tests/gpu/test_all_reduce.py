@@ -17,6 +17,7 @@ from warpdecode.engine.process.group import join_group
 from warpdecode.engine.process.pipes import connect_ranks
 from warpdecode.engine.runner.graphs import capture
 from warpdecode.engine.startup import all_reduce
+from warpdecode.engine.startup.device import graph_microseconds
 from warpdecode.model.parallel import Rank
 
 pytestmark = pytest.mark.gpu
@@ -31,17 +32,18 @@ def two_sums(rank, x):
 
 def sums_match_gloo(peers):
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
-    gloo, device, timer = Rank(peers.rank, 2), torch.device("cuda", 0), all_reduce._microseconds
+    gloo, device = Rank(peers.rank, 2), torch.device("cuda", 0)
     torch.cuda.set_device(device)
     join_group(torch.device("cpu"), gloo, peers)
 
-    def microseconds(rank, x):
+    def microseconds(run, repeats):
         """No graph can hold Gloo. It wins from 128 rows on."""
+        rank, [x] = run.func.__self__, run.args
         if rank.buffer is None:
             return math.inf if len(x) < 128 else 0
-        return timer(rank, x) if len(x) == 1 else 1
+        return graph_microseconds(run, repeats) if len(x) == 1 else 1
 
-    with mock.patch.object(all_reduce, "_microseconds", microseconds):
+    with mock.patch.object(all_reduce, "graph_microseconds", microseconds):
         rank = all_reduce.choose_all_reduce(gloo, WIDTH, device, is_disabled=False)
     assert rank.buffer is not None and len(rank.buffer) == 64
     torch.manual_seed(peers.rank)

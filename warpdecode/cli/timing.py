@@ -1,6 +1,5 @@
 """A few random layers of a model, on which kernels are timed in their real order."""
 
-import statistics
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -47,23 +46,3 @@ def step_of(num_rows: int, context: int) -> Step:
 def forward_with(model: Transformer, step: Step) -> Callable[[Kernels], Tensor]:
     inputs = forward_inputs(model, step)
     return lambda kernels: replace(model, kernels=kernels).forward(*inputs)
-
-
-def graph_microseconds(run: Callable[[], object], repeats: int = 1, replays: int = 7) -> float:
-    """The median time of a call, in a CUDA graph of `repeats` calls."""
-    run()
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()  # Nothing else frees the memory of earlier graphs.
-    with torch.cuda.stream(stream):
-        graph.capture_begin()
-        for _ in range(repeats):
-            run()
-        graph.capture_end()
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
-    for mark in marks:
-        graph.replay()
-        mark.record()
-    torch.cuda.synchronize()
-    times = [marks[i].elapsed_time(marks[i + 1]) for i in range(replays)]
-    return float(statistics.median(times)) * 1e3 / repeats

@@ -15,6 +15,7 @@ from warpdecode.engine.startup.device import (
     choose_kernels,
     describe,
     explaining_triton_errors,
+    graph_microseconds,
 )
 from warpdecode.kernels.runtime.tiles import Form, Tile, tile_name
 from warpdecode.kernels.runtime.tuned import save_tuned, tuned_path
@@ -110,7 +111,7 @@ class _Timer:
     def measure(self, tuned: Tiles) -> float:
         try:
             run = partial(self._step, self._kernels.with_tiles(tuned))
-            return timing.graph_microseconds(run, self._repeats) / timing.NUM_LAYERS
+            return graph_microseconds(run, self._repeats) / timing.NUM_LAYERS
         except TritonError:  # The kernel or the card cannot take that tile.
             return float("inf")
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -36,8 +35,9 @@ class Rank:
         if self.buffer is not None and len(x) <= len(self.buffer):
             # The sum is in the ranks' order, so their bits agree. Its `_copy_out` form has a race:
             # a block's first warp tells the peers to read while its other warps may still copy.
+            group = dist.group.WORLD.group_name  # type: ignore[union-attr]
             shared = self.buffer[: len(x)].copy_(x)
-            torch.ops.symm_mem.one_shot_all_reduce_out(shared, "sum", world_name(), x)
+            torch.ops.symm_mem.one_shot_all_reduce_out(shared, "sum", group, x)
         elif self.size > 1:
             dist.all_reduce(x)
 
@@ -64,7 +64,3 @@ class Rank:
 
 
 ALONE = Rank()
-
-
-def world_name() -> Any:
-    return dist.distributed_c10d._get_default_group().group_name

@@ -24,6 +24,7 @@ def choose(case, options, peers):
     join_group(CPU, rank, peers)
 
     def one_shot(shared, op, group, out):
+        assert dist.distributed_c10d._resolve_process_group(group) is dist.group.WORLD
         assert torch.equal(shared, out)  # The buffer is whole before any rank is told so.
         dist.all_reduce(out)
         if case == "wrong" and len(out) == 4:
@@ -31,7 +32,8 @@ def choose(case, options, peers):
         if fault == "one bit":
             out.view(torch.int32)[0, 0] ^= 1
 
-    def microseconds(rank, x):
+    def microseconds(run, repeats):
+        rank, [x] = run.func.__self__, run.args
         if rank.buffer is None:
             return 20
         return 30 if fault == "slow" or (fault == "slow at 16" and len(x) == 16) else 5
@@ -41,7 +43,7 @@ def choose(case, options, peers):
 
     stand_ins = [
         (torch.ops.symm_mem, "one_shot_all_reduce_out", one_shot),
-        (all_reduce, "_microseconds", microseconds),
+        (all_reduce, "graph_microseconds", microseconds),
         (torch.cuda, "device_count", lambda: 2),
         (torch.cuda, "can_device_access_peer", lambda *_: fault != "peers"),
         (all_reduce.symmetric, "empty", failing_if("memory", torch.empty)),

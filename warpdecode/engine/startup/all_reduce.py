@@ -2,10 +2,10 @@
 
 import logging
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ import torch.distributed._symmetric_memory as symmetric
 from torch import Tensor
 
 from warpdecode.engine.process.group import deadline
-from warpdecode.engine.runner.graphs import capture
-from warpdecode.model.parallel import Rank, world_name
+from warpdecode.engine.startup.device import graph_microseconds
+from warpdecode.model.parallel import Rank
 
 logger = logging.getLogger(__name__)
 _ROWS = [1 << n for n in range(8)]  # Each rank reads all the others' rows, so large sums lose.
@@ -47,7 +47,7 @@ def _shared_buffer(rank: Rank, width: int, device: torch.device) -> Tensor:
     with _together():  # No rank may wait at the rendezvous for one that has no buffer.
         buffer = symmetric.empty(_ROWS[-1], width, dtype=torch.float32, device=device)
     with _together():
-        symmetric.rendezvous(buffer, world_name())
+        symmetric.rendezvous(buffer, dist.group.WORLD)  # type: ignore[arg-type]
     return buffer
 
 
@@ -73,29 +73,14 @@ def _faster(nccl: Rank, buffer: Tensor) -> Rank:
         nccl.broadcast(first := x.clone())  # Ranks that differ by a bit may choose other experts.
         if not all(_gather(torch.allclose(x, expected, atol=1e-5) and torch.equal(x, first))):
             raise _UnusableError(f"gave a wrong sum of {num_rows} rows")
-        times_us.append([max(_gather(_microseconds(way, x.zero_()))) for way in (ours, nccl)])
+        sums = [partial(way.finish_sum, x.zero_()) for way in (ours, nccl)]
+        times_us.append([max(_gather(graph_microseconds(run, _REPEATS))) for run in sums])
     timing = "takes {:.1f} µs for one row, and NCCL {:.1f}".format(*times_us[0])
     if not (num_wins := [a < b for a, b in [*times_us, (0, 0)]].index(False)):
         raise _UnusableError(timing)
     most = _ROWS[num_wins - 1]
     logger.info("All-reduces of up to %d rows go through symmetric memory, which %s.", most, timing)
     return replace(nccl, buffer=buffer[:most])
-
-
-def _microseconds(rank: Rank, x: Tensor) -> float:
-    """For one sum inside a CUDA graph, at best: the first replay also waits for the last rank."""
-
-    def sums() -> None:
-        for _ in range(_REPEATS):
-            rank.finish_sum(x)
-
-    [(graph, _)], times_s = capture({(0, 0): sums}).values(), []
-    for _ in range(3):
-        start_s = time.perf_counter()
-        graph.replay()
-        torch.cuda.synchronize()
-        times_s.append(time.perf_counter() - start_s)
-    return min(times_s) * 1e6 / _REPEATS
 
 
 def _gather(value: Any) -> list[Any]:

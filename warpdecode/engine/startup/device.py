@@ -1,9 +1,10 @@
-"""Chooses the device, the dtype and the kernels, and says plainly why a choice cannot work."""
+"""Chooses the device, the dtype and the kernels, says why a choice cannot work, and times a GPU."""
 
 import ctypes
 import shutil
+import statistics
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -144,3 +145,23 @@ def choose_kernels(
             f"{describe(device)} lacks."
         )
     return gpu_kernels(device, options.moe_kernel)
+
+
+def graph_microseconds(run: Callable[[], object], repeats: int = 1, replays: int = 7) -> float:
+    """The median time of a call, in a CUDA graph of `repeats` calls."""
+    run()
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()  # Nothing else frees the memory of earlier graphs.
+    with torch.cuda.stream(stream):
+        graph.capture_begin(capture_error_mode="thread_local")  # NCCL's watchdog polls events.
+        for _ in range(repeats):
+            run()
+        graph.capture_end()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    times = [marks[i].elapsed_time(marks[i + 1]) for i in range(replays)]
+    return float(statistics.median(times)) * 1e3 / repeats
