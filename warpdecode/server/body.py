@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import from_json
 
 from warpdecode.server.conversation import Json
 from warpdecode.server.errors import ApiError, invalid
@@ -39,6 +40,12 @@ FieldsT = TypeVar("FieldsT", bound=Fields)
 
 
 def parse_body(raw: bytearray) -> Json:
+    """Pydantic's parser is three times as fast. `parse_json` mends or explains what it refuses."""
+    if len(raw) < MAX_JSON_VALUES and raw.count(b"[") + raw.count(b"{") <= MAX_JSON_CONTAINERS:
+        with suppress(ValueError):
+            payload = from_json(raw, cache_strings=False)  # Its cache would keep clients' text.
+            if isinstance(payload, dict) and not _is_too_deep(payload):
+                return payload
     try:
         payload = parse_json(raw.decode(json.detect_encoding(raw)))
     except UnicodeDecodeError as error:

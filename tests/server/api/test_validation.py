@@ -4,7 +4,7 @@ import pytest
 
 from support.harness import MAX_MODEL_LEN, VOCAB_SIZE
 from warpdecode.protocol import EngineInfo
-from warpdecode.server.body import MAX_BODY_BYTES
+from warpdecode.server.body import MAX_BODY_BYTES, parse_body
 from warpdecode.server.grammar.reply import MAX_SCHEMA_BYTES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -176,6 +176,13 @@ def test_ids_beyond_a_narrow_output_head_never_reach_the_engine(http, engine):
 def test_unreadable_body_gets_a_400(http, engine, content, problem):
     response = http.post(COMPLETIONS, content=content)
     assert response.status_code == 400 and problem in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_body_is_read_as_the_standard_library_reads_it(encoding):
+    numbers = f"-0, -0.0, 1E5, 0.1, 5e-324, 1e999, NaN, -Infinity, {10**40}"
+    text = f'{{"a": 1, "b": [{numbers}], "a": "é\\u0000\\/\\ud83e\\udda9"}}'
+    assert repr(parse_body(bytearray(text, encoding))) == repr(json.loads(text))
 
 
 def test_body_is_bounded_even_without_a_length(http, engine):
