@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 from huggingface_hub import snapshot_download
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from transformers import AutoTokenizer
 
 from support.harness import END_OF_TEXT, IM_END, QWEN, ScriptedEngine, write_granite_checkpoint
@@ -230,6 +231,19 @@ def test_half_an_emoji_in_past_arguments_is_replaced(http, engine, qwen):
     assert '{"text": "\ufffd"}' in qwen.decode(engine.requests[0].prompt)
 
 
+def test_macros_loops_and_namespaces_work_as_in_jinjas_own_sandbox():
+    source = (
+        "{% macro f(a, b='-') %}{{ a }}{{ b }}{{ caller() if caller }}{% endmacro %}"
+        "{% set ns = namespace(n=0, nothing=none) %}{% for m in messages %}"
+        "{% set ns.n = ns.n + loop.index %}{{ f(loop.previtem) }}{{ f(loop.nextitem, b=ns.n) }}"
+        "{% call f(loop.cycle(1, 2)) %}{{ ns.nothing }}{{ ns.absent is defined }}{% endcall %}"
+        "{% endfor %}"
+    )
+    messages = [say("user", "a"), say("user", "b")]
+    expected = ImmutableSandboxedEnvironment().from_string(source).render(messages=messages)
+    assert ChatTemplate(source, {}).render(Chat(messages)) == expected
+
+
 def test_template_has_the_helpers_that_transformers_offers():
     source = (
         "{% for m in messages %}{% generation %}{{ m | tojson(indent=1) }}{% endgeneration %}"
@@ -250,6 +264,7 @@ def test_template_has_the_helpers_that_transformers_offers():
         ("{{ {'__class__': 1}.__class__.__name__ }}", "unsafe"),
         ("{% for m in messages %}{{ loop._iterator.x }}{% endfor %}", "unsafe"),
         ("{{ namespace().__class__.__name__ }}", "unsafe"),
+        ("{% macro f() %}{{ messages.clear() }}{% endmacro %}{{ f() }}", "unsafe"),
     ],
 )
 def test_template_that_raises_or_leaves_the_sandbox_gives_a_400(source, problem):

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -64,14 +64,16 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) is LoopContext and attribute in ("first", "last", "index0"):
-            return getattr(obj, attribute)
+        if type(obj) in (LoopContext, Namespace) and not attribute.startswith("_"):
+            value = getattr(obj, attribute, None)
+            if value is not None and not callable(value):  # The sandbox wraps `str.format`.
+                return value
         return super().getattr(obj, attribute)
 
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        if type(obj) in (LoopContext, Namespace):  # No other rule is about these types.
-            return not attr.startswith("_")
-        return super().is_safe_attribute(obj, attr, value)
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(obj) is Macro and kwargs.keys() <= {"_loop_vars"}:  # Which Jinja would drop.
+            return obj(context.eval_ctx, *args)
+        return super().call(context, obj, *args, **kwargs)
 
 
 class _GenerationTag(Extension):
