@@ -1,5 +1,6 @@
 """The templates of Qwen3.5, 3.6, 3.8 and Coder-Next take all that clients send, on every API."""
 
+from array import array
 from dataclasses import replace
 from unittest import mock
 
@@ -13,8 +14,9 @@ from tests.server.prompt.test_history import turns
 from tests.server.prompt.test_templates import STRICT_TEMPLATES, call, say, with_template
 from warpdecode.protocol import ThinkingBudget
 from warpdecode.server.api import chat, messages, responses
-from warpdecode.server.conversation import CallSyntax
+from warpdecode.server.conversation import CallSyntax, Chat
 from warpdecode.server.errors import ApiError
+from warpdecode.server.prompt.branches import branch_points
 
 HYBRID_TEMPLATES = [*STRICT_TEMPLATES, "qwen3_coder_next"]
 INFO = replace(ScriptedEngine().info, max_model_len=2**14)
@@ -201,3 +203,9 @@ def test_branch_points_end_the_tools_the_system_text_and_the_last_query(model, n
 def test_a_lone_query_has_one_branch_point(model, ids):
     request = request_of(model, "qwen3_6_v2", [ASK])
     assert request.branch_points == (len(request.prompt) - len(ids(OPENED)),)
+
+
+def test_bytes_that_spell_a_control_token_across_two_ids_are_no_branch_point(tokenizer, ids):
+    high, low = divmod(tokenizer.added["<|im_start|>"], 2**8)
+    prompt = array("I", [*ids("<|im_start|>system\n"), low << 24, high, *ids(OPENED)])
+    assert branch_points(Chat([ASK]), prompt, tokenizer) == (len(prompt) - len(ids(OPENED)),)

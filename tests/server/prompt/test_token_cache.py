@@ -79,8 +79,8 @@ def play_sessions(tokenizer, cache, seed, num_turns=150):
                 parts.append(escape(new) if kind == 3 else new)
         text, adds = "".join(parts), rng.random() < 0.3
         ids = cache.encode(text, rng.choice([None, "a"]), 10**6, add_special=adds)
-        assert ids == tokenizer.encode(text, add_special_tokens=adds), text
-        ids.clear()  # The caller owns them.
+        assert ids.tolist() == tokenizer.encode(text, add_special_tokens=adds), text
+        del ids[:]  # The caller owns them.
 
 
 def test_qwens_ids_are_those_of_a_cold_run(tokenizer, short_pieces):

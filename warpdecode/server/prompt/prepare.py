@@ -2,6 +2,7 @@
 
 import hashlib
 import uuid
+from array import array
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -55,7 +56,8 @@ def prepare(
     may_fill = not chat and not body.ignore_eos
     requests = []
     for raw in raw_prompts:
-        prompt = _tokenize("messages" if chat else "prompt", raw, body, model, info)
+        packed = _tokenize("messages" if chat else "prompt", raw, body, model, info)
+        prompt = packed.tolist()
         max_tokens = _fit(body.max_tokens, len(prompt), info.max_model_len)
         request = Request(
             id=uuid.uuid4().hex,
@@ -68,7 +70,7 @@ def prepare(
             cache_salt=_salt(body, model),
             prediction=prediction,
             thinking_budget=_thinking_budget(chat, reply, model) if chat else None,
-            branch_points=branch_points(chat, prompt, model.tokenizer) if chat else (),
+            branch_points=branch_points(chat, packed, model.tokenizer) if chat else (),
         )
         requests.append(request)
     return Job(body, model, requests, sum(len(request.prompt) for request in requests), reply)
@@ -126,16 +128,14 @@ def _grammar(
 
 def _tokenize(
     param: str, raw: RawPrompt, body: ReplyFields, model: ServedModel, info: EngineInfo
-) -> list[int]:
-    may_be_outside = not isinstance(raw, str) or model.tokenizer.max_id >= info.vocab_size
-    if isinstance(raw, str):
-        salt, limit = _salt(body, model), info.max_model_len
-        raw = model.token_cache.encode(raw, salt, limit, body.add_special_tokens)
-    if not raw:
+) -> "array[int]":
+    cache, salt, limit = model.token_cache, _salt(body, model), info.max_model_len
+    ids = cache.encode(raw, salt, limit, body.add_special_tokens) if isinstance(raw, str) else raw
+    if not ids:
         raise invalid(param, "must hold at least one token.")
-    if may_be_outside:
-        check_ids(param, raw, info.vocab_size)
-    return raw
+    if ids is raw or model.tokenizer.max_id >= info.vocab_size:
+        check_ids(param, ids, info.vocab_size)
+    return array("I", ids)
 
 
 def _prediction(

@@ -21,11 +21,11 @@ class TokenCache:
         self._pieces: OrderedDict[bytes, array[int]] = OrderedDict()  # The least recent first.
         self._lock = threading.Lock()
 
-    def encode(self, text: str, salt: str | None, limit: int, add_special: bool) -> list[int]:
+    def encode(self, text: str, salt: str | None, limit: int, add_special: bool) -> "array[int]":
         """As `encode_within`. A prompt that leaves no room below `limit` changes nothing here."""
         tokenizer, chain = self._tokenizer, hashlib.sha256(f"salt {salt!a}\n".encode())
         if add_special and not tokenizer.splits_at_words:  # It may add tokens to every piece.
-            return encode_within(tokenizer, text, limit, add_special_tokens=True)
+            return array("I", encode_within(tokenizer, text, limit, add_special_tokens=True))
         ids, end = array("I"), 0
         used: list[tuple[bytes, array[int]]] = []
         while (start := end) < len(text) or not used:  # An empty text is one piece.
@@ -47,7 +47,7 @@ class TokenCache:
                 raise TooManyTokens(len(ids) * len(text) // end, limit)
         if len(ids) < limit:
             self._keep(used[:-1])  # The last piece will have grown by the next turn.
-        return ids.tolist()
+        return ids
 
     def _keep(self, used: list[tuple[bytes, "array[int]"]]) -> None:
         with self._lock:
