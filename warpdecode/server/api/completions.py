@@ -43,7 +43,7 @@ def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Wr
     if body.suffix:
         if body.echo or len(prompts) > 1 or not isinstance(prompts[0], str):
             raise invalid("suffix", "needs one prompt, as text, and does not go with echo.")
-        prompts = [fim_prompt(prompts[0], body.suffix, model.tokenizer)]
+        prompts = [fim_prompt(prompts[0], body.suffix, model)]
     job = prepare(body, prompts, model, info)
     score_prompt = body.echo and body.logprobs is not None
     job = with_choices(job, body.n, body.logprobs, score_prompt=score_prompt)

@@ -1,6 +1,7 @@
 """Fill-in-the-middle: the prompt that autocomplete needs, and the markers that end its reply."""
 
 from warpdecode.server.errors import invalid
+from warpdecode.server.prompt.served_model import ServedModel
 from warpdecode.server.tokenizer import Tokenizer
 
 # Qwen's and then Granite's: before the prefix, before the suffix, and before the reply.
@@ -12,9 +13,9 @@ _QWEN_ENDS = ("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>")
 _GRANITE_ENDS = ("<fim_pad>", "<reponame>", "<filename>")
 
 
-def fim_prompt(prefix: str, suffix: str, tokenizer: Tokenizer) -> str:
+def fim_prompt(prefix: str, suffix: str, model: ServedModel) -> str:
     """The prefix and the suffix are a file's text, so markers in them stay text."""
-    escape = tokenizer.escaper(tokenizer.markers)
+    tokenizer, escape = model.tokenizer, model.markers.escape
     for before_prefix, before_suffix, before_reply in _FORMS:
         if tokenizer.added.keys() >= {before_prefix, before_suffix, before_reply}:
             return f"{before_prefix}{escape(prefix)}{before_suffix}{escape(suffix)}{before_reply}"

@@ -13,7 +13,7 @@ LEADING_REASONING = re.compile(rf"(\s*{THINK_OPEN})(.*?)({THINK_CLOSE})", re.DOT
 
 class Markers:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._escape = tokenizer.escaper(tokenizer.markers)
+        self.escape = tokenizer.escaper(tokenizer.markers)
         self._escape_but_calls = tokenizer.escaper(
             tokenizer.markers - {*CALL_TOKENS, *RESULT_TOKENS}
         )
@@ -29,9 +29,9 @@ class Markers:
     def _message(self, message: Json, has_tools: bool) -> Json:
         """A client that sends no tools may be writing calls and results into its own text."""
         role, text = message["role"], message["content"]
-        escape = self._escape if has_tools or role == "tool" else self._escape_but_calls
+        escape = self.escape if has_tools or role == "tool" else self._escape_but_calls
         if role == "assistant" and (block := LEADING_REASONING.match(text)):
-            text = block[1] + self._escape(block[2]) + block[3] + escape(text[block.end() :])
+            text = block[1] + self.escape(block[2]) + block[3] + escape(text[block.end() :])
         else:
             text = escape(text)
         rest = {key: self._value(value) for key, value in message.items() if key != "content"}
@@ -39,9 +39,9 @@ class Markers:
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._escape(value)
+            return self.escape(value)
         if isinstance(value, dict):
-            return {self._escape(key): self._value(item) for key, item in value.items()}
+            return {self.escape(key): self._value(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self._value(item) for item in value]
         return value
