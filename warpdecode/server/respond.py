@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from warpdecode.server.conversation import Json
 from warpdecode.server.errors import ApiError
-from warpdecode.server.events import Part, Writer
+from warpdecode.server.events import Writer
 from warpdecode.server.generate import Generation
 
 IS_WHOLE = "warpdecode.is_whole"  # In a request's scope: whether every choice came to its end.
@@ -90,8 +90,8 @@ class GenerationResponse(Response):
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             try:
                 await _write(send, writer.opening())
-                while generation.is_running:
-                    await _write(send, await self._next_chunks())
+                # In this task, each token would resume the frames of every middleware.
+                await asyncio.create_task(self._relay(send))
                 ending, timeout_s = writer.closing(), None
             except ApiError as error:
                 scope[REASON] = error.reason
@@ -104,20 +104,20 @@ class GenerationResponse(Response):
             async with asyncio.timeout(timeout_s):
                 await _write(send, ending, is_last=True)
 
-    async def _next_chunks(self) -> str:
+    async def _relay(self, send: Send) -> None:
         """Tokens that the parser holds back are silence to the client, like no tokens at all."""
-        deadline = time.monotonic() + KEEP_ALIVE_S
-        while time.monotonic() < deadline:
-            await self._generation.advance()
-            chunks = await self._chunks(self._generation.take_parts())
-            if chunks or not self._generation.is_running:
-                return chunks
-        return self._writer.keep_alive()
-
-    async def _chunks(self, parts: list[Part]) -> str:
-        if any(part.prompt_logprobs for part in parts):
-            return await asyncio.to_thread(self._writer.chunks, parts)  # As long as the prompt.
-        return self._writer.chunks(parts)
+        generation, writer, sent_s = self._generation, self._writer, time.monotonic()
+        is_scored = generation.job.requests[0].score_prompt
+        while generation.is_running:
+            await generation.advance()
+            parts = generation.take_parts()
+            if is_scored and any(part.prompt_logprobs for part in parts):
+                chunks = await asyncio.to_thread(writer.chunks, parts)  # As long as the prompt.
+            else:
+                chunks = writer.chunks(parts)
+            if chunks or (generation.is_running and time.monotonic() - sent_s >= KEEP_ALIVE_S):
+                await _write(send, chunks or writer.keep_alive())
+                sent_s = time.monotonic()
 
 
 def shutting_down() -> ApiError:
