@@ -1,7 +1,9 @@
 import pytest
 
-from support.harness import END_OF_TEXT, IM_END, MAX_MODEL_LEN, events, logprob_of
-from warpdecode.protocol import Sampling
+from support.harness import END_OF_TEXT, IM_END, MAX_MODEL_LEN, ScriptedEngine, events, logprob_of
+from warpdecode.protocol import Logprobs, Sampling
+from warpdecode.server.api.chat import accept
+from warpdecode.server.events import Done, Part, Reasoning, Text, ToolArguments, ToolStart
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -136,3 +138,17 @@ def test_token_ids_are_returned_in_vllms_places(chat, engine, ids):
 def test_thinking_can_be_switched_off(chat, engine, qwen, fields):
     chat(extra_body=fields)
     assert qwen.decode(engine.requests[0].prompt).endswith("<think>\n\n</think>\n\n")
+
+
+@pytest.mark.parametrize("fields", [{}, {"return_token_ids": True}, {"logprobs": True}])
+def test_a_chunk_is_the_same_alone_as_among_others(model, fields):
+    body = {"messages": HELLO, "stream": True, "n": 2} | fields
+    _, writer = accept(body, model, ScriptedEngine().info)
+    said = [Reasoning("\0"), Reasoning('"é'), Text("\u2028"), Text("\0")]
+    for index in range(2):
+        said += [ToolStart(index, "id", "f"), ToolArguments(index, "{"), ToolArguments(index, "}")]
+    said += [ToolArguments(0, " ")]
+    logprobs = [Logprobs(-1.0, [])] if "logprobs" in fields else []
+    parts = [Part(choice, [event], [1], logprobs) for choice in range(2) for event in said]
+    parts += [Part(0, [ToolArguments(0, " ")], [1], logprobs, done=done) for done in (None, Done())]
+    assert "".join(writer.chunks([part]) for part in parts) == writer.chunks(parts)

@@ -1,5 +1,6 @@
 """OpenAI's Chat Completions API. /tokenize takes its messages and tools too."""
 
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, ClassVar, Literal
 
@@ -27,6 +28,7 @@ from warpdecode.server.fields.tools import Function, ToolFields
 from warpdecode.server.fields.unsupported import validate_supported
 from warpdecode.server.prompt.prepare import Job, prepare, with_choices
 from warpdecode.server.prompt.served_model import ServedModel
+from warpdecode.server.respond import to_json
 
 _ROLE = {"role": "assistant"}
 
@@ -134,6 +136,11 @@ class _ChatWriter(ChoicesWriter):
     empty_content: ClassVar[Json] = {"delta": {}}
     counts_reasoning = True
 
+    def __init__(self, body: ChatBody, job: Job) -> None:
+        super().__init__(body, job)
+        self._shows_tokens = body.logprobs or body.return_token_ids
+        self._kind: tuple[int, type, int] | None = None  # The last chunk's choice, event and call.
+
     def whole(self, parts: list[Part]) -> Json:
         return super().whole(parts) | self._prompt_ids()
 
@@ -141,6 +148,16 @@ class _ChatWriter(ChoicesWriter):
         role = {"delta": _ROLE | {"content": ""}}
         first, *rest = ([blank_choice(choice) | role] for choice in range(self._body.n))
         return self._chunk(first, **self._prompt_ids()) + "".join(map(self._chunk, rest))
+
+    def chunks(self, parts: list[Part]) -> str:
+        """Most differ from the last in their text alone, so the JSON around that is kept."""
+        events = parts[0].events if len(parts) == 1 and not parts[0].done else []
+        if len(events) != 1 or isinstance(event := events[0], ToolStart) or self._shows_tokens:
+            return super().chunks(parts)
+        if (kind := (parts[0].choice, type(event), getattr(event, "index", 0))) != self._kind:
+            chunk = super().chunks([Part(parts[0].choice, [replace(event, text="\0")])])
+            self._kind, self._around_text = kind, chunk.split(to_json("\0"))
+        return to_json(event.text).join(self._around_text)
 
     def _prompt_ids(self) -> Json:
         prompt = self._job.requests[0].prompt
