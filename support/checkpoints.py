@@ -57,10 +57,20 @@ _FAMILIES = {
         "logits_scaling": 0.6,
     },
 }
+_LOUDER = 16  # How far the embedding outweighs a layer, where the draft head is to be right.
+_EXPERTS, _PROJECTIONS = "mtp.layers.0.mlp.experts", ("gate_proj", "up_proj", "down_proj")
+_MTP_NAMES = {
+    "mtp.pre_fc_norm_embedding.": "enorm.",
+    "mtp.pre_fc_norm_hidden.": "hnorm.",
+    "mtp.fc.": "eh_proj.",
+    "mtp.layers.0.": "mtp_block.",
+    "mtp.norm.": "post_norm.",
+}
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}assistant: "
 
 
-def write_tiny(folder, family, save=None, **changes):
+def write_tiny(folder, family, save=None, draft_head=None, **changes):
+    """A hybrid may have a `draft_head`: "random", or "right" for one whose drafts mostly pass."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
@@ -74,7 +84,10 @@ def write_tiny(folder, family, save=None, **changes):
             parameter.data.uniform_(0.5, 1.5)
         else:
             parameter.data.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
+    head = _draw_draft_head(model, draft_head) if draft_head else {}
     model.bfloat16().save_pretrained(folder, **save or {})
+    if head:
+        _add_draft_head(folder, head)
     write_byte_tokenizer(folder)
     return folder
 
@@ -93,6 +106,37 @@ def fill_hybrid(name, values):
         values *= 1.5
 
 
+def _draw_draft_head(model, kind):
+    """Return its tensors, under their published names. The right one also changes the model."""
+    assert kind in ("random", "right")
+    H, layers = model.config.hidden_size, model.model.layers
+    layer = next(layer for layer in layers if hasattr(layer, "self_attn"))
+    head = {f"mtp.layers.0.{name}": torch.empty_like(t) for name, t in layer.state_dict().items()}
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        head[f"mtp.{norm}.weight"] = torch.empty(H)
+    head["mtp.fc.weight"] = torch.empty(H, 2 * H)
+    for name, values in head.items():
+        fill_hybrid(name, values)
+    if kind == "right":
+        # The embedding outweighs what all layers add, and the head passes the embedding through.
+        model.model.embed_tokens.weight.data *= _LOUDER
+        head["mtp.fc.weight"][:, :H] = _LOUDER * torch.eye(H)
+        head["mtp.pre_fc_norm_embedding.weight"].zero_()
+        head["mtp.norm.weight"].copy_(model.model.norm.weight.data)
+    return {name: values.bfloat16() for name, values in head.items()}
+
+
+def _add_draft_head(folder, head):
+    """Its experts are stored as the model's are: fused, or a tensor for each."""
+    if not any("gate_up_proj" in name for name in load_file(folder / "model.safetensors")):
+        gate_ups, downs = (head.pop(f"{_EXPERTS}.{name}_proj") for name in ("gate_up", "down"))
+        for index, (gate_up, down) in enumerate(zip(gate_ups, downs, strict=True)):
+            for name, values in zip(_PROJECTIONS, (*gate_up.chunk(2), down), strict=True):
+                head[f"{_EXPERTS}.{index}.{name}.weight"] = values
+    change_tensors(folder, head)
+    edit_config(folder, mtp_num_hidden_layers=1)
+
+
 def write_byte_tokenizer(folder):
     """One token for each byte, then the end token. The models' last few ids have no text."""
     vocabulary = {char: i for i, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
@@ -109,6 +153,49 @@ def oracle(folder, dtype=torch.float32):
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).requires_grad_(False)
+
+
+class DraftOracle:
+    """Transformers' `MtpModel` in FP32, for a tiny checkpoint with a draft head."""
+
+    def __init__(self, folder):
+        from transformers.modeling_layers import MtpModel
+
+        self.target = oracle(folder)
+        self.target.config.num_mtp_layers = 1
+        self.target.config.mtp_layer_types = ["full_attention"]
+        stored = load_file(folder / "model.safetensors")
+        if f"{_EXPERTS}.down_proj" not in stored:
+            gate, up, down = (
+                torch.stack([stored.pop(f"{_EXPERTS}.{e}.{name}.weight") for e in experts])
+                for name in _PROJECTIONS
+                for experts in [range(self.target.config.num_experts)]
+            )
+            stored[f"{_EXPERTS}.gate_up_proj"] = torch.cat([gate, up], dim=1)
+            stored[f"{_EXPERTS}.down_proj"] = down
+        self.head = MtpModel(self.target, 1).float().requires_grad_(False).eval()
+        self.head.layers[0].load_state_dict({
+            name.replace(ours, theirs): values
+            for name, values in stored.items()
+            for ours, theirs in _MTP_NAMES.items()
+            if name.startswith(ours)
+        })  # fmt: skip
+
+    def logits(self, tokens, depth, drafts=None):
+        """Return [depth, V]: the logits of each draft that follows `tokens`.
+
+        The target has run on all but the last token. Each draft is the greedy choice of the depth
+        before, unless `drafts` gives them.
+        """
+        ids, rows = torch.tensor([tokens]), []
+        hidden = self.target.model(ids[:, :-1], use_cache=False).last_hidden_state
+        for index in range(depth):
+            positions = torch.arange(1, ids.shape[1])[None]
+            y = self.head.forward_layer(0, hidden, positions, None, input_ids=ids[:, 1:])[:, -1:]
+            rows.append(self.target.lm_head(y)[0, 0])
+            token = drafts[index] if index < len(drafts or ()) else int(rows[-1].argmax())
+            ids, hidden = torch.cat([ids, torch.tensor([[token]])], 1), torch.cat([hidden, y], 1)
+        return torch.stack(rows)
 
 
 def edit_config(folder, drop=(), **changes):

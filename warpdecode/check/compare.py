@@ -94,7 +94,7 @@ class Cases:
             yield from self._norm_project(name, mixer.norm, w, mixer.output, dense)
         for mixer in {_form(m.ba): m for m in mixers if isinstance(m, DeltaNet)}.values():
             yield from self._norm_project("ba", mixer.norm, mixer.ba, mixer.inputs[0], dense)
-        outputs = zip((mixer.output for mixer in mixers), weights.upcoming, strict=True)
+        outputs = [(mixer.output, weights.upcoming(i)) for i, mixer in enumerate(mixers)]
         for output, upcoming in {_form(*pair): pair for pair in outputs}.values():
             yield from self._project_add(output, upcoming, dense)
         for ffn in {_form(f.router.weight, f.experts.gate_up): f for f in ffns}.values():

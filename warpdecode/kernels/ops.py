@@ -107,6 +107,14 @@ class DeltaRule:
         return -(-num_heads * (D + 3 * (CONV_WIDTH - 1)) // 16) * 16
 
 
+def pages_of(cache: Tensor, page_size: int) -> Tensor:
+    """View the whole cache, of any type, as [planes, pages, elements of a piece].
+
+    `cache` is [attention layers, 2 * KV heads, capacity, their head size].
+    """
+    return cache.view(len(cache) * cache.shape[1], cache.shape[2] // page_size, -1)
+
+
 @dataclass(frozen=True, slots=True)
 class State:
     """Where one DeltaNet layer keeps its rows. States lie in pages, beside the keys and values.
@@ -120,9 +128,8 @@ class State:
 
     @classmethod
     def within(cls, cache: Tensor, page_size: int, head_dim: int, first_row: int) -> "State":
-        """`cache` is [attention layers, 2 * KV heads, capacity, their head size], of any type."""
-        pieces = cache.view(len(cache) * cache.shape[1], cache.shape[2] // page_size, -1)
-        return cls(pieces.view(torch.float32).unflatten(2, (-1, head_dim)), first_row)
+        pieces = pages_of(cache, page_size).view(torch.float32)
+        return cls(pieces.unflatten(2, (-1, head_dim)), first_row)
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,6 +164,15 @@ class Routing:
 
     def rows(self, part: slice | Tensor) -> "Routing":
         return Routing(self.hidden[part], self.ids[part], self.gates[part], self.has_shared)
+
+
+@dataclass(frozen=True, slots=True)
+class Join:
+    """How a draft head makes one row of a token's embedding and a hidden state."""
+
+    embedding_norm: Norm
+    hidden_norm: Norm
+    fc: Weight  # [H, 2 * H], whose first H columns take the embedding
 
 
 def by_format(routing: Routing, experts: Experts) -> list[tuple[Routing, Experts]]:
@@ -194,6 +210,15 @@ class Kernels(Protocol):
 
     def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
         """Cache k and v, and return causal attention within each sequence, as [T, heads * D]."""
+
+    def store(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> None:
+        """Only cache k and v. Each KV head must still have a query or more, which go unused."""
+
+    def join(self, embedding: Tensor, ids: Tensor, x: Tensor, norm: Norm, join: Join) -> Tensor:
+        """Return [T, H] fp32 from each row's `embedding[id]` and `norm(x)`. Ids below 0 count as 0.
+
+        No later kernel starts until all before this op have finished.
+        """
 
     def deltanet(
         self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: State, batch: Batch

@@ -14,6 +14,7 @@ from warpdecode.kernels.ops import (
     Cache,
     DeltaRule,
     Experts,
+    Join,
     Norm,
     Rope,
     Router,
@@ -122,6 +123,14 @@ class ReferenceKernels:
             gates = qkv.unflatten(1, (-1, q.shape[2]))[:, 1 : 2 * q.shape[1] : 2]
             out *= gates.flatten(1).float().sigmoid()
         return out
+
+    def store(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> None:
+        self.rope_and_cache(qkv, rope, cache, batch)
+
+    def join(self, embedding: Tensor, ids: Tensor, x: Tensor, norm: Norm, join: Join) -> Tensor:
+        tokens = _normed(embedding.index_select(0, ids.clamp(min=0)), join.embedding_norm)
+        hidden = _normed(_normed(x, norm), join.hidden_norm)
+        return self._project(torch.cat([tokens, hidden], dim=1), join.fc).float()
 
     def deltanet(
         self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: State, batch: Batch

@@ -14,16 +14,19 @@ from torch import Tensor
 from triton.errors import TritonError
 
 from warpdecode.kernels.attention import paged
+from warpdecode.kernels.attention.rope import rope_and_cache
 from warpdecode.kernels.deltanet import chunked, step
 from warpdecode.kernels.deltanet.layer import Layer
 from warpdecode.kernels.gemm import linear
 from warpdecode.kernels.gemm.dequant import decode_every_byte
+from warpdecode.kernels.join import join_rows
 from warpdecode.kernels.moe import grouped, top_k
 from warpdecode.kernels.ops import (
     Batch,
     Cache,
     DeltaRule,
     Experts,
+    Join,
     Norm,
     Rope,
     Router,
@@ -105,6 +108,14 @@ class TritonKernels:
 
     def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
         return paged.attend(self.launch, qkv, rope, cache, batch, scale)
+
+    def store(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> None:
+        num_cached_heads, _, D = cache.entries.shape
+        q = qkv.new_empty(len(qkv), (qkv.shape[1] // D - num_cached_heads) // (1 + rope.gated), D)
+        rope_and_cache(self.launch, qkv, rope, cache, batch, q)
+
+    def join(self, embedding: Tensor, ids: Tensor, x: Tensor, norm: Norm, join: Join) -> Tensor:
+        return join_rows(self.launch, embedding, ids, x, norm, join)
 
     def deltanet(
         self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: State, batch: Batch

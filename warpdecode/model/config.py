@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from warpdecode.files import read_json
+from warpdecode.files import INDEX, read_file, read_json
 from warpdecode.model.fields import Fields
 from warpdecode.model.quantization import SUPPORTED, StoredQuantization, parse_quantization
 from warpdecode.protocol import StartupError
@@ -64,6 +64,7 @@ class ModelConfig:
     residual_scale: float
     logit_scale: float
     quantization: StoredQuantization
+    has_draft_head: bool = False  # As declared. The tensors may be absent: see `Weights.draft`.
 
 
 def load_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelConfig:
@@ -73,6 +74,9 @@ def load_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelC
     stored = read_json(path)
     if not stored.get("quantization_config") and modelopt.exists():  # Older ModelOpt exports.
         stored["quantization_config"] = read_json(modelopt).get("quantization")
+    is_next = stored.get("model_type") == "qwen3_next"  # Its config never mentions a draft head.
+    if is_next and (folder / INDEX).exists() and b'"mtp.fc.weight"' in read_file(folder / INDEX):
+        stored.setdefault("mtp_num_hidden_layers", 1)
     try:
         return _parse(_overridden(_flattened(stored), _flattened(overrides or {})))
     except ValueError as error:
@@ -164,6 +168,7 @@ def _parse(fields: Fields) -> ModelConfig:
         residual_scale=1.0 if qwen else fields.number("residual_multiplier"),
         logit_scale=1.0 if qwen else 1 / fields.number("logits_scaling"),
         quantization=parse_quantization(fields.values.get("quantization_config", {})),
+        has_draft_head=hybrid and bool(fields.values.get("mtp_num_hidden_layers")),
     )
     _check_consistent(config)
     return config

@@ -1,8 +1,9 @@
 """Allocates a rank's weights, and fills them from a checkpoint or at random."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -11,7 +12,7 @@ from tqdm import tqdm
 
 from warpdecode.kernels.ops import KvScales
 from warpdecode.model.config import ModelConfig
-from warpdecode.model.names import Part, Source, assemble
+from warpdecode.model.names import Part, Source, assemble, draft_head
 from warpdecode.model.parallel import ALONE, Rank
 from warpdecode.model.transformer import Weights
 from warpdecode.protocol import StartupError
@@ -19,8 +20,10 @@ from warpdecode.weights import layouts
 from warpdecode.weights.checkpoint import Checkpoint
 from warpdecode.weights.formats import FORMATS, PLAIN, Format, Weight, is_finite
 from warpdecode.weights.layouts import Fill, Layout, LayoutError
-from warpdecode.weights.quantize import fill_random, quantize_into
+from warpdecode.weights.quantize import fill_random, quantize_into, requantize
 from warpdecode.weights.window import Window
+
+logger = logging.getLogger(__name__)
 
 _META = torch.device("meta")
 _NARROWEST_BLOCK = 32  # The kernels take no narrower block of scales, except a format's own.
@@ -30,7 +33,7 @@ _UNUSED = (
     *(".q_scale", ".prob_scale", ".q_zero_point", ".inv_freq"),
     *(".k_zero_point", ".v_zero_point", ".k_bias", ".v_bias"),  # Our FP8 cache has no offset.
 )
-# The layer that drafts tokens, and the vision encoder, which Transformers 5.5 saves elsewhere.
+# A draft head that is left out, and the vision encoder, which Transformers 5.5 saves elsewhere.
 _SKIPPED = ("mtp.", "model.visual.", "model.language_model.visual.")
 
 
@@ -61,7 +64,11 @@ def dummy_weights(
     target: Format = PLAIN,
     rank: Rank = ALONE,
 ) -> Weights:
-    return _Random(config, target, dtype, device, rank).assemble()
+    source = _Random(config, target, dtype, device, rank)
+    weights = source.assemble()
+    for finish in source.last_steps if device != _META else ():
+        finish()
+    return weights
 
 
 def verify(
@@ -75,6 +82,8 @@ def verify(
 
     Returns the bytes that the weights will take.
     """
+    if _draft_head_fault(config, checkpoint, dtype, target, rank):
+        config = replace(config, has_draft_head=False)
     source = _Stored(config, target, dtype, _META, rank, checkpoint)
     source.assemble(checkpoint.entries)
     for name in checkpoint.entries:
@@ -95,6 +104,9 @@ def load_weights(
     rank: Rank = ALONE,
 ) -> Weights:
     """Copy a verified checkpoint into place, holding one of its tensors at a time."""
+    if fault := _draft_head_fault(config, checkpoint, dtype, target, rank):
+        logger.warning("Loading without the draft head: the checkpoint's tensor %s.", fault)
+        config = replace(config, has_draft_head=False)
     source = _Stored(config, target, dtype, device, rank, checkpoint)
     weights = source.assemble(checkpoint.entries)
     progress = partial(tqdm, desc="Loading weights", unit="B", unit_scale=True)
@@ -119,6 +131,29 @@ def load_weights(
     return weights
 
 
+def _draft_head_fault(
+    config: ModelConfig, checkpoint: Checkpoint, dtype: torch.dtype, target: Format, rank: Rank
+) -> str | None:
+    """Why a declared head cannot be read. Transformers and some quantisers save without it."""
+    if not config.has_draft_head:
+        return None
+    source = _Stored(config, target, dtype, _META, rank, checkpoint)
+    try:
+        draft_head(config, source, checkpoint.entries, rank, Weight(torch.empty(0, 0)))
+    except LayoutError as error:
+        return str(error)
+    own = (name for name in checkpoint.entries if name.startswith("mtp."))
+    stray = [name for name in own if name not in source.fills and not name.endswith(_UNUSED)]
+    return f"{stray[0]} has no place in it" if stray else None
+
+
+def _drafts_in_4_bits(device: torch.device) -> bool:
+    """A CPU would be no faster, and older cards cannot read NVFP4's scales. Sizes assume it."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 9)
+    return device == _META
+
+
 def _require_finite(checkpoint: Checkpoint, name: str) -> None:
     if not is_finite(checkpoint.read(name)):
         raise StartupError(
@@ -137,6 +172,8 @@ class _Allocator(Source):
     device: torch.device
     rank: Rank
     num_bytes: int = field(default=0, init=False)
+    # What is left to do once all is filled.
+    last_steps: list[Callable[[], object]] = field(default_factory=list, init=False)
 
     def assemble(self, stored: Container[str] = ()) -> Weights:
         try:
@@ -159,6 +196,16 @@ class _Allocator(Source):
 
     def _fill_plain(self, tensor: Tensor, name: str, shape: tuple[int, ...], copy: Fill) -> None:
         raise NotImplementedError
+
+    def for_drafts(self, head: Weight) -> Weight:
+        format = FORMATS["nvfp4"]
+        is_worthwhile = head.format.bits > 4 and _drafts_in_4_bits(self.device)
+        if not is_worthwhile or head.shape[1] % format.block_columns:
+            return head
+        copy = Weight.empty(format, *head.shape, self.dtype, self.device)
+        self.num_bytes += copy.nbytes
+        self.last_steps.append(partial(requantize, copy, head))
+        return copy
 
     def _fused(self, parts: list[Part], whole: Format) -> Weight:
         (name, shape, window), format = parts[0], whole
@@ -223,7 +270,6 @@ class _Stored(_Allocator):
 
     checkpoint: Checkpoint
     fills: dict[str, list[Fill]] = field(default_factory=lambda: defaultdict(list))
-    last_steps: list[Callable[[], object]] = field(default_factory=list)  # After all the fills.
     # What must be finite once filled, and the checkpoint's tensors that it comes from.
     origins: list[tuple[list[Tensor], list[str]]] = field(default_factory=list)
 

@@ -8,10 +8,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from warpdecode.kernels.ops import CONV_WIDTH, DeltaRule, Experts, KvScales, Norm, Router
+from warpdecode.kernels.ops import CONV_WIDTH, DeltaRule, Experts, Join, KvScales, Norm, Router
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.parallel import Rank
-from warpdecode.model.transformer import Attention, DeltaNet, Layer, MoE, Weights
+from warpdecode.model.transformer import Attention, DeltaNet, DraftHead, Layer, MoE, Weights
 from warpdecode.weights.formats import Format, Weight
 from warpdecode.weights.window import Window
 
@@ -67,6 +67,9 @@ class Source(Protocol):
 
     def kv_scales(self, attention: str) -> KvScales: ...
 
+    def for_drafts(self, head: Weight) -> Weight:
+        """A copy of the output head that is quicker to read, or else the head itself."""
+
 
 def assemble(config: ModelConfig, source: Source, stored: Container[str], rank: Rank) -> Weights:
     H, V = config.hidden_size, config.vocab_size
@@ -86,7 +89,22 @@ def assemble(config: ModelConfig, source: Source, stored: Container[str], rank: 
         head = Weight(embedding[vocabulary.start : vocabulary.stop])
     else:
         head = source.matrix([Part.of(_HEAD, V, H, rows=vocabulary)], V, precise=True)
-    return Weights(embedding, layers, final_norm, head)
+    draft = draft_head(config, source, stored, rank, head) if config.has_draft_head else None
+    return Weights(embedding, layers, final_norm, head, draft)
+
+
+def draft_head(
+    config: ModelConfig, source: Source, stored: Container[str], rank: Rank, head: Weight
+) -> DraftHead:
+    H, name = config.hidden_size, "mtp.layers.0"
+    fc = source.matrix([Part.of("mtp.fc.weight", H, 2 * H)], H, precise=True)
+    embedding_norm, hidden_norm, final_norm = (
+        _norm(config, source, f"mtp.{norm}", H)
+        for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    )
+    layer = Layer(_attention(config, source, rank, name), _moe(config, source, stored, rank, name))
+    join = Join(embedding_norm, hidden_norm, fc)
+    return DraftHead(join, layer, final_norm, source.for_drafts(head))
 
 
 def _norm(config: ModelConfig, source: Source, name: str, size: int) -> Norm:

@@ -13,6 +13,7 @@ from warpdecode.kernels.ops import (
     Cache,
     DeltaRule,
     Experts,
+    Join,
     Kernels,
     KvScales,
     Norm,
@@ -63,6 +64,20 @@ class Layer:
 
 
 @dataclass(frozen=True, slots=True)
+class DraftHead:
+    """A further layer that guesses the token after next. draft.py runs it."""
+
+    join: Join  # Whole on every rank.
+    layer: Layer  # With attention.
+    final_norm: Norm
+    head: Weight  # A 4-bit copy of the model's own, or that itself.
+
+    def matrices(self) -> tuple[list[Weight], list[Weight]]:
+        """As `Weights.matrices`, for one draft token."""
+        return _matrices([self.head, self.join.fc], [self.layer])
+
+
+@dataclass(frozen=True, slots=True)
 class Weights:
     """Among several ranks, each has a shard of the heads, of I and of the head's V."""
 
@@ -70,27 +85,31 @@ class Weights:
     layers: list[Layer]
     final_norm: Norm
     head: Weight  # [V, H], the embedding itself when tied
+    draft: DraftHead | None = None
 
-    @property
-    def upcoming(self) -> list[Weight]:
-        """For each layer, the first weight that is read after it."""
-        return [layer.mixer.inputs[0] for layer in self.layers[1:]] + [self.head]
+    def upcoming(self, index: int) -> Weight:
+        """The first weight that is read after this layer."""
+        return self.layers[index + 1].mixer.inputs[0] if index + 1 < len(self.layers) else self.head
 
     def matrices(self) -> tuple[list[Weight], list[Weight]]:
         """Return the dense matrices, which every token reads, and the experts'."""
-        dense, experts = [self.head], []
-        for layer in self.layers:
-            dense += [*layer.mixer.inputs, layer.mixer.output, layer.ffn.router.weight]
-            experts += [layer.ffn.experts.gate_up, layer.ffn.experts.down]
-            if isinstance(layer.mixer, DeltaNet):
-                dense.append(layer.mixer.ba)
-            if shared := layer.ffn.experts.shared:
-                dense += [shared.gate_up, shared.down]
-        return dense, experts
+        return _matrices([self.head], self.layers)
 
     def packed_formats(self) -> list[str]:
         dense, experts = self.matrices()
         return sorted({matrix.format.name for matrix in dense + experts if matrix.format.bits < 16})
+
+
+def _matrices(dense: list[Weight], layers: list[Layer]) -> tuple[list[Weight], list[Weight]]:
+    experts = []
+    for layer in layers:
+        dense += [*layer.mixer.inputs, layer.mixer.output, layer.ffn.router.weight]
+        experts += [layer.ffn.experts.gate_up, layer.ffn.experts.down]
+        if isinstance(layer.mixer, DeltaNet):
+            dense.append(layer.mixer.ba)
+        if shared := layer.ffn.experts.shared:
+            dense += [shared.gate_up, shared.down]
+    return dense, experts
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,9 +124,10 @@ class Transformer:
     def new_cache(self, num_tokens: int) -> Tensor:
         """Return the KV of each attention layer, whose pages hold the DeltaNet states too.
 
-        It needs no clearing, as what is unwritten is not read.
+        A draft head's layer is the last. It needs no clearing, as what is unwritten is not read.
         """
         num_layers = sum(isinstance(layer.mixer, Attention) for layer in self.weights.layers)
+        num_layers += self.weights.draft is not None
         num_kv_heads = len(self.rank.shard(self.config.num_kv_heads))
         shape = (num_layers, 2 * num_kv_heads, num_tokens, self.config.head_dim)
         return self.weights.embedding.new_empty(shape, dtype=E4M3 if self.fp8_cache else None)
@@ -179,7 +199,7 @@ class Transformer:
         """Add the mixer's result to x, and then the experts'."""
         layer, scale = self.weights.layers[index], self.config.residual_scale
         self.rank.start_sum(x)
-        self.kernels.project_add(x, mixed, layer.mixer.output, scale, self.weights.upcoming[index])
+        self.kernels.project_add(x, mixed, layer.mixer.output, scale, self.weights.upcoming(index))
         self.rank.finish_sum(x)
         ffn = layer.ffn
         routing = self.kernels.route(x, ffn.norm, ffn.router, batch, ffn.experts.gate_up)

@@ -26,6 +26,14 @@ def quantize_into(weight: Weight, values: Tensor, matrix_rows: int | None = None
         _quantize(weight.rows(start, len(piece)), piece, matrix_rows)
 
 
+def requantize(weight: Weight, source: Weight) -> None:
+    """Fill `weight` from a matrix in any format. Each row gets a scale of its own, if any."""
+    step = max(_PIECE // (128 * source.shape[1]), 1) * 128  # No block of scales is taller.
+    for start in range(0, source.shape[0], step):
+        piece = source.rows(start, step).dequantize(torch.float32)
+        quantize_into(weight.rows(start, len(piece)), piece, matrix_rows=1)
+
+
 def fill_random(weight: Weight, std: float, generator: torch.Generator | None = None) -> None:
     """Fill with normally distributed values, never holding more than a piece unpacked."""
     if weight.format.bits == 16:

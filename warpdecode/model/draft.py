@@ -1,0 +1,61 @@
+"""The multi-token prediction (MTP) head, which drafts tokens for the model, its target, to verify.
+
+Its row at position i joins the target's hidden state at i with token i + 1, and guesses token
+i + 2. The row's key and value lie at position i of the same pages, in the cache's last layer.
+A further draft takes the next position, and the head's own hidden state for the target's.
+
+Hidden states pass as residual streams, [T, H] fp32: the op that reads one applies its final norm.
+`next_ids` is [T] int32, and may hold -1 for a row that failed.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from warpdecode.kernels.ops import Batch, Cache, Rope
+from warpdecode.model.transformer import Attention, Transformer, Weights
+
+
+class DraftModel:
+    def __init__(self, target: Transformer) -> None:
+        weights, head = target.weights, target.weights.draft
+        assert head and isinstance(head.layer.mixer, Attention)
+        self._join, self._target_norm, self.mixer = head.join, weights.final_norm, head.layer.mixer
+        own = Weights(weights.embedding, [head.layer], head.final_norm, head.head)
+        self._model = replace(target, weights=own)
+        # Queries and gates are most of the projection. `store` needs rows for one to each KV head.
+        (first, *others), config = self.mixer.inputs, target.config
+        kv_rows = len(target.rank.shard(config.num_kv_heads, config.head_dim))
+        spare = sum(weight.shape[0] for weight in self.mixer.inputs) - 3 * kv_rows
+        start = spare - spare % math.lcm(kv_rows, first.format.block_rows)
+        self.kv_inputs = [first.rows(start, first.shape[0] - start), *others]
+
+    def remember(self, x: Tensor, next_ids: Tensor, batch: Batch, cache: Tensor) -> None:
+        """Only cache the head's keys and values, for any batch, from the target's stream x."""
+        model, mixer, embedding = self._model, self.mixer, self._model.weights.embedding
+        y = model.kernels.join(embedding, next_ids, x, self._target_norm, self._join)
+        project = model.kernels.norm_project
+        parts = [project(y, mixer.norm, weight, embedding.dtype) for weight in self.kv_inputs]
+        qkv = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        kv = Cache(cache[-1], mixer.kv_scales) if model.fp8_cache else Cache(cache[-1])
+        model.kernels.store(qkv, Rope(model.rotary, mixer.qk_norms), kv, batch)
+
+    def forward(
+        self, x: Tensor, next_ids: Tensor, batch: Batch, cache: Tensor, depth: int
+    ) -> Tensor:
+        """Add the rows to the head's cache, and return its own stream. x stays as it is.
+
+        At depth 0, x is the target's stream. After that it is the result of the depth before.
+        """
+        model = self._model
+        norm = model.weights.final_norm if depth else self._target_norm
+        y = model.kernels.join(model.weights.embedding, next_ids, x, norm, self._join)
+        [attend] = model.mixers(batch, cache[-1:])
+        model.finish_layer(0, y, attend(*model.start_layer(0, y)), batch)
+        return y
+
+    def logits(self, y: Tensor) -> Tensor:
+        """Return [T, V] fp32 for rows of the head's stream."""
+        return self._model.logits(y)
