@@ -4,7 +4,8 @@ Usage, without TRITON_INTERPRET: python -m tests.kernels.compile_offline ARCH:SH
 
 An extent of `all` takes every step, `few` enough steps to reach each kernel, and `once` only the
 first variant of each kernel in those. For a hybrid shape, `mixers` and `experts` take only the
-kernels of those, whose code differs from the other shapes'.
+kernels of those, whose code differs from the other shapes', and `draft` only what its draft head
+launches after every step.
 """
 
 import gc
@@ -31,6 +32,7 @@ from warpdecode.kernels.runtime.card import make_card
 from warpdecode.kernels.runtime.launch import Launcher
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
 from warpdecode.kernels.triton_ops import TritonKernels
+from warpdecode.model.draft import DraftModel
 from warpdecode.weights.formats import FORMATS, Weight
 
 # SMs, and bytes of shared memory for one program.
@@ -54,6 +56,7 @@ STEPS_BY_EXTENT = {
     "all": STEPS,
     "mixers": [Step((0,)), Step((), ((9000, 2000),)), Step((0,), num_drafts=3)],
     "experts": [Step((0,) * count) for count in (1, 8, 32)],
+    "draft": [*(Step((0,) * count) for count in (1, 4, 32)), Step.prompt(600)],
 }
 KERNELS_BY_EXTENT = {"mixers": "attend|merge|rope|fold|deltanet", "experts": "top_k|_per_"}
 
@@ -73,6 +76,8 @@ def launch_everything(kernels, rig, step):
     kernels.experts_add(x, routing, rig.mixed, batch, 1.0)
     if shape.deltanet:
         launch_deltanet(kernels, rig, x, batch)
+    if shape.has_draft_head:
+        launch_draft_head(kernels, rig, step)
     # A shard's head is BF16, as published, but other checkpoints pack it.
     own = rig.model.weights.head
     for head in (own, Weight.empty(rig.qkv.format, *own.shape, torch.bfloat16, x.device)):
@@ -82,11 +87,17 @@ def launch_everything(kernels, rig, step):
     )
 
 
+def launch_draft_head(kernels, rig, step):
+    model, batch = replace(rig.model, kernels=kernels), step.blank_batch(rig.device)
+    x = torch.empty(step.num_rows, rig.config.hidden_size)
+    DraftModel(model).remember(x, batch.slots, batch, model.new_cache(16))
+
+
 def launch_deltanet(kernels, rig, x, batch):
     """On pages as the 35B model has them, whose pieces are half as long in FP8."""
     mixer = rig.deltanet
-    pool = torch.empty(40, 2, 8 if rig.fp8_cache else 16, mixer.rule.sizes[2])
-    batch = replace(batch, state_table=batch.slots.new_empty(2, 206))
+    pool = torch.empty(44, 2, 8 if rig.fp8_cache else 16, mixer.rule.sizes[2])
+    batch = replace(batch, state_table=batch.slots.new_empty(2, 187))
     ba = kernels.norm_project(x, rig.norm, mixer.ba, torch.float32, 1.0, mixer.inputs[0])
     qkvz = kernels.norm_project(x, rig.norm, mixer.inputs[0], torch.bfloat16, 1.0, rig.output)
     update = partial(kernels.deltanet, qkvz, ba, mixer.rule, State(pool, 0))
@@ -161,7 +172,7 @@ def compile_case(variants, arch, name, format, extent):
     with torch.device("meta"), mock.patch.object(torch, "addmm", lambda *args, **named: None):
         rig = Rig(shape, torch.device("meta"), FORMATS[format])
         for step in STEPS_BY_EXTENT.get(extent, FEW_STEPS):
-            launch_everything(kernels, rig, step)
+            (launch_draft_head if extent == "draft" else launch_everything)(kernels, rig, step)
     decode = {(1,): partial(add, dequant._decode_kernel, (1,))}
     with mock.patch.object(dequant, "_decode_kernel", decode):
         dequant.decode_every_byte(torch.device("cpu"), card.has_native_fp4)

@@ -20,7 +20,7 @@ from warpdecode.weights.formats import FORMATS
 
 ARCHITECTURES = [90, 100, 103]
 OLDER_ARCHITECTURES = [80, 89]
-HYBRID_CASES = ["bf16:mixers", "nvfp4:experts"]  # The second has a BF16 shared expert.
+HYBRID_CASES = ["bf16:mixers", "nvfp4:experts", "fp8:draft"]  # NVFP4 has a BF16 shared expert.
 # One process for each list. sm_103 starts from the PTX that sm_100 has left in its process.
 USUAL_CASES = [
     [

@@ -154,7 +154,7 @@ def publish(source, parent, formats):
         (folder / "config.json").write_text(json.dumps(outer))
         tensors = {n.replace("model.", "model.language_model."): t for n, t in tensors.items()}
         tensors["model.visual.blocks.0.attn.qkv.weight"] = torch.full((4, 4), torch.nan)
-    tensors["mtp.fc.weight"] = torch.full((4, 4), torch.nan)
+    tensors.setdefault("mtp.fc.weight", torch.full((4, 4), torch.nan))
     save_file(tensors, folder / "model.safetensors")
     return folder, twin
 

@@ -1,6 +1,7 @@
 """The published hybrid models' configs and tensor lists, at full size but without any values."""
 
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -31,15 +32,21 @@ def listed_tensors(folder, config):
     return entries
 
 
-@pytest.mark.parametrize(("name", "num_layers"), [(QWEN.name, 40), ("Qwen3-Coder-Next", 4)])
-def test_every_listed_tensor_has_its_place(name, num_layers):
+@pytest.mark.parametrize(
+    ("name", "num_layers", "drafts"),
+    [(QWEN.name, 40, True), (QWEN.name, 40, False), ("Qwen3-Coder-Next", 4, False)],
+)
+def test_every_listed_tensor_has_its_place(name, num_layers, drafts):
     config = load_config(CONFIGS / name, {"num_hidden_layers": num_layers})
+    config = replace(config, has_draft_head=drafts)
     entries = listed_tensors(CONFIGS / name, config)
     num_bytes = load.verify(config, SimpleNamespace(entries=entries), torch.bfloat16, PLAIN)
     assert num_bytes == load.weight_bytes(config, torch.bfloat16)
-    shapes = [(name, entry.shape) for name, entry in entries.items() if not name.startswith("mtp.")]
+    shapes = [(n, e.shape) for n, e in entries.items() if drafts or not n.startswith("mtp.")]
     in_fp32 = [shape for name, shape in shapes if "linear_attn" in name and len(shape) == 1]
-    assert num_bytes == 2 * sum(map(math.prod, [*(shape for _, shape in shapes), *in_fp32]))
+    stored = 2 * sum(map(math.prod, [*(shape for _, shape in shapes), *in_fp32]))
+    in_nvfp4 = config.vocab_size * (config.hidden_size * 9 // 16 + 4)  # The drafts' output head.
+    assert num_bytes == stored + drafts * in_nvfp4
 
 
 @pytest.mark.parametrize(
@@ -56,6 +63,8 @@ def test_a_model_has_its_published_shape_and_size(name, num_layers, num_value_he
     layers = frozenset(range(num_layers)) - set(range(3, num_layers, 4))
     assert config.deltanet == DeltaNetConfig(layers, 16, num_value_heads, 128)
     assert (config.head_dim, config.rotary_dim, config.renormalize) == (256, 64, True)
+    assert config.has_draft_head == ("Coder" not in name)
+    config = replace(config, has_draft_head=False)
     assert round(load.weight_bytes(config, torch.bfloat16) / 2e9, 1) == billions
 
 
@@ -77,6 +86,10 @@ def test_dummy_weights_follow_a_mixed_config(name, mixer, shared, head):
         assert experts.gate_up.format.name == experts.down.format.name == "nvfp4"
         assert (experts.shared and experts.shared.down.format.name) == shared
         assert layer.ffn.router.weight.format == PLAIN
+    (draft_head, *dense), experts = weights.draft.matrices()
+    assert {weight.format for weight in dense + experts} == {PLAIN}
+    assert (draft_head.format.name, draft_head.shape) == ("nvfp4", weights.head.shape)
+    assert (draft_head is weights.head) == (head == "nvfp4")
 
 
 def test_an_override_may_be_flat_or_under_text_config():

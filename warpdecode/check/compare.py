@@ -18,7 +18,8 @@ from warpdecode.check.inputs import RandomInputs, SamplingCase
 from warpdecode.check.steps import Step, Steps
 from warpdecode.kernels.ops import Experts, Kernels, Norm, Router
 from warpdecode.kernels.reference import ReferenceKernels
-from warpdecode.model.transformer import DeltaNet, Transformer
+from warpdecode.model.draft import DraftModel
+from warpdecode.model.transformer import DeltaNet, DraftHead, Transformer, Weights
 from warpdecode.weights.formats import E4M3, Weight
 
 # The worst row's relative error against the FP32 twin. One rounding to BF16 costs about 2e-3, an op
@@ -28,6 +29,7 @@ _TWIN = ReferenceKernels()
 _NUM_TOKENS = 251  # A prime, so that no tile's size is a multiple of it.
 _DEQUANTIZED_ROWS = 8192  # Of a weight at a time, which bounds the twin's memory.
 _START_UP_ROWS = 16  # Of a step's attention. The twin takes its sequences in turn, on the host.
+_STORE_STEPS = 3  # That kernel has one variant for any number of rows.
 
 Outputs = tuple[Tensor, ...]
 ByToken = Callable[[Tensor, Step, Kernels], Tensor]  # An op on the tokens with these indices.
@@ -86,8 +88,21 @@ class Cases:
         self._x = self._inputs.random(_NUM_TOKENS, model.config.hidden_size, dtype=torch.float32)
 
     def at(self, steps: Steps) -> Iterator[Case]:
+        weights = self._model.weights
+        yield from self._layers(weights, steps)
+        yield from map(self._attention, steps.attention)
+        for step in steps.deltanet if self._model.config.deltanet else ():
+            yield Case("deltanet", step, DeltaNetCase(self._inputs, self._model, step))
+        yield from self._norm_project("head", weights.final_norm, weights.head, None, steps.head)
+        if any(step.num_rows == 1 for step in steps.head):  # Its kernels have no other variant.
+            sample = SamplingCase(self._model.config.vocab_size, self._device)
+            yield Case("sampling", Step((0,) * 3, num_drafts=1), sample)
+        for case in self._draft_head(weights.draft, steps) if weights.draft else ():
+            yield replace(case, op=f"draft head's {case.op}")
+
+    def _layers(self, weights: Weights, steps: Steps) -> Iterator[Case]:
         """Layers that are stored alike launch the same variants, so one stands for them all."""
-        weights, dense = self._model.weights, [replace(s, num_padding=0) for s in steps.dense]
+        dense = [replace(step, num_padding=0) for step in steps.dense]
         mixers, ffns = [ly.mixer for ly in weights.layers], [ly.ffn for ly in weights.layers]
         for w, mixer in {_form(w, m.output): (w, m) for m in mixers for w in m.inputs}.values():
             name = "qkvz" if isinstance(mixer, DeltaNet) else "qkv"
@@ -101,13 +116,26 @@ class Cases:
             yield from self._route(ffn.router, ffn.experts.gate_up, steps.dense)
         for ffn in {_experts_form(f.experts): f for f in ffns}.values():
             yield from self._experts(ffn.experts, steps.experts)
-        yield from map(self._attention, steps.attention)
-        for step in steps.deltanet if self._model.config.deltanet else ():
-            yield Case("deltanet", step, DeltaNetCase(self._inputs, self._model, step))
-        yield from self._norm_project("head", weights.final_norm, weights.head, None, steps.head)
-        if any(step.num_rows == 1 for step in steps.head):  # Its kernels have no other variant.
-            sample = SamplingCase(self._model.config.vocab_size, self._device)
-            yield Case("sampling", Step((0,) * 3, num_drafts=1), sample)
+
+    def _draft_head(self, head: DraftHead, steps: Steps) -> Iterator[Case]:
+        """Every step stores its keys and values, but only decodes run the rest of its layer."""
+        draft, weights = DraftModel(self._model), self._model.weights
+        ids = torch.randint(len(weights.embedding), (_NUM_TOKENS,), device=self._device).int()
+
+        def join(tokens: Tensor, step: Step, kernels: Kernels) -> Tensor:
+            x, norm = self._x[tokens], weights.final_norm
+            return kernels.join(weights.embedding, ids[tokens], x, norm, head.join)
+
+        yield from self._by_token("join", join, steps.dense)
+        for weight in draft.kv_inputs:
+            yield from self._norm_project("kv", draft.mixer.norm, weight, None, steps.dense)
+        num_columns = sum(weight.shape[0] for weight in draft.kv_inputs)
+        yield from (self._store(step, num_columns) for step in steps.attention[:_STORE_STEPS])
+        if decodes := [step for step in steps.experts if step.decode]:
+            yield from self._layers(
+                draft.model.weights, steps._replace(dense=decodes, experts=decodes)
+            )
+            yield from self._norm_project("head", head.final_norm, head.head, None, decodes)
 
     def _norm_project(
         self, name: str, norm: Norm, weight: Weight, upcoming: Weight | None, steps: Sequence[Step]
@@ -206,6 +234,17 @@ class Cases:
         _TWIN.rope_and_cache(qkv, rope, written, batch)
         few = _TWIN.attend(qkv[rows], rope, written, batch.rows(rows), scale)
         return Case("rope + attention", step, run, (few, _cached_rows(written.entries)))
+
+    def _store(self, step: Step, num_columns: int) -> Case:
+        qkv, rope, cache, batch = self._inputs.for_attention(step)
+        qkv, rope = qkv[:, -num_columns:].clone(), replace(rope, gated=False)
+
+        def run(kernels: Kernels) -> Outputs:
+            after = replace(cache, entries=cache.entries.clone())
+            kernels.store(qkv, rope, after, batch)
+            return (_cached_rows(after.entries),)
+
+        return Case("rope + store", step, run)
 
 
 def _cached_rows(entries: Tensor) -> Tensor:

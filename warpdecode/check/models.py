@@ -12,12 +12,21 @@ from torch import Tensor
 from warpdecode.check.deltanet import random_rule
 from warpdecode.check.inputs import KV_SCALES, RandomInputs
 from warpdecode.check.steps import PAGE_SIZE, Step
-from warpdecode.kernels.ops import Batch, Experts, Kernels, Router, State
+from warpdecode.kernels.ops import Batch, Experts, Join, Kernels, Router, State
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
 from warpdecode.model.config import DeltaNetConfig, ModelConfig
+from warpdecode.model.draft import DraftModel
 from warpdecode.model.quantization import StoredQuantization
 from warpdecode.model.rotary import rotary_table
-from warpdecode.model.transformer import Attention, DeltaNet, Layer, MoE, Transformer, Weights
+from warpdecode.model.transformer import (
+    Attention,
+    DeltaNet,
+    DraftHead,
+    Layer,
+    MoE,
+    Transformer,
+    Weights,
+)
 from warpdecode.weights.formats import PLAIN, Format
 
 # The scales are not one, so that a kernel that drops one shows.
@@ -38,7 +47,7 @@ SHAPES = {
         "qwen3_moe", 151936, 6144, 3, 96, 8, 128, 128, None, 160, 8, 2560
     ),
     "Qwen3.6-35B-A3B": _config(
-        "qwen3_5_moe", 248320, 2048, 5, 16, 2, 256, 64, _DELTANET, 256, 8, 512
+        "qwen3_5_moe", 248320, 2048, 5, 16, 2, 256, 64, _DELTANET, 256, 8, 512, has_draft_head=True
     ),
 }
 
@@ -83,6 +92,9 @@ def random_model(
     embedding = inputs.random(config.vocab_size, H)
     head = random(PLAIN if is_shard else format, config.vocab_size, H)
     weights = Weights(embedding, layers, norm, head)
+    if config.has_draft_head:
+        join = Join(inputs.random_norm(H), inputs.random_norm(H), random(PLAIN, H, 2 * H))
+        weights = replace(weights, draft=DraftHead(join, layers[0], inputs.random_norm(H), head))
     rotary = rotary_table(config, config.max_positions, device)
     return Transformer(config, weights, rotary, kernels, inputs.fp8_cache)
 
@@ -107,12 +119,17 @@ def dry_run(model: Transformer, steps: Iterable[Step], head_steps: Iterable[Step
     device, cache = model.rotary.device, model.new_cache(PAGE_SIZE)
     table = torch.zeros(1, model.num_state_pages(PAGE_SIZE), dtype=torch.int32, device=device)
     short = replace(model, weights=replace(model.weights, layers=_distinct_layers(model.weights)))
+    draft = DraftModel(model) if model.weights.draft else None
     for step in steps:
         batch = replace(step.blank_batch(device), state_table=table)
         updates: list[Callable[[Batch], Tensor]] = []
-        short.forward(batch.slots, batch, cache, updates if batch.has_drafts else None)
+        x = short.forward(batch.slots, batch, cache, updates if batch.has_drafts else None)
         for update in updates:
             update(replace(batch, accepted=batch.slots))
+        if draft:
+            draft.remember(x, batch.slots, batch, cache)
+        if draft and step.decode:
+            draft.logits(draft.forward(x, batch.slots, batch, cache, depth=0))
     sampler = SamplerState.empty(1, model.config.vocab_size, device)
     for step in head_steps:
         rows = step.blank_batch(device).slots

@@ -24,7 +24,7 @@ class DraftModel:
         assert head and isinstance(head.layer.mixer, Attention)
         self._join, self._target_norm, self.mixer = head.join, weights.final_norm, head.layer.mixer
         own = Weights(weights.embedding, [head.layer], head.final_norm, head.head)
-        self._model = replace(target, weights=own)
+        self.model = replace(target, weights=own)
         # Queries and gates are most of the projection. `store` needs rows for one to each KV head.
         (first, *others), config = self.mixer.inputs, target.config
         kv_rows = len(target.rank.shard(config.num_kv_heads, config.head_dim))
@@ -34,7 +34,7 @@ class DraftModel:
 
     def remember(self, x: Tensor, next_ids: Tensor, batch: Batch, cache: Tensor) -> None:
         """Only cache the head's keys and values, for any batch, from the target's stream x."""
-        model, mixer, embedding = self._model, self.mixer, self._model.weights.embedding
+        model, mixer, embedding = self.model, self.mixer, self.model.weights.embedding
         y = model.kernels.join(embedding, next_ids, x, self._target_norm, self._join)
         project = model.kernels.norm_project
         parts = [project(y, mixer.norm, weight, embedding.dtype) for weight in self.kv_inputs]
@@ -49,7 +49,7 @@ class DraftModel:
 
         At depth 0, x is the target's stream. After that it is the result of the depth before.
         """
-        model = self._model
+        model = self.model
         norm = model.weights.final_norm if depth else self._target_norm
         y = model.kernels.join(model.weights.embedding, next_ids, x, norm, self._join)
         [attend] = model.mixers(batch, cache[-1:])
@@ -58,4 +58,4 @@ class DraftModel:
 
     def logits(self, y: Tensor) -> Tensor:
         """Return [T, V] fp32 for rows of the head's stream."""
-        return self._model.logits(y)
+        return self.model.logits(y)
