@@ -8,7 +8,7 @@ import numpy as np
 from warpdecode.engine.masks.grammar import Grammars, failure, mask_bytes
 from warpdecode.engine.masks.matcher import GrammarError
 from warpdecode.engine.masks.thinking import ThinkingBudgets
-from warpdecode.engine.plan import Chunk, Drafts, StepPlan
+from warpdecode.engine.plan import FROM_HEAD, Chunk, Drafts, StepPlan
 from warpdecode.engine.runner.pending import PendingStep
 from warpdecode.engine.runner.runner import Runner
 from warpdecode.engine.scheduler.scheduler import Scheduler
@@ -68,7 +68,7 @@ class Engine:
     def step(self) -> list[TokenDelta]:
         """Queue step N + 1 on the device, then wait for step N and return what it produced.
 
-        It waits first only around drafts, which follow N's tokens and make N's length unknown.
+        It waits first around the host's drafts, which follow N's tokens, and seldom otherwise.
         """
         previous, cache = self._pending, self.scheduler.cache
         wait_s = _IDLE_WAIT_S if self._is_stuck else 0
@@ -78,11 +78,12 @@ class Engine:
                 self.scheduler.resume(request_id)
         if cache.is_transferring and self.runner.transfers.has_ended(wait_s):
             cache.end_transfer()
-        if previous and (previous.plan.has_drafts or self._drafts()):
-            deltas += self._commit(previous)
-            previous = None
-        plan = self.scheduler.plan(None if previous else self._drafts())
-        plan.may_force = any(map(self._budgets.is_near, plan.chunks))
+        drafts = self._drafts_ahead(previous.plan) if previous else None
+        if drafts is None:
+            deltas += self._commit(previous) if previous else []
+            previous, drafts = None, self._drafts()
+        plan = self.scheduler.plan(drafts)
+        plan.samples_late = any(self._samples_late(chunk, plan) for chunk in plan.chunks)
         if plan.before:
             self.runner.transfer(plan.before)
         self._pending = self.runner.launch(plan) if plan.chunks else None
@@ -90,7 +91,7 @@ class Engine:
         if plan.after:
             self.runner.transfer(plan.after)
         if previous:
-            deltas += self._commit(previous)
+            deltas += self._commit(previous, plan)
         if self._pending and self._pending.unsampled is not None:
             deltas += self._sample_masked(self._pending)
         return deltas
@@ -104,8 +105,26 @@ class Engine:
     def _drafts(self) -> Drafts:
         return self.speculator.propose(self.scheduler.running) if self.speculator else {}
 
-    def _commit(self, step: PendingStep) -> list[TokenDelta]:
-        deltas = self.scheduler.commit(step.plan, self.runner.finish(step))
+    def _drafts_ahead(self, previous: StepPlan) -> Drafts | None:
+        """Return None if the next plan must wait for the step in flight."""
+        from_host = any(chunk.drafts and not chunk.has_head_drafts for chunk in previous.chunks)
+        if from_host or not self.scheduler.can_plan_ahead():
+            return None
+        drafts = self._drafts()
+        return drafts if all(FROM_HEAD in guess for guess in drafts.values()) else None
+
+    def _samples_late(self, chunk: Chunk, plan: StepPlan) -> bool:
+        request = chunk.seq.request
+        if not chunk.samples:
+            return False
+        is_near_minimum = plan.is_ahead and chunk.samples.start < request.min_tokens
+        return request.grammar is not None or is_near_minimum or self._budgets.is_near(chunk)
+
+    def _commit(self, step: PendingStep, following: StepPlan | None = None) -> list[TokenDelta]:
+        results = self.runner.finish(step)
+        if self.speculator:
+            self.speculator.record(step.plan, results)
+        deltas = self.scheduler.commit(step.plan, results, following)
         self._grammars.advance(deltas)
         self._budgets.advance(deltas)
         for delta in deltas:
@@ -123,7 +142,7 @@ class Engine:
         """The masks need step N's tokens, and are computed while the forward pass of N + 1 runs."""
         masks: dict[int, bytearray] = {}
         failed, end, start = [], 0, time.monotonic()
-        for chunk in step.sampling:
+        for chunk in step.with_drafts(step.sampling):
             request, first, end = chunk.seq.request, end, end + len(chunk.samples)
             if chunk.seq.ended:
                 continue

@@ -1,14 +1,16 @@
 """What the scheduler and the runner share: a sequence's state, and a step's plan and result."""
 
 from collections import abc
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from warpdecode.engine.speculative.acceptance import Acceptance
 from warpdecode.engine.speculative.ngram import Drafter
 from warpdecode.protocol import Logprobs, Request
 
 PAGE_SIZE = 16  # Tokens in a page of the KV cache.
 PADDING_PAGE = 0  # Padding and warm-up rows write here. No sequence ever owns it.
+FROM_HEAD = -2  # Stands for a draft that the head will make on the device.
 
 
 def pages_for(num_tokens: int) -> int:
@@ -36,6 +38,9 @@ class Sequence:
     num_committed_pages: int = 0  # Leading ones that came from the prefix cache or went to it.
     num_cached_tokens: int = 0  # Prompt tokens that the prefix cache saved it from computing.
     drafter: Drafter | None = None  # If speculation is on.
+    num_unsure: int = 0  # Drafts in flight. The lengths above count them once they are accepted.
+    acceptance: Acceptance = field(default_factory=Acceptance)  # Of the head's drafts.
+    lookahead: int = 0  # How many tokens after its end a page depends on.
     # The rest is for models with recurrent states.
     state: list[int] = field(default_factory=list)  # Its pages, while the sequence runs.
     resumed_at: int = 0  # The position of the last snapshot that it loaded.
@@ -65,6 +70,11 @@ class Chunk:
     sample: int | None  # The index in the output of the first token that it samples, if it samples.
     scored: range = range(0)  # Positions whose logits score the prompt token after them.
     drafts: tuple[int, ...] = ()  # The inputs of a decode's further rows, which sample too.
+    next_id: int = 0  # The token after a prefill's last, if there is one yet.
+
+    @property
+    def has_head_drafts(self) -> bool:
+        return self.drafts[:1] == (FROM_HEAD,)
 
     @property
     def samples(self) -> range:
@@ -72,6 +82,12 @@ class Chunk:
         if self.sample is None:
             return range(0)
         return range(self.sample, self.sample + len(self.drafts) + 1)
+
+    def moved(self, lead: int) -> "Chunk":
+        if not lead or self.sample is None:
+            return self
+        positions = range(self.positions.start + lead, self.positions.stop + lead)
+        return replace(self, positions=positions, sample=self.sample + lead)
 
 
 @dataclass(slots=True)
@@ -98,7 +114,8 @@ class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)  # Decode first.
     admissions: list[Sequence] = field(default_factory=list)  # They have just been given slots.
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # (slot, index, page)
-    may_force: bool = False  # A row may have to close its reasoning, so sampling needs masks.
+    samples_late: bool = False  # Sampling must know the tokens of the step before.
+    is_ahead: bool = False  # It was planned with drafts in flight, and counts none of them.
     paused: set[Sequence] = field(default_factory=set)  # Their rows sample nothing, and run again.
     states: StateMoves = field(default_factory=StateMoves)
     before: Transfer | None = None  # The step needs its pages.
@@ -107,6 +124,10 @@ class StepPlan:
     @property
     def has_drafts(self) -> bool:
         return any(chunk.drafts for chunk in self.chunks)
+
+    @property
+    def num_decode_rows(self) -> int:
+        return sum(len(chunk.positions) for chunk in self.chunks if chunk.ids is None)
 
 
 class ChunkResult(NamedTuple):

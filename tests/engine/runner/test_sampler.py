@@ -22,7 +22,7 @@ def sample(device, settings, logits, prompt=(0,), outputs=()):
         sampler.admit(seq := Sequence(request, [*prompt, *outputs], 0, slot=slot))
         chunks.append(Chunk(seq, slot, range(1), None, sample=slot))
     rows = logits.to(device).repeat(len(settings), 1)
-    samples = SampleRows(*(torch.tensor(c, device=device).int() for c in sample_columns(chunks)))
+    samples = SampleRows(*torch.tensor(sample_columns(chunks)[:4], device=device).int())
     kernels = gpu_kernels(device) if device.type == "cuda" else ReferenceKernels()
     tokens = sampler.sample(kernels, rows, chunks, samples)
     assert (tokens != FAILED).all() and (rows.cpu() == logits).all()

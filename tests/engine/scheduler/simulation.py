@@ -1,8 +1,9 @@
 """The real scheduler over a device of plain integers, with its invariants checked at each step."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 
-from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, ChunkResult, pages_for
+from warpdecode.engine.plan import FROM_HEAD, PADDING_PAGE, PAGE_SIZE, ChunkResult, pages_for
 from warpdecode.engine.runner.pending import accepted
 from warpdecode.engine.scheduler.host_cache import HostCache
 from warpdecode.engine.scheduler.prefix_cache import KVCacheManager
@@ -36,6 +37,7 @@ class Device:
     def __init__(self):
         self.table, self.cache, self.last = {}, {}, {}
         self.host, self.in_flight, self.busy = {}, None, set()
+        self.leads, self.head = {}, None  # `head(seq, index, count)` drafts output from there on.
 
     def transfer(self, transfer):
         """One that is not awaited ends as late as it may, and no step may touch its pages."""
@@ -61,7 +63,16 @@ class Device:
         assert len(table) == len(plan.new_pages), "a scatter to one place twice has no order"
         self.table |= table
         self.last_before = dict(self.last)
-        return [self.compute(chunk) for chunk in plan.chunks]
+        leads = self.leads if plan.is_ahead else {}
+        chunks = [c if c.ids else c.moved(leads.get(c.slot, 0)) for c in plan.chunks]
+        results = [self.compute(self.with_drafts(chunk)) for chunk in chunks]
+        self.leads = {c.slot: len(r.tokens) - 1 for c, r in zip(chunks, results, strict=True)}
+        return results
+
+    def with_drafts(self, chunk):
+        if not chunk.has_head_drafts:
+            return chunk
+        return replace(chunk, drafts=self.head(chunk.seq, chunk.sample, len(chunk.drafts)))
 
     def locate(self, slot, position):
         page = self.table[slot, position // PAGE_SIZE]
@@ -145,22 +156,25 @@ class Simulation:
         caches_prefixes=True,
         state_size=0,
         host_rows=0,
+        head=None,
     ):
         manager, device = (
             (HybridCacheManager, HybridDevice) if state_size else (KVCacheManager, Device)
         )
         self.cache = manager(num_pages, caches_prefixes, state_size, HostCache(host_rows))
-        self.scheduler = Scheduler(self.cache, num_slots, max_step_tokens)
+        self.scheduler = Scheduler(self.cache, num_slots, max_step_tokens, bool(head))
         self.num_slots, self.device, self.pending = num_slots, device(), None
-        self.deltas = defaultdict(list)
+        self.deltas, self.device.head = defaultdict(list), head
         self.transfer_steps, self.num_waits, self._steps_left = 3, 0, 0
 
     def step(self, guess=None):
         """Return how many rows each request has in the step that was planned.
 
-        `guess` gives a sequence's drafts. As in the engine, no step overlaps one that has any.
+        `guess` gives a sequence's drafts. As in the engine, only the head's overlap another step.
         """
-        if guess or (self.pending and self.pending[0].has_drafts):
+        chunks = self.pending[0].chunks if self.pending else ()
+        from_host = any(chunk.drafts and not chunk.has_head_drafts for chunk in chunks)
+        if guess not in (None, self.from_head) or from_host or not self.scheduler.can_plan_ahead():
             self.commit(self.pending)
             self.pending = None
         self._steps_left -= 1
@@ -176,8 +190,12 @@ class Simulation:
         self.device.transfer(plan.after)
         if plan.after:
             self._steps_left = self.transfer_steps
-        self.commit(previous)
+        self.commit(previous, plan)
         return {chunk.seq.request.id: len(chunk.positions) for chunk in plan.chunks}
+
+    def from_head(self, seq):
+        room = seq.request.max_tokens - seq.num_sampled - seq.num_unsure - 1
+        return (FROM_HEAD,) * min(room, self.scheduler.max_step_tokens // self.num_slots - 1, 5)
 
     def pause(self, choose):
         """The mask of one of the newest step's chunks comes late, if any samples."""
@@ -191,12 +209,12 @@ class Simulation:
             if seq.is_paused:
                 self.scheduler.resume(name)
 
-    def commit(self, step):
-        for delta in self.scheduler.commit(*step) if step else ():
+    def commit(self, step, following=None):
+        for delta in self.scheduler.commit(*step, following) if step else ():
             assert not self.has_ended(delta.id)
             self.deltas[delta.id].append(delta)
         self.check_state()
-        if step and step[0].has_drafts:
+        if step and step[0].has_drafts and not following:
             running = [seq for seq in self.scheduler.running if not seq.is_paused]
             ends = [seq.num_planned + seq.num_to_prefill for seq in running]
             assert [len(seq.pages) for seq in running] == list(map(pages_for, ends))

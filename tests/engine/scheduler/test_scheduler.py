@@ -51,11 +51,18 @@ def random_drafts(rng, limit, seq):
     return tuple(drafts)
 
 
-def random_traffic(seed, draft_rate=0.0, pause_rate=0.0, state_size=0, host_rows=0):
+def random_head(rng, seq, index, count):
+    right = [*continuation(seq.request), *[1] * 60][index : index + count]
+    return tuple(token if rng.random() < 0.8 else rng.randrange(50) for token in right)
+
+
+def random_traffic(seed, draft_rate=0.0, pause_rate=0.0, state_size=0, host_rows=0, head_rate=0.0):
     """Check every reply, and return a count of what happened on the way."""
     rng, seen = random.Random(seed), Counter()
     num_pages = rng.choice([8, 12]) + state_size * (1, 2, 4, 12)[seed % 4]
-    sim = Simulation(num_pages, 4, rng.choice([4, 17, 64]), seed % 5 > 0, state_size, host_rows)
+    head = partial(random_head, rng) if head_rate else None
+    sizes = num_pages, 4, rng.choice([4, 17, 64])
+    sim = Simulation(*sizes, seed % 5 > 0, state_size, host_rows, head)
     sim.transfer_steps = seed % 4
     requests, aborted = [], set()
     guess = partial(random_drafts, rng, sim.scheduler.max_step_tokens // 4 - 1)
@@ -71,7 +78,9 @@ def random_traffic(seed, draft_rate=0.0, pause_rate=0.0, state_size=0, host_rows
             aborted.add(victim.request.id)
             sim.scheduler.abort(victim.request.id)
         cached = set(sim.cache._page_of)
-        sim.step(guess if draft_rate and rng.random() < draft_rate else None)
+        otherwise = sim.from_head if head and rng.random() < head_rate else None
+        sim.step(guess if draft_rate and rng.random() < draft_rate else otherwise)
+        seen["ahead"] += sim.pending[0].is_ahead
         if pause_rate and rng.random() < pause_rate:
             sim.pause(rng.choice)
         elif pause_rate and rng.random() < 0.2:

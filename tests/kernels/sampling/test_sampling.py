@@ -52,6 +52,7 @@ def both(kernels, logits, samples, state):
     assert tokens == ReferenceKernels().sample(logits, samples, twins).tolist()
     assert torch.equal(ours.history, twins.history)
     assert torch.equal(ours.last_tokens, twins.last_tokens)
+    assert torch.equal(ours.num_accepted, twins.num_accepted)
     return tokens, ours
 
 
@@ -88,6 +89,7 @@ def test_penalties_see_the_drafts_and_only_accepted_tokens_are_recorded(
     assert tokens == [*sampled, 70]
     assert after.history[1].nonzero().flatten().tolist() == sorted(recorded)
     assert after.last_tokens.tolist() == [70, recorded[-1]]
+    assert after.num_accepted.tolist() == [0, len(recorded) - 1]
 
 
 @pytest.mark.parametrize("junk", [math.nan, math.inf, -math.inf])

@@ -40,7 +40,8 @@ class ThinkingBudgets:
     def is_near(self, chunk: Chunk) -> bool:
         """Whether a row may be forced. It needs no token that is still being sampled."""
         reasoning = self._unfinished.get(chunk.seq.request.id)
-        return reasoning is not None and chunk.samples.stop > reasoning.budget.max_tokens
+        most = chunk.samples.stop + chunk.seq.num_unsure
+        return reasoning is not None and most > reasoning.budget.max_tokens
 
     def forced(self, chunk: Chunk, masks: list[bytearray]) -> dict[int, bytearray]:
         """The mask of the row, if any, that must close the reasoning. Earlier steps are committed.

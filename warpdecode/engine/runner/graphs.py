@@ -10,6 +10,7 @@ from torch import Tensor
 _UPDATE = "update"
 Key = tuple[int, int | str]  # A size, and which of its graphs.
 Work = dict[Key, Callable[[], Tensor | None]]
+Replays = dict[Key, tuple[torch.cuda.CUDAGraph, Tensor | None]]
 
 
 def padded_sizes(max_rows: int) -> list[int]:
@@ -66,7 +67,7 @@ class DecodeGraphs:
         self._replays[self.size_for(num_rows, has_drafts=True), _UPDATE][0].replay()
 
 
-def capture(work: Work) -> dict[Key, tuple[torch.cuda.CUDAGraph, Tensor | None]]:
+def capture(work: Work) -> Replays:
     replays = {}
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     torch.cuda.synchronize()

@@ -29,19 +29,20 @@ def forward_columns(chunks: list[Chunk], num_padding: int, padding_slot: int) ->
 
 
 def sample_columns(chunks: list[Chunk]) -> list[list[int]]:
-    """The columns of `SampleRows`."""
-    slots, indices, depths, drafts = columns = [list[int]() for _ in range(4)]
+    """The columns of `SampleRows`, and those rows' positions."""
+    slots, indices, depths, drafts, positions = columns = [list[int]() for _ in range(5)]
     for chunk in chunks:
         if chunk.samples:
             slots += [chunk.slot] * len(chunk.samples)
             indices += chunk.samples
             depths += range(len(chunk.samples))
             drafts += [0, *chunk.drafts]
+            positions += chunk.positions[-len(chunk.samples) :]
     return columns
 
 
 def max_packed_length(num_rows: int) -> int:
-    return _ALIGNMENT + 7 * (num_rows + _ALIGNMENT)
+    return _ALIGNMENT + 8 * (num_rows + _ALIGNMENT)
 
 
 def pack(columns: Iterable[list[int]]) -> list[int]:
@@ -80,3 +81,16 @@ def upload_bytes(data: bytearray, device: torch.device) -> Tensor:
 def download(tensor: Tensor) -> Tensor:
     """Start a copy to the host. Read it only after an event that was recorded later."""
     return tensor.to("cpu", non_blocking=True)
+
+
+class Download:
+    """Integers on their way to the host, behind all that was queued before them."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._host = tensor.to("cpu", non_blocking=True, copy=True)
+        self._done = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+
+    def wait(self) -> list[int]:
+        if self._done:
+            self._done.synchronize()
+        return self._host.tolist()

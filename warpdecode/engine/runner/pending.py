@@ -1,13 +1,15 @@
 """A step that is queued on the device, and the reading of its tokens and log-probabilities."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from warpdecode.engine.plan import Chunk, ChunkResult, StepPlan
-from warpdecode.engine.runner.inputs import download, upload
+from warpdecode.engine.runner.inputs import Download, download, upload
 from warpdecode.kernels.sampling.reference import FAILED, SampleRows
 from warpdecode.protocol import Logprobs
 
@@ -33,27 +35,41 @@ class PendingLogprobs:
         return Logprobs(chosen, list(top)[:num_top]) if math.isfinite(chosen) else None
 
 
+class Unsampled(NamedTuple):
+    """The rows of a step that sample."""
+
+    x: Tensor  # Their residual stream.
+    logits: Tensor
+    samples: SampleRows
+    positions: Tensor
+
+
 @dataclass(slots=True)
 class PendingStep:
     """A queued step, and the host copies that it will fill."""
 
     plan: StepPlan
-    unsampled: tuple[Tensor, SampleRows] | None = None  # Logits, until `Runner.sample` has them.
-    tokens: Tensor | None = None  # These two have an entry for each row that samples.
+    unsampled: Unsampled | None = None  # Until `Runner.sample` has them.
+    drafts: Download | None = None  # These three have an entry for each row that samples.
+    tokens: Download | None = None
     logprobs: PendingLogprobs | None = None
     scores: dict[int, list[PendingLogprobs]] = field(default_factory=dict)  # By chunk index.
-    done: torch.cuda.Event | None = None
 
     @property
     def sampling(self) -> list[Chunk]:
         return [chunk for chunk in self.plan.chunks if chunk.sample is not None]
 
+    def with_drafts(self, chunks: list[Chunk]) -> Iterator[Chunk]:
+        """Fill in what the head has drafted, which is known before the forward pass ends."""
+        inputs, end = self.drafts.wait() if self.drafts else [], 0
+        for chunk in chunks:
+            first, end = end + 1, end + len(chunk.samples)
+            yield replace(chunk, drafts=(*inputs[first:end],)) if chunk.has_head_drafts else chunk
+
     def wait(self) -> list[ChunkResult]:
-        if self.done:
-            self.done.synchronize()
-        sampled = [] if self.tokens is None else self.tokens.tolist()
-        results, row = [], 0
-        for index, chunk in enumerate(self.plan.chunks):
+        assert self.tokens
+        sampled, results, row = self.tokens.wait(), [], 0
+        for index, chunk in enumerate(self.with_drafts(self.plan.chunks)):
             num_top, end = chunk.seq.request.num_logprobs, row + len(chunk.samples)
             parts = self.scores.get(index, ())
             scores = [part.read(i, num_top or 0) for part in parts for i in range(len(part))]

@@ -1,7 +1,8 @@
 """Owns the device's state, and queues a planned step on it without waiting."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,9 +19,10 @@ from warpdecode.engine.plan import (
 )
 from warpdecode.engine.process.pipes import NO_PEERS, RankPipes
 from warpdecode.engine.runner import inputs
+from warpdecode.engine.runner.drafts import DraftRunner
 from warpdecode.engine.runner.graphs import DecodeGraphs
-from warpdecode.engine.runner.inputs import download, upload, write
-from warpdecode.engine.runner.pending import PendingLogprobs, PendingStep
+from warpdecode.engine.runner.inputs import Download, upload, write
+from warpdecode.engine.runner.pending import PendingLogprobs, PendingStep, Unsampled
 from warpdecode.engine.runner.prefill_graphs import PrefillGraphs
 from warpdecode.engine.runner.sampler import Sampler
 from warpdecode.engine.runner.states import States
@@ -33,6 +35,8 @@ SCORED_ROWS = 256  # Prompts are scored this many rows at a time, as each takes 
 
 Score = Callable[[int, range, Tensor], None]  # A chunk's index, some positions and their logits.
 _ON_RANK_0: Any = None  # Stands for a chunk's sequence, which the other ranks do without.
+_CHUNK_FIELDS = attrgetter(*(field.name for field in fields(Chunk)[1:]))
+_SAMPLED = "sampled"  # Tells the other ranks to take in the step's tokens.
 
 
 class Runner:
@@ -56,6 +60,9 @@ class Runner:
         self._page_table = torch.full(table_shape, PADDING_PAGE, dtype=torch.int32, device=device)
         length = inputs.max_packed_length(max(num_slots, max_rows_with_drafts))
         self._decode_inputs = torch.zeros(length, dtype=torch.int32, device=device)
+        self.head: DraftRunner | None = None
+        if model.weights.draft:
+            self.head = DraftRunner(model, self._batch, self.sampler.state, max_rows_with_drafts)
 
     def allocate(self, num_pages: int, num_host_rows: int) -> None:
         self.cache = self.model.new_cache((num_pages + 1) * PAGE_SIZE)
@@ -66,17 +73,19 @@ class Runner:
         update = self.states.update if self.states else None
         self.graphs = DecodeGraphs(self._decode, update, self.num_slots, self.max_rows_with_drafts)
         self._prefill_graphs = PrefillGraphs(self.model, max_step_tokens)
+        if self.head:
+            self.head.capture(self.cache)
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        """If a row may be masked, the step stops at its logits and needs a call to `sample`."""
+        """If the plan samples late, the step stops at its logits and needs a call to `sample`."""
         if self.followers.ends:
-            rows = [(c.slot, c.positions, c.ids, c.sample, c.scored, c.drafts) for c in plan.chunks]
-            self.followers.send((plan.new_pages, plan.states, rows))
+            rows = [_CHUNK_FIELDS(chunk) for chunk in plan.chunks]
+            self.followers.send((plan.new_pages, plan.states, plan.is_ahead, rows))
         for seq in plan.admissions:
             self.sampler.admit(seq)
         step = PendingStep(plan)
-        step.unsampled = self._run(plan, step.score)
-        if not plan.may_force and all(chunk.seq.request.grammar is None for chunk in step.sampling):
+        self._run(step, step.score)
+        if not plan.samples_late:
             self.sample(step, {})
         return step
 
@@ -85,66 +94,69 @@ class Runner:
         self.transfers.start(transfer)
 
     def finish(self, step: PendingStep) -> list[ChunkResult]:
-        """Wait for a step. If it has drafts, this must come before the next launch."""
-        results = step.wait()
-        if self.states and step.plan.has_drafts:
-            accepted: list[int] = []
-            for chunk, result in zip(step.plan.chunks, results, strict=True):
-                if chunk.ids is None:
-                    accepted += [row < len(result.tokens) for row in range(len(chunk.positions))]
-            self.followers.send(accepted)
-            self._update_states(accepted)
-        return results
+        return step.wait()
 
     def follow(self, leader: RankPipes) -> None:
         """Compute this rank's shard of each step that rank 0 launches, until the pipe closes."""
+        step = PendingStep(StepPlan())
         while True:
             try:
                 message = leader.receive()
             except EOFError:
                 return
-            if isinstance(message, list):
-                self._update_states(message)
+            if message == _SAMPLED:
+                assert step.unsampled
+                self._accept(step.plan, step.unsampled, torch.empty_like(step.unsampled.positions))
             elif isinstance(message, Transfer):
                 self.transfers.start(message)
             else:
-                new_pages, moves, rows = message
-                chunks = [Chunk(_ON_RANK_0, *fields) for fields in rows]
-                self._run(StepPlan(chunks, new_pages=new_pages, states=moves), lambda *_: None)
+                new_pages, moves, is_ahead, rows = message
+                chunks = [Chunk(_ON_RANK_0, *values) for values in rows]
+                plan = StepPlan(chunks, new_pages=new_pages, states=moves, is_ahead=is_ahead)
+                self._run(step := PendingStep(plan), lambda *_: None)
 
     def sample(self, step: PendingStep, masks: dict[int, bytearray]) -> None:
         """Queue the rest of a step, before the next launch.
 
         `masks` holds the allowed tokens of some rows, as bits.
         """
-        if step.unsampled is not None:
-            (logits, samples), chunks, step.unsampled = step.unsampled, step.sampling, None
-            allowed = self.sampler.mask(logits, masks) if masks else logits
-            tokens = self.sampler.sample(self.model.kernels, allowed, chunks, samples)
-            step.tokens = download(tokens)
-            if wanted := [n for c in chunks if (n := c.seq.request.num_logprobs) is not None]:
-                step.logprobs = PendingLogprobs(logits, tokens.long().clamp_(min=0), max(wanted))
-        if self.device.type == "cuda":
-            step.done = torch.cuda.Event()
-            step.done.record()
+        rows, chunks, step.unsampled = step.unsampled, step.sampling, None
+        if rows is None:
+            step.tokens = Download(self._decode_inputs[:0])
+            return
+        allowed = self.sampler.mask(rows.logits, masks) if masks else rows.logits
+        tokens = self.sampler.sample(self.model.kernels, allowed, chunks, rows.samples)
+        if wanted := [n for c in chunks if (n := c.seq.request.num_logprobs) is not None]:
+            step.logprobs = PendingLogprobs(rows.logits, tokens.long().clamp_(min=0), max(wanted))
+        step.tokens = Download(tokens)
+        if self.head or (self.states and rows.samples.max_depth):
+            self.followers.send(_SAMPLED)
+            self._accept(step.plan, rows, tokens)
 
-    def _update_states(self, accepted: list[int]) -> None:
-        assert self.states
-        self.states.accept(accepted)
-        if self.graphs:
-            self.graphs.replay_update(len(accepted))
-        else:
-            self.states.update()
+    def _accept(self, plan: StepPlan, rows: Unsampled, tokens: Tensor) -> None:
+        """Bring the head and the recurrent states up to the tokens that rank 0 has sampled."""
+        num_accepted = self.sampler.state.num_accepted
+        if rows.samples.max_depth:
+            self.model.rank.broadcast(num_accepted)
+        if self.head:
+            self.model.rank.broadcast(tokens)
+            self.head.remember(rows.x, tokens, rows.samples, rows.positions, self.cache)
+        if self.states and rows.samples.max_depth:
+            self.states.accept(rows.samples, num_accepted)
+            if self.graphs:
+                self.graphs.replay_update(plan.num_decode_rows)
+            else:
+                self.states.update()
 
-    def _run(self, plan: StepPlan, score: Score) -> tuple[Tensor, SampleRows] | None:
-        """Return the logits of the rows that sample. Every collective of a step is in here."""
+    def _run(self, step: PendingStep, score: Score) -> None:
+        """Queue a step up to the logits of the rows that sample."""
+        plan = step.plan
         if plan.new_pages:
             slots, indices, pages = upload(plan.new_pages, torch.int32, self.device).unbind(1)
             self._page_table[slots, indices] = pages
         if self.states:
             self.states.move(plan.states, self.cache)
-        decodes = [chunk for chunk in plan.chunks if chunk.ids is None]
-        num_rows = sum(len(chunk.positions) for chunk in decodes)
+        decodes, num_rows = [c for c in plan.chunks if c.ids is None], plan.num_decode_rows
         # Decoding rows take their own pass, so they keep their graphs and kernels beside a prefill.
         parts = self._prefill(plan, len(decodes), score)
         max_depth = max(len(chunk.drafts) for chunk in plan.chunks)
@@ -153,14 +165,19 @@ class Runner:
         columns = inputs.forward_columns(decodes, size - num_rows, self.padding_slot)
         columns += inputs.sample_columns(plan.chunks)
         write(self._decode_inputs, inputs.pack(columns))
+        views = inputs.unpack(self._decode_inputs, map(len, columns))
+        slots, indices, depths, drafts, positions = views[4:]
+        if self.head and (plan.is_ahead or any(chunk.has_head_drafts for chunk in decodes)):
+            self.head.draft(plan, self.cache)
+            self.head.complete(views, num_rows)
+            step.drafts = Download(drafts)
         if decodes:
             x = (graphs.replay if graphs else self._decode)(size, has_drafts)
             parts.insert(0, x[:num_rows])
-        if not parts:
-            return None
-        slots, indices, depths, drafts = inputs.unpack(self._decode_inputs, map(len, columns))[4:]
-        logits = self.model.logits(torch.cat(parts) if len(parts) > 1 else parts[0])
-        return logits, SampleRows(slots, indices, depths, drafts, max_depth)
+        if parts:
+            x = torch.cat(parts) if len(parts) > 1 else parts[0]
+            samples = SampleRows(slots, indices, depths, drafts, max_depth)
+            step.unsampled = Unsampled(x, self.model.logits(x), samples, positions)
 
     def _prefill(self, plan: StepPlan, first: int, score: Score) -> list[Tensor]:
         """Run the chunks from `first` on. Return the residual stream of each row that samples."""
@@ -168,13 +185,16 @@ class Runner:
             return []
         columns = inputs.forward_columns(chunks, 0, self.padding_slot)
         packed = upload(inputs.pack(columns), torch.int32, self.device)
-        ids, batch = self._batch(inputs.unpack(packed, map(len, columns)))
-        batch = replace(batch, prefills=tuple(chunk.positions for chunk in chunks))
+        *places, ids = inputs.unpack(packed, map(len, columns))
+        batch = replace(self._batch(*places), prefills=tuple(chunk.positions for chunk in chunks))
         if self.states and plan.states.saves:
             batch = self.states.saving(batch, plan.states.saves)
         graphs = self.graphs and self._prefill_graphs
         model = graphs if graphs and len(ids) <= graphs.max_rows else self.model
-        streams = model.forward(ids, batch, self.cache).split([len(c.positions) for c in chunks])
+        stream = model.forward(ids, batch, self.cache)
+        if self.head:
+            self.head.remember_prompts(stream, chunks, batch, self.cache)
+        streams = stream.split([len(chunk.positions) for chunk in chunks])
         for index, (chunk, x) in enumerate(zip(chunks, streams, strict=True), first):
             for start in range(0, len(chunk.scored), SCORED_ROWS):
                 scored = chunk.scored[start : start + SCORED_ROWS]
@@ -183,7 +203,8 @@ class Runner:
         return [x[-1:] for chunk, x in zip(chunks, streams, strict=True) if chunk.samples]
 
     def _decode(self, size: int, has_drafts: bool) -> Tensor:
-        given, batch = self._batch(inputs.unpack(self._decode_inputs, (1, size, size, size)))
+        *places, given = inputs.unpack(self._decode_inputs, (1, size, size, size))
+        batch = self._batch(*places)
         ids, updates = self.sampler.state.last_tokens.index_select(0, batch.slots), None
         self.model.rank.broadcast(ids)  # Only rank 0 samples.
         if has_drafts:
@@ -192,7 +213,6 @@ class Runner:
             updates = self.states.defer(batch) if self.states else None
         return self.model.forward(ids, batch, self.cache, updates)
 
-    def _batch(self, columns: list[Tensor]) -> tuple[Tensor, Batch]:
-        num_live, positions, slots, ids = columns
-        places = positions, slots, self._page_table, PAGE_SIZE
-        return ids, Batch(*places, num_live, state_table=self.states.table if self.states else None)
+    def _batch(self, num_live: Tensor, positions: Tensor, slots: Tensor) -> Batch:
+        states = self.states.table if self.states else None
+        return Batch(positions, slots, self._page_table, PAGE_SIZE, num_live, state_table=states)

@@ -8,6 +8,7 @@ from torch import Tensor
 from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, StateMoves
 from warpdecode.engine.runner.inputs import upload, write
 from warpdecode.kernels.ops import Batch
+from warpdecode.kernels.sampling.reference import SampleRows
 from warpdecode.model.transformer import StateUpdate, Transformer
 
 
@@ -39,9 +40,10 @@ class States:
         self._deferred.append(([], replace(batch, accepted=self._accepted[: len(batch.slots)])))
         return self._deferred[-1][0]
 
-    def accept(self, accepted: list[int]) -> None:
+    def accept(self, samples: SampleRows, num_accepted: Tensor) -> None:
         """Say which rows of the step with drafts `update` is to take."""
-        write(self._accepted, accepted + [0] * (len(self._accepted) - len(accepted)))
+        accepted = samples.depths <= num_accepted.index_select(0, samples.slots)
+        self._accepted[: len(accepted)] = accepted
 
     def update(self) -> None:
         updates, batch = self._deferred.pop()

@@ -141,6 +141,7 @@ class KVCacheManager:
         """
         if not self._shares(seq) or not seq.pages:
             return False  # With no pages, it was preempted while its step ran.
+        num_tokens = min(num_tokens, len(seq.tokens) - seq.lookahead)
         while (index := seq.num_committed_pages) < num_tokens // PAGE_SIZE:
             key, page = page_key(seq, index), seq.pages[index]
             if (duplicate := self._page_of.get(key, page)) in self._idle:
@@ -222,16 +223,18 @@ class KVCacheManager:
 
 
 def page_key(seq: Sequence, index: int) -> bytes:
-    """Name a full page by the request's salt and every token up to the page's end.
+    """Name a full page by the request's salt and every token that its contents depend on.
 
+    Those go up to the page's end, and one further with a draft head, whose rows each read the next.
     A key is a SHA-256 over the key before it, so nobody can construct a collision. The two tags
     keep a salt from posing as a page. Each key is computed once, when it is first wanted.
     """
     chain = seq.page_keys
     if not chain:
-        chain.append(hashlib.sha256(f"salt {seq.request.cache_salt!a}".encode()).digest())
+        root = f"salt {seq.request.cache_salt!a} {seq.tokens[: seq.lookahead]}"
+        chain.append(hashlib.sha256(root.encode()).digest())
     while len(chain) <= index + 1:
-        start = (len(chain) - 1) * PAGE_SIZE
+        start = (len(chain) - 1) * PAGE_SIZE + seq.lookahead
         if len(run := seq.request.packed_prompt[start : start + _RUN_TOKENS]) == _RUN_TOKENS:
             chain += _remembered_keys(chain[-1], run.tobytes())
         else:

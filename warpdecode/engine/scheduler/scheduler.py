@@ -25,9 +25,11 @@ _ARRIVAL = attrgetter("arrival")
 
 
 class Scheduler:
-    def __init__(self, cache: KVCacheManager, num_slots: int, max_step_tokens: int) -> None:
+    def __init__(
+        self, cache: KVCacheManager, num_slots: int, max_step_tokens: int, has_head: bool = False
+    ) -> None:
         assert num_slots <= max_step_tokens, "every running sequence must be able to decode"
-        self.cache, self.max_step_tokens = cache, max_step_tokens
+        self.cache, self.max_step_tokens, self._has_head = cache, max_step_tokens, has_head
         self.free_slots = list(reversed(range(num_slots)))
         self.sequences: dict[str, Sequence] = {}
         self.waiting: list[Sequence] = []  # Both lists are oldest first.
@@ -58,6 +60,7 @@ class Scheduler:
     def add(self, request: Request, drafter: Drafter | None = None) -> None:
         tokens = list(request.prompt)
         seq = Sequence(request, tokens, len(tokens), arrival=next(self._arrivals), drafter=drafter)
+        seq.lookahead = int(self._has_head)
         self.sequences[request.id] = seq
         self.waiting.append(seq)
         self._may_admit = True
@@ -66,13 +69,26 @@ class Scheduler:
         if seq := self.sequences.get(request_id):
             self._end(seq)
 
+    def can_plan_ahead(self) -> bool:
+        """Whether the next plan holds however many of the head's drafts in flight are accepted.
+
+        They must not reach a reply's end, a page that has to be evicted, or a snapshot.
+        """
+        return not self._has_head or all(
+            seq.num_unsure < self.cache.max_drafts(seq)
+            and (not seq.num_unsure or seq.num_sampled + seq.num_unsure < seq.request.max_tokens)
+            for seq in self.running
+            if not seq.num_to_prefill
+        )
+
     def plan(self, drafts: Drafts | None = None) -> StepPlan:
         """Plan the next step from token counts alone: every decode with its drafts, then prefill.
 
-        Drafts need every earlier step committed, and their own step before the next plan.
+        The host's drafts need every earlier step committed, and their own before the next plan.
         """
         plan, num_preemptions = StepPlan(), self.num_preemptions
         self._plan_decodes(plan)
+        plan.is_ahead = any(chunk.seq.num_unsure for chunk in plan.chunks)
         self._may_admit |= bool(self._unready) and not self.cache.is_transferring
         # A sequence preempted just now may have a token in flight, and cannot restart without it.
         if self._may_admit and self.num_preemptions == num_preemptions:
@@ -90,11 +106,20 @@ class Scheduler:
                 plan.chunks[index] = self._drafted(chunk, drafts.get(chunk.seq, ()), plan)
         return plan
 
-    def commit(self, plan: StepPlan, results: list[ChunkResult]) -> list[TokenDelta]:
-        """Advance sequences by a finished step. Those that ended meanwhile drop their token."""
+    def commit(
+        self, plan: StepPlan, results: list[ChunkResult], following: StepPlan | None = None
+    ) -> list[TokenDelta]:
+        """Advance sequences by a finished step. Those that ended meanwhile drop their token.
+
+        If the `following` step was planned ahead, its rows move to where the device has put them.
+        """
+        pairs = list(zip(plan.chunks, results, strict=True))
+        if following and following.is_ahead:
+            leads = {chunk.seq: max(len(result.tokens) - 1, 0) for chunk, result in pairs}
+            following.chunks = [chunk.moved(leads.get(chunk.seq, 0)) for chunk in following.chunks]
         deltas = (
             self._advance(chunk, result)
-            for chunk, result in zip(plan.chunks, results, strict=True)
+            for chunk, result in pairs
             if not chunk.seq.ended and chunk.seq not in plan.paused
         )
         return [delta for delta in deltas if delta]
@@ -102,7 +127,7 @@ class Scheduler:
     def pause(self, chunk: Chunk, plan: StepPlan) -> None:
         """Drop the token of a chunk in the newest plan. Its row runs again after the pause."""
         seq = chunk.seq
-        seq.is_paused = True
+        seq.is_paused, seq.num_unsure = True, 0
         plan.paused.add(seq)
         self.cache.free(seq, keep=seq.num_planned)
         seq.num_planned -= 1
@@ -122,7 +147,7 @@ class Scheduler:
         for seq in self.running:  # Preemption shortens this list, but only from seq onwards.
             if seq.is_paused or seq.num_to_prefill or seq.num_sampled >= seq.request.max_tokens:
                 continue
-            while not self.cache.allocate(seq, seq.length, plan):
+            while not self.cache.allocate(seq, seq.length + seq.num_unsure, plan):
                 # The youngest has the least work to redo, and the oldest always gets to finish.
                 self._preempt(youngest := self.running[-1])
                 if youngest is seq:
@@ -134,8 +159,9 @@ class Scheduler:
     def _drafted(self, chunk: Chunk, drafts: tuple[int, ...], plan: StepPlan) -> Chunk:
         """Drafts borrow pages that are empty, and never preempt."""
         seq, rows = chunk.seq, chunk.positions
-        drafts = drafts[: self.cache.max_drafts(seq)]
-        self.cache.allocate(seq, rows.stop + len(drafts), plan)
+        drafts = drafts[: max(self.cache.max_drafts(seq) - seq.num_unsure, 0)]
+        seq.num_unsure += len(drafts)
+        self.cache.allocate(seq, rows.stop + seq.num_unsure, plan)
         return replace(chunk, positions=range(rows.start, rows.stop + len(drafts)), drafts=drafts)
 
     def _accept_drafts(self, chunk: Chunk, num_accepted: int) -> None:
@@ -143,7 +169,8 @@ class Scheduler:
         seq = chunk.seq
         seq.num_planned += num_accepted
         seq.length += num_accepted
-        self.cache.free(seq, keep=seq.num_planned)
+        seq.num_unsure -= len(chunk.drafts)
+        self.cache.free(seq, keep=seq.num_planned + seq.num_unsure)
         self.num_drafts += 1
         self.num_draft_tokens += len(chunk.drafts)
         self.num_accepted_tokens += num_accepted
@@ -182,7 +209,8 @@ class Scheduler:
             scored = range(end - 1, end)  # Pages are cached only after finite logits.
         sample = seq.num_sampled if end == seq.prefill_length and request.max_tokens else None
         seq.length += sample is not None
-        return Chunk(seq, seq.slot, range(start, end), seq.tokens[start:end], sample, scored)
+        ids, next_id = seq.tokens[start:end], seq.tokens[min(end, len(seq.tokens) - 1)]
+        return Chunk(seq, seq.slot, range(start, end), ids, sample, scored, next_id=next_id)
 
     def _admit(self, plan: StepPlan) -> None:
         """Start sequences, oldest first, until slots or pages run out."""
@@ -267,11 +295,13 @@ class Scheduler:
             error = "No token could be chosen: the logits were NaN, infinite or all masked."
             return TokenDelta(request.id, [], error=error)
         tokens, is_first = list(result.tokens), len(seq.tokens) == len(request.prompt)
+        if stops := request.stop_ids.intersection(tokens[:-1]):  # The head may draft past one.
+            del tokens[min(map(tokens.index, stops)) + 1 :]
         seq.tokens += tokens
         if chunk.drafts:
             self._accept_drafts(chunk, len(tokens) - 1)
         if tokens or result.scores:
-            end = seq.num_planned if chunk.drafts else chunk.positions.stop
+            end = chunk.positions.start + len(tokens) if chunk.drafts else chunk.positions.stop
             if self.cache.commit(seq, end) and chunk.ids is not None:
                 self._may_admit = True  # The head of the queue may share this prompt.
         if request.score_prompt:
@@ -288,7 +318,7 @@ class Scheduler:
         return TokenDelta(
             request.id,
             tokens,
-            logprobs=None if request.num_logprobs is None else list(result.logprobs),
+            logprobs=None if request.num_logprobs is None else [*result.logprobs[: len(tokens)]],
             prompt_logprobs=seq.prompt_logprobs if is_first and request.score_prompt else None,
             finish_reason=reason,
             num_cached_tokens=seq.num_cached_tokens if is_first else 0,

@@ -198,8 +198,8 @@ class HybridCacheManager(KVCacheManager):
 def _prompt_positions(seq: Sequence) -> set[int]:
     """Where later prompts are likely to leave this one."""
     request = seq.request
-    points = (*request.branch_points, len(request.prompt) - PROMPT_TAIL, seq.observed_branch)
-    return {point - point % PAGE_SIZE for point in points}
+    points = (*request.branch_points, len(request.prompt) - PROMPT_TAIL)
+    return {(p - seq.lookahead) // PAGE_SIZE * PAGE_SIZE for p in points} | {seq.observed_branch}
 
 
 def _positions(chunk: Chunk) -> list[int]:
@@ -207,5 +207,6 @@ def _positions(chunk: Chunk) -> list[int]:
     start, stop = chunk.positions.start, chunk.positions.stop
     if chunk.ids is None:
         return [] if start % DECODE_INTERVAL else [start]
+    stop = min(stop, len(chunk.seq.tokens) - chunk.seq.lookahead)
     wanted = _prompt_positions(chunk.seq).union(range(0, stop + 1, KEPT_INTERVAL))
     return sorted(position for position in wanted if start < position <= stop)

@@ -1,5 +1,6 @@
-"""Decides which guesses are worth verifying, by weighing their odds against a step's cost.
+"""Decides whose guesses are worth verifying, and how many, from their odds and a step's cost.
 
+Guesses come from a lookup or a prediction on the host, or from the model's head on the device.
 The cost is a formula and not a clock, so that the same requests always make the same steps.
 """
 
@@ -8,14 +9,20 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import accumulate, islice, repeat, takewhile
+from operator import mul
 from typing import NamedTuple
 
-from warpdecode.engine.plan import PAGE_SIZE, Drafts, Sequence
+from warpdecode.engine.plan import FROM_HEAD, PAGE_SIZE, ChunkResult, Drafts, Sequence, StepPlan
+from warpdecode.engine.speculative.acceptance import PUBLISHED_RATE, Acceptance
 from warpdecode.model.transformer import Transformer
 
 _MARGIN = 1.05  # Odds and costs are estimates, so drafts must promise this much of a gain.
 _MIN_CHANCE = 0.02
+_COMPARED_DRAFTS = 4  # A sequence takes the source that promises more from this many.
+_HEAD_LAYERS = 4  # A pass of the head has the launches of about this many layers.
+
+Guess = tuple[list[int], list[float]]  # Tokens, and the chance that all up to each are right.
 
 
 class Speeds(NamedTuple):
@@ -43,6 +50,7 @@ class StepCosts:
     state_s: float  # For reading or writing one sequence's recurrent state.
     context_s: float  # For reading a token's KV, once for all of its sequence's rows.
     attention_s: float  # For one further row to attend to it.
+    head_s: float | None  # For one pass of the draft head, if there is one.
 
     @classmethod
     def of(cls, model: Transformer, speeds: Speeds) -> "StepCosts":
@@ -52,6 +60,11 @@ class StepCosts:
         fraction = model.config.top_k / model.config.num_experts
         page = model.new_cache(PAGE_SIZE)
         query_size = len(model.rank.shard(model.config.num_heads)) * model.config.head_dim
+        head_s = None
+        if head := model.weights.draft:
+            own_dense, own_experts = (sum(w.nbytes for w in ws) for ws in head.matrices())
+            head_s = (own_dense + fraction * own_experts) / speeds.bytes_per_s
+            head_s += _HEAD_LAYERS * speeds.layer_s
         return cls(
             dense_s=dense_bytes / speeds.bytes_per_s + model.config.num_layers * speeds.layer_s,
             experts_s=expert_bytes / speeds.bytes_per_s,
@@ -61,6 +74,7 @@ class StepCosts:
             state_s=model.num_state_pages(PAGE_SIZE) * page.nbytes / speeds.bytes_per_s,
             context_s=page.nbytes / PAGE_SIZE / speeds.bytes_per_s,
             attention_s=4 * len(page) * query_size / speeds.flops_per_s,
+            head_s=head_s,
         )
 
     def seconds(self, num_rows: int) -> float:
@@ -72,7 +86,7 @@ class StepCosts:
 class Speculator:
     def __init__(self, costs: StepCosts, max_draft_tokens: int, max_rows: int) -> None:
         self._max_draft_tokens, self._max_rows = max_draft_tokens, max_rows
-        self._costs = costs
+        self._costs, self._acceptance = costs, Acceptance()  # Where each sequence's own starts.
         self._seconds = [costs.seconds(num_rows) for num_rows in range(max_rows + 1)]
 
     def propose(self, running: list[Sequence]) -> Drafts:
@@ -80,7 +94,7 @@ class Speculator:
 
         A draft slows every other sequence in its step. Under this mean, one sequence's gain buys
         less and less of that, so drafts shrink as the batch fills. While a token is in flight, the
-        result is what would be drafted if the guess for that token turned out right.
+        host's guesses are what it would draft if its guess for that token turned out right.
         """
         num_rows = len(running)
         if num_rows >= self._max_rows:
@@ -89,38 +103,64 @@ class Speculator:
         for index, seq in enumerate(running):
             if guess := self._guess(seq):
                 guesses[index], chances = guess
-                offers.append(_offers(index, islice(chances, len(guesses[index]))))
+                offers.append(_offers(index, chances))
         best_first = list(islice(heapq.merge(*offers, reverse=True), self._max_rows - num_rows))
         total, best, num_taken = 0.0, 0.0, 0
         # A plain step reads and writes each state. Drafts read it once more, to update it later.
         states_s = num_rows * self._costs.state_s
         shared_s = 2 * states_s + sum(seq.length for seq in running) * self._costs.context_s
         plain_s = self._seconds[num_rows] + shared_s
-        extra_s = shared_s + states_s + self._costs.idle_s
+        extra_s, depths, deepest, idle_s = shared_s + states_s, Counter[int](), 0, 0.0
         for count, (gain, index) in enumerate(best_first, 1):
             total += gain
+            depths[index] += 1
+            if guesses[index][0] == FROM_HEAD:
+                deepest = max(deepest, depths[index])
+            else:
+                idle_s = self._costs.idle_s
             extra_s += running[index].length * self._costs.attention_s
-            slowdown = math.log(_MARGIN * (self._seconds[num_rows + count] + extra_s) / plain_s)
-            if total - num_rows * slowdown > best:
-                best, num_taken = total - num_rows * slowdown, count
+            step_s = self._seconds[num_rows + count] + extra_s + idle_s
+            step_s += deepest * (self._costs.head_s or 0)
+            if (worth := total - num_rows * math.log(_MARGIN * step_s / plain_s)) > best:
+                best, num_taken = worth, count
         lengths = Counter(index for _, index in best_first[:num_taken])
         return {running[index]: tuple(guesses[index][:length]) for index, length in lengths.items()}
 
-    def _guess(self, seq: Sequence) -> tuple[list[int], Iterator[float]] | None:
-        limit = min(self._max_draft_tokens, seq.request.max_tokens - seq.num_sampled - 1)
+    def record(self, plan: StepPlan, results: list[ChunkResult]) -> None:
+        """Learn from a finished step how good the head is."""
+        all_right = all_wrong = 0
+        for chunk, result in zip(plan.chunks, results, strict=True):
+            num_right = num_wrong = 0
+            if chunk.has_head_drafts and result.tokens:
+                num_right = len(result.tokens) - 1
+                num_wrong = int(num_right < len(chunk.drafts))
+            chunk.seq.acceptance.record(num_right, num_wrong)
+            all_right, all_wrong = all_right + num_right, all_wrong + num_wrong
+        self._acceptance.record(all_right, all_wrong)
+
+    def _guess(self, seq: Sequence) -> Guess | None:
+        room = seq.request.max_tokens - seq.num_sampled - seq.num_unsure - 1
+        limit = min(self._max_draft_tokens, room)
         if seq.drafter is None or limit < 1 or seq.num_to_prefill:
             return None
-        if not (guess := seq.drafter.guess(seq.length - len(seq.tokens), limit)):
-            return None
-        tokens, chances = guess  # Nothing follows a stop id, so it is never an input.
-        return list(takewhile(lambda token: token not in seq.request.stop_ids, tokens)), chances
+        guesses: list[Guess] = []
+        if found := seq.drafter.guess(seq.length - len(seq.tokens), limit):
+            # Nothing follows a stop id, so it is no use as an input.
+            tokens = list(takewhile(lambda token: token not in seq.request.stop_ids, found[0]))
+            guesses.append((tokens, _likely(found[1], len(tokens))))
+        if self._costs.head_s is not None:
+            rate = seq.acceptance.rate(self._acceptance.rate(PUBLISHED_RATE))
+            guesses.append(([FROM_HEAD] * limit, _likely(accumulate(repeat(rate), mul), limit)))
+        return max(guesses, key=lambda guess: sum(guess[1][:_COMPARED_DRAFTS]), default=None)
 
 
-def _offers(index: int, chances: Iterator[float]) -> Iterator[tuple[float, int]]:
+def _likely(chances: Iterator[float], limit: int) -> list[float]:
+    return list(takewhile(lambda chance: chance >= _MIN_CHANCE, islice(chances, limit)))
+
+
+def _offers(index: int, chances: list[float]) -> Iterator[tuple[float, int]]:
     """What each further draft adds to the logarithm of a sequence's expected tokens. It falls."""
     expected = 1.0
     for chance in chances:
-        if chance < _MIN_CHANCE:
-            return
         yield math.log1p(chance / expected), index
         expected += chance

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -56,6 +57,8 @@ def start_engine(
     max_step_tokens = options.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS[device.type]
     num_slots = min(options.max_num_seqs, max_step_tokens)
     max_rows_with_drafts = _max_rows_with_drafts(options, num_slots, max_step_tokens)
+    if max_rows_with_drafts < 2:
+        config = replace(config, has_draft_head=False)
     budget = MemoryBudget(device, options, rank)
     join_group(device, rank, peers)
     if rank.size > 1 and device.type == "cuda":
@@ -97,10 +100,12 @@ def start_engine(
     manager = HybridCacheManager if runner.states else KVCacheManager
     cache = manager(num_pages, options.enable_prefix_caching, runner.num_state_pages, host)
     grammars = Grammars(options.model / "tokenizer.json", config.vocab_size)
-    scheduler = Scheduler(cache, num_slots, max_step_tokens)
-    costs = StepCosts.of(model, SPEEDS[device.type])
-    speculator = Speculator(costs, options.max_draft_tokens, max_rows_with_drafts)
-    return Engine(info, scheduler, runner, grammars, speculator if max_rows_with_drafts else None)
+    scheduler = Scheduler(cache, num_slots, max_step_tokens, has_head=bool(runner.head))
+    speculator = None
+    if max_rows_with_drafts:
+        costs = StepCosts.of(model, SPEEDS[device.type])
+        speculator = Speculator(costs, options.max_draft_tokens, max_rows_with_drafts)
+    return Engine(info, scheduler, runner, grammars, speculator)
 
 
 def _prepare_kernels(runner: Runner, max_step_tokens: int) -> None:
@@ -125,6 +130,7 @@ def _kernel_path(runner: Runner) -> str:
     path += ", CUDA graphs" if runner.graphs else ""
     if formats := model.weights.packed_formats():
         path += f", weights in {' and '.join(formats)}"
+    path += ", MTP drafts" if runner.head else ""
     path += ", FP8 KV cache" if model.fp8_cache else ""
     return path + (f", {model.rank.size} ranks" if model.rank.size > 1 else "")
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from warpdecode.check.models import dry_run
 from warpdecode.check.steps import Step
 from warpdecode.engine.masks.grammar import mask_bytes
-from warpdecode.engine.plan import PADDING_PAGE, Chunk, Sequence, StepPlan
+from warpdecode.engine.plan import FROM_HEAD, PADDING_PAGE, Chunk, Sequence, StepPlan
 from warpdecode.engine.runner.graphs import padded_draft_sizes
 from warpdecode.engine.runner.runner import SCORED_ROWS, Runner
 from warpdecode.protocol import MAX_TOP_LOGPROBS, Request, Sampling
@@ -50,21 +50,20 @@ def warm_up(runner: Runner, max_step_tokens: int) -> None:
     any_token = bytearray(b"\xff" * mask_bytes(runner.sampler.vocab_size))
 
     def chunk(num_rows: int, sampling: Sampling, prefill: bool) -> Chunk:
-        prompt, grammar = [0] * (num_rows + 1), "" if sampling is _COSTLIEST else None
-        request = Request("", prompt, 1, sampling, num_logprobs=MAX_TOP_LOGPROBS, grammar=grammar)
+        prompt = [0] * (num_rows + 1)
+        request = Request("", prompt, 1, sampling, num_logprobs=MAX_TOP_LOGPROBS)
         seq, rows = Sequence(request, [*prompt, 0], num_rows, slot=slot), range(num_rows)
         if prefill:
             return Chunk(seq, slot, rows, [0] * num_rows, sample=0, scored=rows)
         return Chunk(seq, slot, rows, ids=None, sample=0)
 
     def run(*chunks: Chunk) -> None:
-        plan = StepPlan(list(chunks), [chunks[0].seq])
+        plan = StepPlan(list(chunks), [chunks[0].seq], samples_late=True)
         plan.states.copies.append((state, state))
         if chunks[0].ids:
             plan.states.saves.append((len(chunks[0].ids), state))
         step = runner.launch(plan)
-        if step.unsampled is not None:
-            runner.sample(step, dict.fromkeys(range(len(chunks)), any_token))
+        runner.sample(step, dict.fromkeys(range(len(chunks)), any_token))
         runner.finish(step)
 
     for size in _sizes(max_step_tokens):
@@ -73,6 +72,10 @@ def warm_up(runner: Runner, max_step_tokens: int) -> None:
         run(*[chunk(1, _COSTLIEST, prefill=False)] * size)
     for size in reversed(padded_draft_sizes(runner.max_rows_with_drafts)):
         run(replace(chunk(size, _COSTLIEST, prefill=False), drafts=(0,) * (size - 1)))
+    if runner.head:
+        for size in reversed(runner.head.sizes):
+            drafting = replace(chunk(1, _GREEDY, prefill=False), positions=range(1, 3))
+            run(*[replace(drafting, drafts=(FROM_HEAD,))] * size)
     if num_decode := runner.num_slots - 1:
         decodes = [chunk(1, _COSTLIEST, prefill=False)] * num_decode
         run(*decodes, chunk(max_step_tokens - num_decode, _GREEDY, prefill=True))

@@ -150,7 +150,7 @@ def _nucleus_sample(best, own, seed, index):
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _accept_kernel(
-    sampled, slots, depths, drafts, history, last_tokens, num_rows,
+    sampled, slots, depths, drafts, history, last_tokens, num_accepted, num_rows,
     V: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The program of a sequence's first row records its tokens, while they confirm its drafts."""
@@ -159,7 +159,9 @@ def _accept_kernel(
     slot = tl.load(slots + row).to(tl.int64)
     token = tl.load(sampled + row)
     is_accepted = tl.load(depths + row) == 0
+    tl.store(num_accepted + slot, 0, is_accepted)
     while is_accepted & (token != _FAILED):
+        tl.store(num_accepted + slot, row - tl.program_id(0))
         count = history + slot * V + token
         tl.store(count, tl.load(count) + 2)
         tl.store(last_tokens + slot, token)
@@ -183,6 +185,6 @@ def sample(launch: Launcher, logits: Tensor, samples: SampleRows, state: Sampler
     launch(
         _accept_kernel, (R,), Tile(warps=1),
         sampled, samples.slots, samples.depths, samples.drafts, state.history, state.last_tokens,
-        R, V=V,
+        state.num_accepted, R, V=V,
     )  # fmt: skip
     return sampled

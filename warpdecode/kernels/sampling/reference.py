@@ -40,6 +40,7 @@ class SamplerState:
     seeds: Tensor  # [S] int64
     history: Tensor  # [S, V] int32: 1 if in the prompt, plus 2 for each time in the output
     last_tokens: Tensor  # [S] int64
+    num_accepted: Tensor  # [S] int32: of the drafts in the slot's last step
 
     @classmethod
     def empty(cls, num_slots: int, vocab_size: int, device: torch.device) -> "SamplerState":
@@ -48,6 +49,7 @@ class SamplerState:
             torch.zeros(num_slots, dtype=torch.int64, device=device),
             torch.zeros(num_slots, vocab_size, dtype=torch.int32, device=device),
             torch.zeros(num_slots, dtype=torch.int64, device=device),
+            torch.zeros(num_slots, dtype=torch.int32, device=device),
         )
 
 
@@ -129,3 +131,5 @@ def _accept(tokens: Tensor, samples: SampleRows, state: SamplerState) -> None:
         if last != FAILED:
             state.history[slot, token] += 2
             state.last_tokens[slot] = token
+        if last != FAILED or depth == 0:
+            state.num_accepted[slot] = depth
