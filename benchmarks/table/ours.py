@@ -69,11 +69,13 @@ class RoutingCounter:
         return routing
 
 
-def distinct_experts(engine: Engine, prompts: list[list[int]], position: int) -> float:
+def distinct_experts(
+    engine: Engine, prompts: list[list[int]], position: int, tokens_per_step: int = 1
+) -> float:
     """The mean over the layers of a few eager steps, `position` tokens into the replies."""
     runner = engine.runner
     model, graphs, counter = runner.model, runner.graphs, RoutingCounter(runner.model.kernels)
-    start_decoding(engine, prompts, position + _COUNTED_STEPS)
+    start_decoding(engine, prompts, (position + _COUNTED_STEPS) * tokens_per_step)
     for _ in range(position):
         engine.step()
     runner.model, runner.graphs = replace(model, kernels=counter), None

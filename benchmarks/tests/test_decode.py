@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -117,7 +118,7 @@ def test_a_step_reads_the_active_parameters_and_the_cache():
 
 
 def test_a_hybrid_step_also_reads_the_shared_expert_and_rewrites_the_state():
-    config = load_config(CONFIGS / "Qwen3.6-35B-A3B")
+    config = replace(load_config(CONFIGS / "Qwen3.6-35B-A3B"), has_draft_head=False)
     weights = dummy_weights(config, torch.bfloat16, torch.device("meta"))
     model = Transformer(config, weights, None, None)
     mixers = 2048 * (30 * (12288 + 64 + 4096) + 10 * (9216 + 4096))
