@@ -55,7 +55,7 @@ def always_drafting(engine, depth=DEPTH):
 
 
 def steering(engine, output, counts):
-    """Make each cycle accept the next of `counts`. Return each cycle's tokens, drafts and logits."""
+    """Make each cycle accept the next of `counts`. Return their places, drafts and logits."""
     head, cycles = engine.runner.head, []
     logits, draft = head.model.logits, head.draft
 
