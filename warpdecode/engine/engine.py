@@ -141,8 +141,9 @@ class Engine:
     def _sample_masked(self, step: PendingStep) -> list[TokenDelta]:
         """The masks need step N's tokens, and are computed while the forward pass of N + 1 runs."""
         masks: dict[int, bytearray] = {}
+        chunks = [*step.with_drafts(step.sampling)]  # The wait for them is not the masks' time.
         failed, end, start = [], 0, time.monotonic()
-        for chunk in step.with_drafts(step.sampling):
+        for chunk in chunks:
             request, first, end = chunk.seq.request, end, end + len(chunk.samples)
             if chunk.seq.ended:
                 continue

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.engine.test_engine import SAMPLINGS, assert_idle
 from tests.engine.test_hybrid import TEXT, TOLERANCE, asking, frequent_snapshots  # noqa: F401
 from tests.engine.test_hybrid import poisoned_engine as engine_of
 from warpdecode.engine.plan import FROM_HEAD
+from warpdecode.engine.runner.inputs import Download
 from warpdecode.engine.speculative import policy
 from warpdecode.engine.startup.warmup import warm_up
 from warpdecode.protocol import Sampling, ThinkingBudget
@@ -186,6 +188,23 @@ def test_the_head_drafts_under_a_grammar(folder):
     assert all(tokens_of(deltas)[-1] == END_TOKEN for deltas in replies)
     assert any(plan.is_ahead for plan in plans)
     assert engine.scheduler.num_accepted_tokens or folder.name.startswith("random")
+
+
+def test_the_wait_for_drafts_makes_no_mask_late(tiny, monkeypatch):
+    clock, wait = mock.Mock(**{"monotonic.return_value": 0}), Download.wait
+
+    def slowly(download):
+        clock.monotonic.return_value += 1
+        return wait(download)
+
+    monkeypatch.setattr(Download, "wait", slowly)
+    monkeypatch.setattr("warpdecode.engine.engine.time", clock)
+    monkeypatch.setattr("warpdecode.engine.masks.grammar.time", clock)
+    monkeypatch.setattr("warpdecode.engine.masks.matcher.SLOW_MASK_S", 60)
+    engine = engine_of(tiny("right"))
+    always_drafting(engine)
+    run(engine, constrained("a", "start: /[ -~]{6}/"))
+    assert engine.scheduler.num_drafts and not engine.scheduler.num_preemptions
 
 
 def test_the_warm_up_an_abort_and_a_failed_row_leave_nothing_to_the_next_request(tiny):

@@ -157,8 +157,6 @@ class Runner:
         if self.states:
             self.states.move(plan.states, self.cache)
         decodes, num_rows = [c for c in plan.chunks if c.ids is None], plan.num_decode_rows
-        # Decoding rows take their own pass, so they keep their graphs and kernels beside a prefill.
-        parts = self._prefill(plan, len(decodes), score)
         max_depth = max(len(chunk.drafts) for chunk in plan.chunks)
         graphs, has_drafts = self.graphs if decodes else None, max_depth > 0
         size = graphs.size_for(num_rows, has_drafts) if graphs else num_rows
@@ -170,7 +168,9 @@ class Runner:
         if self.head and (plan.is_ahead or any(chunk.has_head_drafts for chunk in decodes)):
             self.head.draft(plan, self.cache)
             self.head.complete(views, num_rows)
-            step.drafts = Download(drafts)
+            step.drafts = Download(drafts)  # Before any prefill, which the masks can then overlap.
+        # Decoding rows take their own pass, so they keep their graphs and kernels beside a prefill.
+        parts = self._prefill(plan, len(decodes), score)
         if decodes:
             x = (graphs.replay if graphs else self._decode)(size, has_drafts)
             parts.insert(0, x[:num_rows])
