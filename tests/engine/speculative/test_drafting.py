@@ -1,11 +1,13 @@
 """What is drafted and when: the real loop and scheduler, over a device that plays a script.
 
-Time is counted by the cost model, for the Qwen3-30B-A3B shape.
+Time is counted by the cost model, for the Qwen3-30B-A3B shape, or with a head for Qwen3.6-35B-A3B.
 """
 
 import gc
+import operator
 import random
-from functools import cache
+from collections import Counter
+from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
@@ -15,17 +17,19 @@ from support.checkpoints import CONFIGS
 from support.driving import random_tokens, run, tokens_of
 from warpdecode.engine.engine import Engine
 from warpdecode.engine.masks.grammar import Grammars
-from warpdecode.engine.plan import ChunkResult
+from warpdecode.engine.plan import FROM_HEAD, ChunkResult
 from warpdecode.engine.runner.pending import accepted
 from warpdecode.engine.scheduler.prefix_cache import KVCacheManager
 from warpdecode.engine.scheduler.scheduler import Scheduler
 from warpdecode.engine.speculative import ngram
+from warpdecode.engine.speculative.acceptance import PUBLISHED_RATE
 from warpdecode.engine.speculative.ngram import Drafter
 from warpdecode.engine.speculative.policy import SPEEDS, Speculator, StepCosts
 from warpdecode.model import load
 from warpdecode.model.config import load_config
 from warpdecode.model.transformer import Transformer
 from warpdecode.protocol import EngineInfo, Request
+from warpdecode.weights.formats import FORMATS, PLAIN
 
 VOCAB_SIZE = 151936
 
@@ -38,56 +42,76 @@ OUTPUT = text(1000)
 
 
 @cache
-def costs():
-    config = load_config(CONFIGS / "Qwen3-30B-A3B")
-    weights = load.dummy_weights(config, torch.bfloat16, torch.device("meta"))
+def costs(has_head=False):
+    config = load_config(CONFIGS / ("Qwen3.6-35B-A3B" if has_head else "Qwen3-30B-A3B"))
+    format = FORMATS["fp8"] if has_head else PLAIN
+    weights = load.dummy_weights(config, torch.bfloat16, torch.device("meta"), format)
     return StepCosts.of(Transformer(config, weights, None, None), SPEEDS["cuda"])
 
 
 class ScriptedRunner:
-    def __init__(self, outputs):
+    """`head(request, index)` is the chance that the head guesses that token of that reply."""
+
+    def __init__(self, outputs, head):
         self.outputs, self.seconds, self.num_idle, self.num_in_flight = outputs, 0.0, 0, 0
+        self.head, self.costs, self.rng = head, costs(bool(head)), random.Random(0)
+        self.depths = Counter()
+
+    def step_s(self, chunks):
+        """With a device that never idles."""
+        own, depth = self.costs, max(c.drafts.count(FROM_HEAD) for c in chunks)
+        seconds = own.seconds(sum(len(c.positions) for c in chunks)) + depth * (own.head_s or 0)
+        seconds += len(chunks) * own.state_s * (2 + any(c.drafts for c in chunks))
+        for chunk in chunks:
+            draft_s = own.attention_s + chunk.has_head_drafts * own.head_context_s
+            seconds += chunk.positions.start * (own.context_s + len(chunk.drafts) * draft_s)
+        return seconds
 
     def launch(self, plan):
         if plan.chunks[-1].ids is None:
-            self.seconds += costs().seconds(sum(len(chunk.positions) for chunk in plan.chunks))
-            for chunk in plan.chunks:
-                each_s = costs().context_s + len(chunk.drafts) * costs().attention_s
-                self.seconds += chunk.positions.start * each_s
-            self.seconds += 0 if self.num_in_flight else costs().idle_s
+            self.seconds += self.step_s(plan.chunks)
+            self.seconds += 0 if self.num_in_flight else self.costs.idle_s
             self.num_idle += not self.num_in_flight
         self.num_in_flight += 1
         return SimpleNamespace(plan=plan, unsampled=None)
 
     def finish(self, step):
-        plan = step.plan
         self.num_in_flight -= 1
-        sampled = ([self.outputs[int(c.seq.request.id)][i] for i in c.samples] for c in plan.chunks)
-        return [
-            ChunkResult(accepted(c.drafts, d)) for c, d in zip(plan.chunks, sampled, strict=True)
-        ]
+        return [ChunkResult(self.tokens(chunk)) for chunk in step.plan.chunks]
+
+    def tokens(self, chunk):
+        request, drafts = int(chunk.seq.request.id), chunk.drafts
+        sampled = [self.outputs[request][i] for i in chunk.samples]
+        if chunk.has_head_drafts:
+            self.depths[len(drafts)] += 1
+            misses = (self.rng.random() >= self.head(request, i) for i in chunk.samples)
+            drafts = tuple(map(operator.xor, sampled, misses))
+        return accepted(drafts, sampled)
 
 
-def play(outputs, predictions=(), prompt=(1, 2, 3)):
-    """Return the speed-up over plain decode, and what the engine did."""
-    runner, scheduler = ScriptedRunner(outputs), Scheduler(KVCacheManager(8192), 128, 2**17)
+def play(outputs, predictions=(), prompt=(1, 2, 3), head=None, batch=None):
+    """Return the speed-up over plain decode, and what the engine did. `batch` run at a time."""
+    runner, batch = ScriptedRunner(outputs, head), batch or len(outputs)
+    scheduler, own = Scheduler(KVCacheManager(8192), 128, 2**17, bool(head)), runner.costs
     info = EngineInfo(2**17, VOCAB_SIZE, 2**17, "", "")
     grammars = Grammars(CONFIGS / "no tokenizer", VOCAB_SIZE)
-    engine = Engine(info, scheduler, runner, grammars, Speculator(costs(), 63, 128))
+    engine = Engine(info, scheduler, runner, grammars, Speculator(own, 63, 128))
     given = dict(enumerate(predictions))
     requests = [
         Request(str(i), list(prompt), len(output), prediction=given.get(i, []))
         for i, output in enumerate(outputs)
     ]
-    replies = run(engine, *requests)
+    waves = [requests[start : start + batch] for start in range(0, len(requests), batch)]
+    replies = [reply for wave in waves for reply in run(engine, *wave)]
     assert list(map(tokens_of, replies)) == outputs
-    context_s = len(outputs) * (len(prompt) + len(outputs[0]) / 2) * costs().context_s
-    plain_s = (len(outputs[0]) - 1) * (costs().seconds(len(outputs)) + context_s)
+    each_s = (len(prompt) + len(outputs[0]) / 2) * own.context_s + 2 * own.state_s
+    plain_s = len(waves) * (len(outputs[0]) - 1) * (own.seconds(batch) + batch * each_s)
     return SimpleNamespace(
         speed_up=plain_s / runner.seconds,
         num_idle=runner.num_idle,
         num_draft_tokens=scheduler.num_draft_tokens,
         num_predicted=sum(delta.num_predicted_tokens for delta in replies[0]),
+        head_depths=runner.depths,
     )
 
 
@@ -160,6 +184,41 @@ def test_a_full_batch_gains_from_right_predictions_and_loses_little_to_poor_ones
     for period in (1, 4, 5, 8):
         poor = [edited(output, EDITS["change"], period) for output in outputs]
         assert play(outputs, poor).speed_up >= 0.97
+
+
+@pytest.mark.parametrize(("batch", "num_requests"), [(1, 6), (8, 32), (64, 64)])
+def test_a_head_that_is_never_right_costs_under_one_percent(batch, num_requests):
+    outputs = [text(200, seed) for seed in range(num_requests)]
+    result = play(outputs, head=lambda *_: 0, batch=batch)
+    assert result.num_draft_tokens and result.speed_up > 0.99
+
+
+def test_a_head_at_the_published_rate_drafts_three_or_four_and_never_waits():
+    result = play([OUTPUT], head=lambda *_: PUBLISHED_RATE)
+    assert {depth for depth, _ in result.head_depths.most_common(2)} == {3, 4}
+    assert result.speed_up > 1.6 and result.num_idle == 0
+
+
+def test_a_run_of_luck_does_not_make_a_long_draft():
+    assert max(play([OUTPUT], head=lambda _, index: index < 20).head_depths) == 7
+
+
+def test_a_head_that_turns_good_is_taken_up_in_a_reply_or_in_a_later_one():
+    assert play([OUTPUT], head=lambda _, index: PUBLISHED_RATE * (index >= 200)).speed_up > 1.35
+    outputs = [text(200, seed) for seed in range(10)]
+    assert play(outputs, head=lambda i, _: PUBLISHED_RATE * (i >= 5), batch=1).speed_up > 1.18
+
+
+def test_a_good_prediction_or_lookup_beats_the_head_and_a_poor_one_leaves_it_to_draft():
+    drafting = partial(play, [OUTPUT], head=lambda *_: PUBLISHED_RATE)
+    for result in (drafting([OUTPUT]), drafting(prompt=OUTPUT)):
+        assert result.speed_up > 6 and result.head_depths.total() < 10
+    assert drafting(prompt=edited(OUTPUT, EDITS["change"], 5)).speed_up > 1.55
+
+
+def test_the_heads_layer_of_the_kv_is_read_by_its_passes_alone():
+    own, speed = costs(has_head=True), SPEEDS["cuda"].bytes_per_s
+    assert [speed * own.context_s, speed * own.head_context_s] == pytest.approx([20 << 10, 2 << 10])
 
 
 def guess_after(output, prompt, prediction=()):

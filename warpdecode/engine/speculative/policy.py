@@ -9,8 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, islice, repeat, takewhile
-from operator import mul
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from warpdecode.engine.plan import FROM_HEAD, PAGE_SIZE, ChunkResult, Drafts, Sequence, StepPlan
@@ -21,6 +20,7 @@ _MARGIN = 1.05  # Odds and costs are estimates, so drafts must promise this much
 _MIN_CHANCE = 0.02
 _COMPARED_DRAFTS = 4  # A sequence takes the source that promises more from this many.
 _HEAD_LAYERS = 4  # A pass of the head has the launches of about this many layers.
+_MAX_HEAD_DRAFTS = 7  # Published heads gain little past this, whatever their first drafts promise.
 
 Guess = tuple[list[int], list[float]]  # Tokens, and the chance that all up to each are right.
 
@@ -51,6 +51,7 @@ class StepCosts:
     context_s: float  # For reading a token's KV, once for all of its sequence's rows.
     attention_s: float  # For one further row to attend to it.
     head_s: float | None  # For one pass of the draft head, if there is one.
+    head_context_s: float  # For that pass to read a token's KV in its own layer.
 
     @classmethod
     def of(cls, model: Transformer, speeds: Speeds) -> "StepCosts":
@@ -60,7 +61,8 @@ class StepCosts:
         fraction = model.config.top_k / model.config.num_experts
         page = model.new_cache(PAGE_SIZE)
         query_size = len(model.rank.shard(model.config.num_heads)) * model.config.head_dim
-        head_s = None
+        num_layers, head_s = len(page) - bool(model.weights.draft), None
+        layer_context_s = page[0].nbytes / PAGE_SIZE / speeds.bytes_per_s
         if head := model.weights.draft:
             own_dense, own_experts = (sum(w.nbytes for w in ws) for ws in head.matrices())
             head_s = (own_dense + fraction * own_experts) / speeds.bytes_per_s
@@ -72,9 +74,10 @@ class StepCosts:
             row_s=2 * (dense_size + fraction * expert_size) / speeds.flops_per_s,
             idle_s=speeds.idle_s,
             state_s=model.num_state_pages(PAGE_SIZE) * page.nbytes / speeds.bytes_per_s,
-            context_s=page.nbytes / PAGE_SIZE / speeds.bytes_per_s,
-            attention_s=4 * len(page) * query_size / speeds.flops_per_s,
+            context_s=num_layers * layer_context_s,
+            attention_s=4 * num_layers * query_size / speeds.flops_per_s,
             head_s=head_s,
+            head_context_s=layer_context_s,
         )
 
     def seconds(self, num_rows: int) -> float:
@@ -116,6 +119,7 @@ class Speculator:
             depths[index] += 1
             if guesses[index][0] == FROM_HEAD:
                 deepest = max(deepest, depths[index])
+                extra_s += running[index].length * self._costs.head_context_s
             else:
                 idle_s = self._costs.idle_s
             extra_s += running[index].length * self._costs.attention_s
@@ -150,7 +154,8 @@ class Speculator:
             guesses.append((tokens, _likely(found[1], len(tokens))))
         if self._costs.head_s is not None:
             rate = seq.acceptance.rate(self._acceptance.rate(PUBLISHED_RATE))
-            guesses.append(([FROM_HEAD] * limit, _likely(accumulate(repeat(rate), mul), limit)))
+            chances = (rate**depth for depth in range(1, _MAX_HEAD_DRAFTS + 1))
+            guesses.append(([FROM_HEAD] * limit, _likely(chances, limit)))
         return max(guesses, key=lambda guess: sum(guess[1][:_COMPARED_DRAFTS]), default=None)
 
 
