@@ -25,6 +25,8 @@ from support.driving import (
     tokens_of,
 )
 from tests.engine.masks.test_grammar import constrained, free
+from tests.engine.speculative.test_head import always_drafting
+from tests.engine.speculative.test_speculation import assert_same_reply
 from tests.engine.test_hybrid import asking, assert_matches_transformers
 from tests.weights.test_checkpoints import FIXTURES, FORMAT_OF
 from warpdecode.engine.process import group
@@ -225,6 +227,46 @@ def test_ranks_load_snapshots_and_verify_drafts_on_states(on_ranks, tmp_path, fa
     assert_matches_transformers(folder, request, again)
     assert again[0].num_cached_tokens == 32
     assert 0 < stats.num_accepted_tokens < stats.num_draft_tokens
+
+
+def drafted_replies(with_graphs, options, peers):
+    engine = start_engine(options, peers=peers)
+    if with_graphs:
+        replay_on_cpu(engine)
+    if peers.rank:
+        return engine.runner.follow(peers)
+    plans = always_drafting(engine) if engine.runner.head else []
+    replies = run(
+        engine,
+        asking(random_tokens(30), 28),
+        asking(random_tokens(3), 10, Sampling(0.5, seed=1, presence_penalty=0.5)),
+        constrained("grammar", "start: /[ -~]{7}/", num_logprobs=1),
+    )
+    late = {plan.samples_late for plan in plans if plan.is_ahead}
+    return replies, late, engine.scheduler.stats
+
+
+@pytest.mark.parametrize("with_graphs", [False, True])
+def test_ranks_plan_ahead_of_the_heads_drafts(on_ranks, tmp_path, with_graphs):
+    folder = write_tiny(tmp_path, HYBRIDS[0], draft_head="right")
+    job = partial(drafted_replies, with_graphs)
+    replies, late, stats = on_ranks(2, job, folder, max_num_batched_tokens=27)[0]
+    [(plain, *_)] = on_ranks(1, job, folder, max_draft_tokens=0)
+    for deltas, expected in zip(replies, plain, strict=True):
+        assert_same_reply(deltas, expected)
+    assert late == {False, True} and 6 <= stats.num_accepted_tokens < stats.num_draft_tokens
+
+
+def has_head(options, peers):
+    return bool(start_engine(options, peers=peers).runner.head)
+
+
+def test_a_nan_in_one_shard_of_the_head_leaves_it_out_on_every_rank(on_ranks, tmp_path):
+    folder, name = write_tiny(tmp_path, HYBRIDS[0], draft_head="random"), "mtp.layers.0.self_attn"
+    weight = load_file(folder / "model.safetensors", backend="pread")[f"{name}.o_proj.weight"]
+    weight[0, -1] = torch.nan
+    change_tensors(folder, {f"{name}.o_proj.weight": weight})
+    assert on_ranks(2, has_head, folder) == [False, False]
 
 
 def before_and_after_an_eviction(engine):

@@ -47,9 +47,10 @@ class Turn(NamedTuple):
 class Agent:
     """Sends its history to the real scheduler and cache manager. Only the tokens are scripted."""
 
-    def __init__(self, model, name, **fields):
+    def __init__(self, model, name, has_head=False, **fields):
         self._model, self._name, self._fields = model, name, {"tools": CHAT_TOOLS} | fields
-        self._scheduler = Scheduler(HybridCacheManager(NUM_PAGES, True, STATE_PAGES), 4, 512)
+        cache = HybridCacheManager(NUM_PAGES, True, STATE_PAGES)
+        self._scheduler = Scheduler(cache, 4, 512, has_head)
         self._prompts = [[]]
 
     def send(self, history, reasoning="Hm.", answer="Yes."):
@@ -100,6 +101,7 @@ class Agent:
         ("qwen3_5_think", {}, False),
         ("qwen3_6_v2", {}, False),
         ("qwen3_6_v2", {"preserve_thinking": True}, True),
+        ("qwen3_6_v2", {"has_head": True}, False),
         ("qwen3_8_v2", {}, True),
         ("qwen3_coder_next", {}, None),
     ],
