@@ -1,6 +1,7 @@
 """Reads a checkpoint's text and JSON files, for the server and the engine alike."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +47,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> list[str]:
     """The names of a checkpoint's safetensors files, which need not be there yet."""
-    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
-        return [WEIGHTS]
+    if (folder / INDEX).exists() and not (folder / WEIGHTS).exists():
+        return _indexed_files(folder)
+    with suppress(StartupError):  # Quantisers put the draft head in a file beside the single one.
+        if WEIGHTS in (names := _indexed_files(folder)):
+            return [name for name in names if (folder / name).exists()]
+    return [WEIGHTS]
+
+
+def _indexed_files(folder: Path) -> list[str]:
     shards = read_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(v, str) for v in shards.values()):
         raise StartupError(f"{folder / INDEX} needs a weight_map from tensor names to files.")

@@ -8,7 +8,7 @@ from itertools import chain
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from support.checkpoints import (
     CONFIGS,
@@ -30,13 +30,12 @@ from tests.model.test_hybrid import (
     publish,
     values_of,
 )
-from warpdecode.files import INDEX
+from warpdecode.files import INDEX, WEIGHTS
 from warpdecode.kernels.ops import Batch
 from warpdecode.model import load
 from warpdecode.model.config import load_config
 from warpdecode.model.draft import DraftModel
 from warpdecode.model.parallel import Rank
-from warpdecode.protocol import StartupError
 from warpdecode.weights.checkpoint import Checkpoint
 from warpdecode.weights.formats import PLAIN
 
@@ -187,9 +186,30 @@ def test_a_head_that_is_turned_off_is_not_read_counted_or_cached(saved, tmp_path
     assert plain.weights.draft is None and not caplog.records
     assert (len(plain.new_cache(1)), len(model.new_cache(1))) == (1, 2)
     assert torch.equal(logits_of(plain), logits_of(model))
-    edit_config(folder, mtp_num_hidden_layers=1)
-    with pytest.raises(StartupError, match=r"mtp\.fc\.weight holds NaN"):
-        load_model(folder)
+
+
+@pytest.mark.parametrize("name", ["mtp.norm.weight", "mtp.layers.0.self_attn.k_scale"])
+def test_a_head_with_a_nan_is_left_out_with_one_line(saved, tmp_path, caplog, name):
+    folder = shutil.copytree(saved, tmp_path / "copy")
+    change_tensors(folder, {name: torch.full((64,), torch.nan)})
+    assert load_model(folder).weights.draft is None
+    [line] = caplog.messages
+    assert f"without the draft head: the checkpoint's tensor {name} " in line and "NaN" in line
+
+
+def test_a_head_in_a_file_beside_the_single_one_is_read_if_the_index_lists_both(saved, tmp_path):
+    folder = shutil.copytree(saved, tmp_path / "copy")
+    head = {name: t for name, t in load_file(saved / WEIGHTS).items() if name.startswith("mtp.")}
+    change_tensors(folder, dict.fromkeys(head))
+    save_file(head, folder / "mtp.safetensors")
+
+    def has_head(*files):
+        (folder / INDEX).write_text(json.dumps({"weight_map": dict(enumerate(files))}))
+        return bool(load_model(folder).weights.draft)
+
+    assert has_head(WEIGHTS, "mtp.safetensors")
+    assert not has_head(WEIGHTS, "absent.safetensors")
+    assert not has_head("merged.safetensors", "mtp.safetensors") and not has_head(5)
 
 
 @pytest.mark.parametrize(

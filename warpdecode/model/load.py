@@ -105,7 +105,6 @@ def load_weights(
 ) -> Weights:
     """Copy a verified checkpoint into place, holding one of its tensors at a time."""
     if fault := _draft_head_fault(config, checkpoint, dtype, target, rank):
-        logger.warning("Loading without the draft head: the checkpoint's tensor %s.", fault)
         config = replace(config, has_draft_head=False)
     source = _Stored(config, target, dtype, device, rank, checkpoint)
     weights = source.assemble(checkpoint.entries)
@@ -116,19 +115,25 @@ def load_weights(
                 for fill in source.fills[name]:
                     fill(tensor)
             except LayoutError as error:
-                file = checkpoint.entries[name].file
-                raise StartupError(f"The checkpoint's tensor {error}, in {file}.") from None
+                fault = f"{error}, in {checkpoint.entries[name].file}"
+                if not name.startswith("mtp."):
+                    raise StartupError(f"The checkpoint's tensor {fault}.") from None
             bar.update(tensor.nbytes)
         bar.update(checkpoint.num_bytes - bar.n)  # The headers, and what was skipped.
     for finish in source.last_steps:
         finish()
     # Testing the fused weights where they lie is far quicker than testing each tensor as it comes.
     for tensors, names in source.origins:
-        if not all(map(is_finite, tensors)):
+        if all(map(is_finite, tensors)):
+            continue
+        if not names[0].startswith("mtp."):
             for name in names:
                 _require_finite(checkpoint, name)
             raise StartupError(f"The weight that starts with tensor {names[0]} overflows {dtype}.")
-    return weights
+        fault = fault or f"{names[0]} starts a weight with NaN or infinity"
+    if fault:
+        logger.warning("Going on without the draft head: the checkpoint's tensor %s.", fault)
+    return replace(weights, draft=None) if fault else weights
 
 
 def _draft_head_fault(
@@ -140,8 +145,8 @@ def _draft_head_fault(
     source = _Stored(config, target, dtype, _META, rank, checkpoint)
     try:
         draft_head(config, source, checkpoint.entries, rank, Weight(torch.empty(0, 0)))
-    except LayoutError as error:
-        return str(error)
+    except (LayoutError, StartupError) as error:
+        return str(error).removeprefix("The checkpoint's tensor ").removesuffix(".")
     own = (name for name in checkpoint.entries if name.startswith("mtp."))
     stray = [name for name in own if name not in source.fills and not name.endswith(_UNUSED)]
     return f"{stray[0]} has no place in it" if stray else None

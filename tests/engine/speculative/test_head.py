@@ -17,8 +17,9 @@ from tests.engine.test_hybrid import poisoned_engine as engine_of
 from warpdecode.engine.plan import FROM_HEAD
 from warpdecode.engine.runner.inputs import Download
 from warpdecode.engine.speculative import policy
+from warpdecode.engine.startup.memory import MemoryBudget
 from warpdecode.engine.startup.warmup import warm_up
-from warpdecode.protocol import Sampling, ThinkingBudget
+from warpdecode.protocol import Sampling, StartupError, ThinkingBudget
 
 DEPTH = 3
 
@@ -157,6 +158,25 @@ def test_no_draft_tokens_means_no_head(tiny):
     engine = plain_engine(tiny("right"))
     assert engine.runner.model.weights.draft is None
     assert len(engine.runner.cache) == len(cpu_engine(tiny("right")).runner.cache) - 1
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ([0], {}),
+        ([2**30, 2**30, 0], {}),
+        ([2**30, 2**30, 2**17], {"max_total_tokens": 500}),
+        ([2**30, 2**30, 2**17], {"max_model_len": 500}),
+        ([2**30, torch.OutOfMemoryError], {}),
+    ],
+    ids=["weights", "any cache", "pool", "context", "allocation"],
+)
+def test_what_does_not_fit_beside_a_head_names_its_flag(tiny, monkeypatch, sizes, options):
+    for max_draft_tokens in (3, 0):
+        monkeypatch.setattr(MemoryBudget, "available", mock.Mock(side_effect=sizes))
+        with pytest.raises(StartupError) as error:
+            cpu_engine(tiny("right"), max_draft_tokens=max_draft_tokens, **options)
+        assert ("--max-draft-tokens 0" in str(error.value)) == bool(max_draft_tokens)
 
 
 def test_a_reply_ends_at_a_stop_id_among_accepted_drafts_but_not_before_min_tokens(tiny):

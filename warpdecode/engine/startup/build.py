@@ -59,7 +59,7 @@ def start_engine(
     max_rows_with_drafts = _max_rows_with_drafts(options, num_slots, max_step_tokens)
     if max_rows_with_drafts < 2:
         config = replace(config, has_draft_head=False)
-    budget = MemoryBudget(device, options, rank)
+    budget = MemoryBudget(device, options, rank, config.has_draft_head)
     join_group(device, rank, peers)
     if rank.size > 1 and device.type == "cuda":
         is_disabled = options.disable_custom_all_reduce
@@ -79,7 +79,7 @@ def start_engine(
             logger.info("A state or a snapshot takes %d tokens of the KV cache.", state_tokens)
         num_pages = budget.num_pages(bytes_per_token, context, num_slots, runner.num_state_pages)
         capacity = min(num_pages * PAGE_SIZE, options.max_total_tokens or num_pages * PAGE_SIZE)
-        context = _context_that_fits(context, capacity, options)
+        context = _context_that_fits(context, capacity, options, budget.head_advice)
         num_pages += runner.num_state_pages
         host = budget.host_cache(bytes_per_token * PAGE_SIZE, num_pages)
         if num_rows := host.num_rows:
@@ -91,8 +91,8 @@ def start_engine(
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise
         raise StartupError(
-            f"The {describe(device)} ran out of memory during start-up. Lower "
-            "--max-num-batched-tokens or --max-num-seqs, or use a smaller model."
+            f"The {describe(device)} ran out of memory during start-up. Lower --max-num-seqs or "
+            f"--max-num-batched-tokens, or use a smaller model.{budget.head_advice}"
         ) from None
     if rank.index == 0:
         runner.followers = peers
@@ -155,7 +155,9 @@ def _weights(
         fetch()
     checkpoint = Checkpoint(options.model)
     budget.require(load.verify(config, checkpoint, dtype, target, rank))
-    return load.load_weights(config, checkpoint, dtype, device, target, rank)
+    weights = load.load_weights(config, checkpoint, dtype, device, target, rank)
+    is_whole = rank.minimum(int(bool(weights.draft)), device)  # A NaN may lie in one shard alone.
+    return weights if is_whole else replace(weights, draft=None)
 
 
 def _wanted_context(config: ModelConfig, options: EngineOptions) -> int:
@@ -168,15 +170,15 @@ def _wanted_context(config: ModelConfig, options: EngineOptions) -> int:
     return context
 
 
-def _context_that_fits(context: int, capacity: int, options: EngineOptions) -> int:
+def _context_that_fits(context: int, capacity: int, options: EngineOptions, advice: str) -> int:
     """A lone request must always fit the KV cache, or it would wait for ever."""
     if context <= capacity:
         return context
     if options.max_model_len:
-        other = "--max-total-tokens" if options.max_total_tokens else "the memory available"
+        other = "--max-total-tokens." if options.max_total_tokens else f"the free memory.{advice}"
         raise StartupError(
             f"--max-model-len {context} exceeds the KV cache's {capacity} tokens. "
-            f"Lower it, leave it out, or raise {other}."
+            f"Lower it, leave it out, or raise {other}"
         )
     logger.info(
         "The KV cache limits the context to %d of the model's %d tokens.", capacity, context

@@ -30,8 +30,11 @@ def gib(num_bytes: int) -> str:
 class MemoryBudget:
     """Create it before anything is allocated. Ranks use it in step, and get the same answers."""
 
-    def __init__(self, device: torch.device, options: EngineOptions, rank: Rank) -> None:
+    def __init__(
+        self, device: torch.device, options: EngineOptions, rank: Rank, has_head: bool = False
+    ) -> None:
         self._device, self._options, self._rank = device, options, rank
+        self.head_advice = " --max-draft-tokens 0 saves the draft head's memory." * has_head
         self._left_alone = 0
         if device.type == "cuda":
             free, total = torch.cuda.mem_get_info(device)
@@ -50,10 +53,10 @@ class MemoryBudget:
             raise StartupError(
                 f"The model is too large for the {describe(self._device)}: its weights take "
                 f"{gib(weight_bytes)} and {gib(available)} of memory is available{each}. "
-                + self.advice()
+                f"{self._advice()}{self.head_advice}"
             )
 
-    def advice(self) -> str:
+    def _advice(self) -> str:
         if self._device.type == "cuda":
             fraction = self._options.gpu_memory_utilization
             return (
@@ -74,12 +77,13 @@ class MemoryBudget:
         room = self.available() - (_GPU_RESERVE_BYTES if self._device.type == "cuda" else 0)
         most = room // (bytes_per_token * PAGE_SIZE) - num_state_pages - 1  # One page is padding.
         if most < 1:
-            raise StartupError(f"The model leaves no memory for the KV cache. {self.advice()}")
+            advice = self._advice() + self.head_advice
+            raise StartupError(f"The model leaves no memory for the KV cache. {advice}")
         if wanted := self._options.max_total_tokens:
             if pages_for(wanted) > most:
                 raise StartupError(
                     f"--max-total-tokens {wanted} takes {gib(wanted * bytes_per_token)}, and the "
-                    f"memory that is left holds {most * PAGE_SIZE} tokens."
+                    f"memory that is left holds {most * PAGE_SIZE} tokens.{self.head_advice}"
                 )
             return pages_for(wanted)
         if self._device.type == "cuda":
