@@ -13,11 +13,13 @@ from typer.testing import CliRunner
 from support import harness
 from support.checkpoints import write_tiny
 from support.serving import serving
+from tests.cli.test_operations import served as monitored
 from warpdecode.cli import main
 from warpdecode.cli.bench import sessions
 from warpdecode.cli.bench.client import BenchError, Run, Timing, _is_output
 from warpdecode.cli.bench.results import format_json, format_table, summarize_turns
 from warpdecode.cli.bench.run import BenchOptions, run_bench
+from warpdecode.protocol import EngineStats
 from warpdecode.server import respond
 
 TOKEN = {"choices": [{"text": "a\u2028b", "finish_reason": None}]}
@@ -110,6 +112,22 @@ def test_works_against_a_strict_server():
     with other_server([TOKEN, LAST, USAGE]) as server:
         [result] = bench(server.url.removeprefix("http://"), model="m", api_key="key")
     assert (result.num_failed, result.prompt_tokens, result.output_tokens) == (0, 56, 40)
+    assert result.tokens_per_step is None
+
+
+def test_tokens_a_step_come_from_the_servers_counters_during_each_level(tmp_path):
+    numbers = count()
+
+    def script(request):
+        if (n := next(numbers)) < 4:  # The probe, a warm-up and the first level.
+            engine.stats = EngineStats(1, num_drafts=4 * n, num_accepted_tokens=3 * n * n)
+        return [1] * 4
+
+    with monitored(harness.write_byte_checkpoint(tmp_path), api_keys=("key",)) as (engine, http):
+        engine.script = script
+        results = bench(str(http.base_url), concurrency=(1, 1), num_requests=2, api_key="key")
+    assert [level["tokens_per_step"] for level in json.loads(format_json(results))] == [4, None]
+    assert format_table(results).endswith("a step with drafts gave 4.00 tokens.")
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import re
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import httpx
@@ -12,6 +14,7 @@ import httpx
 Body = dict[str, Any]
 _CONNECT_TIMEOUT_S = 10
 _SILENCE_TIMEOUT_S = 600
+_DRAFT_COUNTER = re.compile(r"^vllm:spec_decode_num_(\w+)_total(?:\{.*\})? (\S+)", re.MULTILINE)
 
 
 class BenchError(Exception):
@@ -30,6 +33,7 @@ class Run(NamedTuple):
     timings: list[Timing]
     errors: Counter[str]
     duration_s: float
+    tokens_per_step: float | None = None  # Of a sequence in the steps where it had drafts, if any.
 
 
 def connect(address: str, api_key: str | None) -> httpx.AsyncClient:
@@ -92,9 +96,21 @@ class Load:
                 except (BenchError, httpx.HTTPError) as error:
                     errors[describe(error)] += 1
 
-        start = time.perf_counter()
+        before, start = await self._draft_counts(), time.perf_counter()
         await asyncio.gather(*map(client, queues))
-        return Run(timings, errors, time.perf_counter() - start)
+        run, after = Run(timings, errors, time.perf_counter() - start), await self._draft_counts()
+        if not (before and (new := after - before)["drafts"]):
+            return run
+        return run._replace(tokens_per_step=1 + new["accepted_tokens"] / new["drafts"])
+
+    async def _draft_counts(self) -> Counter[str]:
+        """The counters of speculation, summed over engines. Empty if they cannot be read."""
+        counts, url = Counter[str](), self._client.base_url.join("../metrics")
+        with suppress(httpx.HTTPError, ValueError, OverflowError):
+            response = await self._client.get(url, timeout=_CONNECT_TIMEOUT_S)
+            for name, value in _DRAFT_COUNTER.findall(response.text):
+                counts[name] += int(float(value))
+        return counts
 
     async def _time(self, body: Body) -> Timing:
         """Chunks give the times and usage the counts: a chunk may hold no text, or many tokens."""

@@ -25,6 +25,7 @@ class LevelResult:
     ttft_p99_ms: float | None
     tpot_median_ms: float | None  # A request's mean time per output token after the first.
     tpot_p99_ms: float | None
+    tokens_per_step: float | None  # With drafts, by the server's counters: others' requests too.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +41,7 @@ class SessionsResult(LevelResult):
 
 
 def summarize(concurrency: int, run: Run) -> LevelResult:
-    timings, errors, duration_s = run
+    timings, errors, duration_s, tokens_per_step = run
     ttft = _median_and_p99_ms([timing.arrivals_s[0] for timing in timings])
     streams = [(t.arrivals_s, t.output_tokens) for t in timings if len(t.arrivals_s) > 1]
     tpot = _median_and_p99_ms([(times[-1] - times[0]) / (n - 1) for times, n in streams if n > 1])
@@ -58,6 +59,7 @@ def summarize(concurrency: int, run: Run) -> LevelResult:
         ttft_p99_ms=ttft[1],
         tpot_median_ms=tpot[0],
         tpot_p99_ms=tpot[1],
+        tokens_per_step=tokens_per_step,
     )
 
 
@@ -98,6 +100,11 @@ def format_table(results: list[LevelResult]) -> str:
         f"{count} failed at concurrency {result.concurrency}: {message}"
         for result in results
         for message, count in result.errors.items()
+    ]
+    lines += [
+        f"At concurrency {r.concurrency}, a step with drafts gave {r.tokens_per_step:.2f} tokens."
+        for r in results
+        if r.tokens_per_step
     ]
     lines += [note for r in results if isinstance(r, SessionsResult) for note in _notes(r)]
     return "\n".join(lines)
