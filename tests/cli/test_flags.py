@@ -81,12 +81,28 @@ def test_a_flag_that_cannot_change_replies_is_logged_and_changes_nothing(run, ca
         *("--distributed-executor-backend mp", "--enable-chunked-prefill", "--async-scheduling"),
         *("--no-async-scheduling", "--enable-prompt-tokens-details", "--quantization modelopt"),
         "--limit-mm-per-prompt.image 0",
-        """--speculative-config '{"method": "mtp", "num_speculative_tokens": 2}'""",
+        "--speculative-algorithm NEXTN",
     ]
     assert run(f"{' '.join(flags)} MODEL") == run("MODEL")
     for flag, line in zip(flags, caplog.messages, strict=True):
         assert line.startswith(flag.split()[0]) and "has no effect" in line
-    assert "no MTP head" in caplog.messages[-1]
+    assert "--max-draft-tokens" in caplog.messages[-1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "count"),
+    [
+        ("""--speculative-config '{"method": "mtp", "num_speculative_tokens": 2}'""", 2),
+        ("""-sc '{"method": "qwen3_next_mtp", "model": "org/name"}'""", 63),
+        ("-sc.method qwen3_5_mtp --speculative_config.num_speculative_tokens=4", 4),
+        ("--config FILE", 3),
+        ("--config FILE --max-draft-tokens 9", 9),
+    ],
+)
+def test_a_speculative_config_for_mtp_bounds_the_drafts(run, caplog, flags, count):
+    config = b"speculative_config:\n  method: mtp\n  num_speculative_tokens: 3"
+    assert run(f"{flags} MODEL", config) == run("MODEL") | {"max_draft_tokens": count}
+    assert "only num_speculative_tokens" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -95,6 +111,12 @@ def test_a_flag_that_cannot_change_replies_is_logged_and_changes_nothing(run, ca
         ("--pipeline-parallel-size 2", "Use -tp"),
         ("--generation-config vllm", "Use --override-generation-config"),
         ("--kv-cache-dtype fp8_e5m2", "'fp8'"),
+        ("""-sc '{"method": "ngram"}'""", "n-gram lookup both draft with no flag"),
+        ("""-sc '{"model": "org/draft"}'""", "only the method mtp"),
+        ("--speculative-config.method eagle3", "only the method mtp"),
+        ("--speculative-config mtp", "must be a JSON object"),
+        ("--speculative-config [1]", "must be a JSON object"),
+        ("-sc.num_speculative_tokens many", "--max-draft-tokens"),
         ("--dtype half", "'bfloat16'"),
         ("--hf-overrides.rope_theta 9", "Give --hf-overrides as JSON"),
         ("--decode-context-parallel-size 2", "is not supported. See --help"),

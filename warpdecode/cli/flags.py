@@ -1,7 +1,8 @@
 """What vLLM's and SGLang's flags mean here. `--flag=*` takes any value, and `--flag=x` only x."""
 
 # "same": it becomes the text, with its value for {}. "ignored": it cannot change replies, and the
-# text is logged. "refused": the text says what to do instead.
+# text is logged. "refused": the text says what to do instead. "drafts": as "same", for the count of
+# tokens in its JSON.
 _TABLE = {
     ("same", "--tensor-parallel-size={}"): "--tp=* --tp-size=*",
     ("same", "--data-parallel-size={}"): "--dp=* --dp-size=*",
@@ -18,6 +19,7 @@ _TABLE = {
     ("same", "--quantization=nvfp4"): "--quantization=modelopt_fp4",
     ("same", "--tool-call-parser=hermes"): "--tool-call-parser=qwen --tool-call-parser=qwen25",
     ("same", "--reasoning-parser=deepseek_r1"): "--reasoning-parser=deepseek-r1",
+    ("drafts", "--max-draft-tokens={}"): "--speculative-config=* -sc=*",
     ("ignored", "the checkpoint says how it is quantised"): """--quantization=modelopt
         --quantization=compressed-tensors""",
     ("ignored", "it is always on"): """--enable-auto-tool-choice --enable-reasoning
@@ -28,8 +30,8 @@ _TABLE = {
     ("ignored", "each request logs one line, without its text"): """--disable-log-requests
         --enable-log-requests --disable-log-stats --disable-uvicorn-access-log
         --uvicorn-log-level=* --max-log-len=*""",
-    ("ignored", "no MTP head or draft model runs. Drafts are n-grams: see --max-draft-tokens"): """
-        --speculative-config=* -sc=* --speculative-algorithm=* --speculative-algo=*
+    ("ignored", "a checkpoint's MTP head and lookup draft, up to --max-draft-tokens"): """
+        --speculative-algorithm=* --speculative-algo=*
         --speculative-num-steps=* --speculative-eagle-topk=* --speculative-num-draft-tokens=*""",
     ("ignored", "each engine holds every expert, sharded by --tensor-parallel-size"): """
         --enable-expert-parallel --enable-eplb --all2all-backend=* -ep --ep=* --ep-size=*""",

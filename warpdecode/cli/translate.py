@@ -101,6 +101,9 @@ def _translate(name: str, value: str | None, own: _Own) -> str | None:
     match ROWS.get(word) or ROWS.get(f"{whole}=*"):
         case "same", ours if whole == name:
             return ours.replace("{}", value or "")
+        case "drafts", ours:
+            count = _num_draft_tokens(name, value or "")
+            return None if count is None else ours.format(count)
         case "ignored", reason:
             logger.warning("%s has no effect: %s.", word, reason)
             return None
@@ -111,3 +114,18 @@ def _translate(name: str, value: str | None, own: _Own) -> str | None:
         shown = name if _FLAG.match(name) else "A word that starts with a dash, and may hold a key,"
         raise BadParameter(f"{shown} is not supported. {advice}.")
     return word
+
+
+def _num_draft_tokens(name: str, value: str) -> object:
+    """Read vLLM's --speculative-config, or one dotted key of it."""
+    try:
+        key = name.partition(".")[2].replace("-", "_")
+        config = {key: value} if key else {**json.loads(value)}
+    except (ValueError, TypeError, RecursionError):
+        raise BadParameter(f"{name} must be a JSON object.") from None
+    drafts = "a checkpoint's MTP head and n-gram lookup both draft with no flag"
+    method = config.get("method", "draft_model" if "model" in config else "mtp")
+    if not re.fullmatch(r"(\w+_)?mtp", str(method)):
+        raise BadParameter(f"{name} takes only the method mtp. Leave it out: {drafts}.")
+    logger.warning("Of %s, only num_speculative_tokens has an effect: %s.", name, drafts)
+    return config.get("num_speculative_tokens")
