@@ -22,11 +22,19 @@ from warpdecode.engine.startup.warmup import warm_up
 from warpdecode.protocol import Sampling, StartupError, ThinkingBudget
 
 DEPTH = 3
+_REPLIES = {}
 
 
 @functools.cache
 def plain_engine(folder):
     return cpu_engine(folder, max_draft_tokens=0, max_model_len=224)
+
+
+def plain_replies(folder, *requests):
+    """Many cases ask the same."""
+    if (key := (folder, *(repr(replace(r, id="")) for r in requests))) not in _REPLIES:
+        _REPLIES[key] = run(plain_engine(folder), *requests)
+    return _REPLIES[key]
 
 
 @pytest.fixture(scope="module")
@@ -84,12 +92,12 @@ def test_each_depth_matches_transformers_after_any_hit_and_any_count(tiny, famil
     oracle, engine = DraftOracle(folder), engine_of(folder, with_graphs, max_num_batched_tokens=23)
     plans, head = always_drafting(engine), engine.runner.head
     first = asking(TEXT[:50], 24, Sampling(seed=1), branch_points=(33,))
-    reply = tokens_of(*run(plain_engine(folder), first))
+    reply = tokens_of(*plain_replies(folder, first))
     # The last leaves the first at a page's end, whose last row in the head read the next token.
     prompts = {0: first.prompt, 64: first.prompt + reply, 32: [*TEXT[:33], 1], 16: [*TEXT[:32], 1]}
     for num_cached, prompt in prompts.items():
         request = replace(first, prompt=prompt)
-        output = tokens_of(*run(plain_engine(folder), request))
+        output = tokens_of(*plain_replies(folder, request))
         cycles = steering(engine, output, iter([0, 1, 2, 3, 3, 0, 2, 1, *[3] * 9]))
         [deltas] = run(engine, request)
         assert (tokens_of(deltas), deltas[0].num_cached_tokens) == (output, num_cached)
@@ -104,7 +112,7 @@ def test_each_depth_matches_transformers_after_any_hit_and_any_count(tiny, famil
 def test_the_heads_cache_is_right_after_plain_steps_and_the_hosts_drafts(tiny):
     folder = tiny("random")
     engine, request = engine_of(folder), asking(TEXT[:20], 20, Sampling(seed=2))
-    output = tokens_of(*run(plain_engine(folder), request))
+    output = tokens_of(*plain_replies(folder, request))
     script = {4: (*output[4:6], output[6] ^ 1), 14: (FROM_HEAD,) * 2}
     engine.speculator.propose = lambda running: {s: script.get(s.num_sampled, ()) for s in running}
     cycles = steering(engine, output, iter([2]))
@@ -116,7 +124,7 @@ def test_the_heads_cache_is_right_after_plain_steps_and_the_hosts_drafts(tiny):
 
 
 def assert_plain_replies(folder, engine, *requests):
-    replies, expected = run(engine, *requests), run(plain_engine(folder), *requests)
+    replies, expected = run(engine, *requests), plain_replies(folder, *requests)
     for deltas, alone in zip(replies, expected, strict=True):
         assert_same_reply(deltas, alone)
     assert_idle(engine)
@@ -182,7 +190,7 @@ def test_what_does_not_fit_beside_a_head_names_its_flag(tiny, monkeypatch, sizes
 def test_a_reply_ends_at_a_stop_id_among_accepted_drafts_but_not_before_min_tokens(tiny):
     folder = tiny("right")
     engine, request = engine_of(folder), asking(TEXT[:9], 15)
-    output = tokens_of(*run(plain_engine(folder), request))
+    output = tokens_of(*plain_replies(folder, request))
     always_drafting(engine)
     for index in range(6, 10):
         for min_tokens in (index, index + 1):
@@ -231,13 +239,13 @@ def test_the_warm_up_an_abort_and_a_failed_row_leave_nothing_to_the_next_request
     folder = tiny("right")
     engine, request = engine_of(folder, max_num_seqs=1, max_draft_tokens=5), asking(TEXT[:9], 20)
     warm_up(engine.runner, 8)
-    plans, [expected] = always_drafting(engine), run(plain_engine(folder), request)
+    plans, [expected] = always_drafting(engine), plain_replies(folder, request)
     engine.add(request)
     while not (plans and plans[-1].is_ahead):
         engine.step()
     engine.abort(request.id)
     engine.add(other := asking(TEXT[9:30], 20))
-    assert_same_reply(drain(engine)[other.id], *run(plain_engine(folder), other))
+    assert_same_reply(drain(engine)[other.id], *plain_replies(folder, other))
     output = tokens_of(expected)
     index = next(i for i in range(6, 20) if output[i] not in request.prompt + output[:i])
     engine.runner.model.weights.embedding[output[index]] = torch.nan
