@@ -74,11 +74,10 @@ class Scheduler:
 
         They must not reach a reply's end, a page that has to be evicted, or a snapshot.
         """
-        return not self._has_head or all(
-            seq.num_unsure < self.cache.max_drafts(seq)
-            and (not seq.num_unsure or seq.num_sampled + seq.num_unsure < seq.request.max_tokens)
-            for seq in self.running
-            if not seq.num_to_prefill
+        return all(
+            s.num_unsure < min(self.cache.max_drafts(s), s.request.max_tokens - s.num_sampled)
+            for s in self.running
+            if s.num_unsure
         )
 
     def plan(self, drafts: Drafts | None = None) -> StepPlan:

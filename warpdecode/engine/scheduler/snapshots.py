@@ -77,7 +77,7 @@ class HybridCacheManager(KVCacheManager):
         for chunk in plan.chunks:
             seq, rows = chunk.seq, chunk.positions
             for position in _positions(chunk) if self._shares(seq) else ():
-                if not room or (key := page_key(seq, position // PAGE_SIZE - 1)) in self._snapshots:
+                if not room or (key := _key(seq, position)) in self._snapshots:
                     continue
                 pages, room = self._take(self.state_size), room - 1
                 self._snapshots[key] = Snapshot(position, pages, position == seq.observed_branch)
@@ -93,11 +93,13 @@ class HybridCacheManager(KVCacheManager):
         for key in self._written_by(seq):
             if (position := self._snapshots[key].position) > num_tokens:
                 continue
-            if key in self._page_of:
+            name = _key(seq, position)
+            if name in self._page_of and (name == key or name not in self._snapshots):
                 del self._writers[key]
+                self._snapshots[name] = self._snapshots.pop(key)
                 self._rank_path(seq, position)
             else:
-                self._drop(key)  # Its page was another sequence's, and has been evicted.
+                self._drop(key)  # Another sequence had it first, or had its page and lost that.
         return is_shared
 
     def free(self, seq: Sequence, keep: int = 0) -> None:
@@ -193,6 +195,12 @@ class HybridCacheManager(KVCacheManager):
         self._evicted += self._snapshots.pop(key).pages
         for keys in (self._writers, self._superseded, self._spare):
             keys.pop(key, None)
+
+
+def _key(seq: Sequence, position: int) -> bytes:
+    """While the key needs a token that is in flight, a stand-in that matches nothing."""
+    is_known = position + seq.lookahead <= len(seq.tokens)
+    return page_key(seq, position // PAGE_SIZE - 1) if is_known else b"%d" % seq.arrival
 
 
 def _prompt_positions(seq: Sequence) -> set[int]:
