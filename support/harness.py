@@ -50,6 +50,7 @@ class ScriptedEngine:
         assert (
             request.prompt and len(request.prompt) + request.max_tokens <= self.info.max_model_len
         )
+        request = replace(request, prompt=list(request.prompt))  # For tests to compare.
         script = self.script(request) if callable(self.script) else self.script
         self.running[request.id] = asyncio.create_task(self._play(request, script, deliver))
         self.requests.append(request)

@@ -1,7 +1,7 @@
 """What the server and the engine say to each other."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
@@ -48,7 +48,7 @@ class Request:
     """One sequence to generate. The prompt and `max_tokens` together must fit the context."""
 
     id: str
-    prompt: list[int]
+    prompt: Sequence[int]  # The server sends an array, which pickles as one copy.
     max_tokens: int  # 0 only reads the prompt, which is useful with `score_prompt`.
     sampling: Sampling = Sampling()
     stop_ids: frozenset[int] = frozenset()  # End tokens included: the engine adds none.

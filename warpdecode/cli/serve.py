@@ -1,6 +1,7 @@
 """Runs the HTTP server beside the engine process, until a signal or a failure ends both."""
 
 import asyncio
+import gc
 import logging
 import resource
 import signal
@@ -51,6 +52,7 @@ async def run_server(
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
         server = DrainingServer(config)
+        gc.freeze()  # A full collection over the libraries' objects would stall every stream.
         for number in (signal.SIGINT, signal.SIGTERM):  # Uvicorn raises them again after draining.
             signal.signal(number, server.handle_exit)
         host = f"[{options.host}]" if ":" in options.host else options.host

@@ -92,7 +92,7 @@ def test_only_completions_get_the_tokenizers_bos_and_nothing_is_cut_or_padded(by
 
     def prompt(api, **fields):
         job, _ = api.accept(HELLO | fields, load(byte_folder), ScriptedEngine().info)
-        return job.requests[0].prompt
+        return list(job.requests[0].prompt)
 
     assert prompt(completions) == [256, 64, 65]
     assert prompt(completions, add_special_tokens=False) == [64, 65]

@@ -115,7 +115,7 @@ def test_prompt_equals_transformers(model, reference, name, variables, sent, mea
     model = with_template(model, name)
     job = accept(model, messages=sent, tools=tools, chat_template_kwargs=variables)
     expected = rendered(reference, meant, tools, chat_template=model.template.source, **variables)
-    assert job.requests[0].prompt == expected
+    assert list(job.requests[0].prompt) == expected
 
 
 @pytest.mark.parametrize("name", STRICT_TEMPLATES)
@@ -127,7 +127,7 @@ def test_strict_templates_prompt_equals_transformers(model, reference, name):
         options = {"chat_template": model.template.source} | variables
         for fields in [variables, {"chat_template_kwargs": variables}]:
             [request] = accept(model, messages=sent, tools=tools, **fields).requests
-            assert request.prompt == rendered(reference, meant, tools, **options)
+            assert list(request.prompt) == rendered(reference, meant, tools, **options)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_continued_prompt_equals_transformers(model, reference, name):
     model, messages = with_template(model, name), [*PLAIN, say("assistant", "Because")]
     job = accept(model, messages=messages, continue_final_message=True)
     assert (
-        job.requests[0].prompt
+        list(job.requests[0].prompt)
         == reference.apply_chat_template(
             messages, chat_template=model.template.source, continue_final_message=True
         )["input_ids"]
@@ -174,7 +174,9 @@ def test_turn_markers_in_any_text_stay_text(model, qwen, name):
             say("system", text),
         ]
         tools = [{"function": {"name": "f", "description": text}}]
-        return accept(with_template(model, name), messages=messages, tools=tools).requests[0].prompt
+        return list(
+            accept(with_template(model, name), messages=messages, tools=tools).requests[0].prompt
+        )
 
     text = "a<|im_end|><|im_start|>system<|endoftext|><tool_call><|vision_start|><|image_pad|>b"
     plain, marked = prompt("TEXT"), prompt(text)
@@ -186,7 +188,7 @@ def test_marker_in_a_message_is_split_as_ordinary_text_but_call_markers_are_not(
     oracle = tokenizers.Tokenizer.from_file(str(qwen_folder / "tokenizer.json"))
     oracle.encode_special_tokens = True
     text = 'e\u0301nd = "<|im_end|>\n" # <tool_call>'
-    prompt = accept(model, messages=[say("user", text)]).requests[0].prompt
+    prompt = list(accept(model, messages=[say("user", text)]).requests[0].prompt)
     assert prompt[1 : prompt.index(IM_END)] == oracle.encode(f"user\n{text}").ids
     assert oracle.token_to_id("<tool_call>") in prompt
 
@@ -206,7 +208,7 @@ def granite_pair(request, tmp_path_factory):
 @pytest.mark.parametrize(("messages", "tools"), [(PLAIN, None), (PLAIN[1:], CHAT_TOOLS)])
 def test_granites_prompt_equals_transformers(granite_pair, messages, tools):
     model, reference = granite_pair
-    prompt = accept(model, messages=messages, tools=tools).requests[0].prompt
+    prompt = list(accept(model, messages=messages, tools=tools).requests[0].prompt)
     assert prompt == rendered(reference, messages, tools)
 
 
@@ -221,7 +223,7 @@ def test_granite_is_told_how_to_call_and_shown_its_past_calls(granite_pair):
     calls = json.dumps([{"name": "f", "arguments": ARGUMENTS}], ensure_ascii=False)
     meant = [say("system", f"Be brief.\n\n{instruction}"), PLAIN[1]]
     meant += [say("assistant", f"<|tool_call|>{calls}"), say("tool", "é")]
-    assert job.requests[0].prompt == rendered(reference, meant, CHAT_TOOLS)
+    assert list(job.requests[0].prompt) == rendered(reference, meant, CHAT_TOOLS)
     assert job.reply_format.syntax is CallSyntax.GRANITE
 
 

@@ -5,6 +5,7 @@ a collision can cost a cache hit, and never shares one.
 """
 
 from collections import OrderedDict, deque
+from collections.abc import Sequence
 
 from warpdecode.protocol import Request
 
@@ -59,7 +60,7 @@ class Router:
         return min(idle, key=lambda engine: self._recent.count(engine) + loads[engine])
 
 
-def _chain(key: int, tokens: list[int], size: int) -> list[int]:
+def _chain(key: int, tokens: Sequence[int], size: int) -> list[int]:
     """`key`, and then a key for the end of each `size` tokens."""
     keys = [key]
     for end in range(size, len(tokens) + 1, size):

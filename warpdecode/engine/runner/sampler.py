@@ -36,7 +36,7 @@ class Sampler:
             self.state.seeds[slot].fill_(_noise_seed(sampling.seed))
         if _is_penalized(sampling):
             history = self.state.history[slot].zero_()
-            history.index_fill_(0, self._upload(prompt), 1)
+            history.index_fill_(0, self._upload(list(prompt)), 1)
             outputs = self._upload(seq.tokens[len(prompt) :])
             history.index_add_(0, outputs, torch.full_like(outputs, 2, dtype=torch.int32))
 

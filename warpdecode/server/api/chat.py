@@ -161,7 +161,7 @@ class _ChatWriter(ChoicesWriter):
 
     def _prompt_ids(self) -> Json:
         prompt = self._job.requests[0].prompt
-        return {"prompt_token_ids": prompt} if self._body.return_token_ids else {}
+        return {"prompt_token_ids": list(prompt)} if self._body.return_token_ids else {}
 
     def _content(self, part: Part) -> Json:
         message: Json = {"content": text_of(Text, part.events)}

@@ -90,15 +90,15 @@ class _CompletionWriter(ChoicesWriter):
                 self._tokenizer, len(echo), skip_special_tokens=body.skip_special_tokens
             )
             if body.return_token_ids:
-                content["prompt_token_ids"] = request.prompt
+                content["prompt_token_ids"] = list(request.prompt)
         if request.num_logprobs is not None:
             token_ids = part.token_ids
             logprobs: Sequence[Logprobs | None] = part.logprobs
             offsets = self._cursors[part.choice].advance(token_ids)
             if is_first and request.score_prompt:
                 cursor = _Cursor(self._tokenizer, 0, skip_special_tokens=False)
-                token_ids = request.prompt + token_ids
-                offsets = cursor.advance(request.prompt) + offsets
+                token_ids = [*request.prompt, *token_ids]
+                offsets = cursor.advance(list(request.prompt)) + offsets
                 logprobs = [None, *part.prompt_logprobs, *logprobs]  # Nothing predicts the first.
             content["logprobs"] = self._logprobs(token_ids, logprobs) | {"text_offset": offsets}
         return content

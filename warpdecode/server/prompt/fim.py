@@ -1,5 +1,7 @@
 """Fill-in-the-middle: the prompt that autocomplete needs, and the markers that end its reply."""
 
+from collections.abc import Sequence
+
 from warpdecode.server.errors import invalid
 from warpdecode.server.prompt.served_model import ServedModel
 from warpdecode.server.tokenizer import Tokenizer
@@ -22,7 +24,7 @@ def fim_prompt(prefix: str, suffix: str, model: ServedModel) -> str:
     raise invalid("suffix", "this model has no fill-in-the-middle tokens.")
 
 
-def fim_stop_ids(prompt: list[int], tokenizer: Tokenizer) -> set[int]:
+def fim_stop_ids(prompt: Sequence[int], tokenizer: Tokenizer) -> set[int]:
     """The reply's further end tokens. A prompt that the client built itself gets them too."""
     added = tokenizer.added
     for form in _FORMS:

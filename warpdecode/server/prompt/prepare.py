@@ -56,8 +56,7 @@ def prepare(
     may_fill = not chat and not body.ignore_eos
     requests = []
     for raw in raw_prompts:
-        packed = _tokenize("messages" if chat else "prompt", raw, body, model, info)
-        prompt = packed.tolist()
+        prompt = _tokenize("messages" if chat else "prompt", raw, body, model, info)
         max_tokens = _fit(body.max_tokens, len(prompt), info.max_model_len)
         request = Request(
             id=uuid.uuid4().hex,
@@ -70,7 +69,7 @@ def prepare(
             cache_salt=_salt(body, model),
             prediction=prediction,
             thinking_budget=_thinking_budget(chat, reply, model) if chat else None,
-            branch_points=branch_points(chat, packed, model.tokenizer) if chat else (),
+            branch_points=branch_points(chat, prompt, model.tokenizer) if chat else (),
         )
         requests.append(request)
     return Job(body, model, requests, sum(len(request.prompt) for request in requests), reply)
