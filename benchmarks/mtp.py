@@ -5,9 +5,14 @@ python -m benchmarks.mtp tests/data/configs/Qwen3.6-35B-A3B
 A random head is never right. So for a cycle this script makes the verifier agree with it, as often
 as the published head is right on code. Then the head is left as it is, under the engine's own
 policy. Compare those steps with the same rows of `benchmarks.decode`, which has no head.
+
+With `--vllm`, it times vLLM's cycle instead. That drafts as many whether or not they pass, so with
+its random head the time for a token is the time for a cycle.
 """
 
 import argparse
+import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,9 +24,10 @@ from unittest.mock import patch
 
 from torch import Tensor
 
+from benchmarks import decode
 from benchmarks.table import ours, profiling
 from benchmarks.table.method import Method
-from benchmarks.table.results import MEMORY_FRACTION
+from benchmarks.table.results import MEMORY_FRACTION, Job
 from benchmarks.table.rows import Row
 from warpdecode.engine.engine import Engine
 from warpdecode.engine.plan import FROM_HEAD, Drafts, Sequence
@@ -65,7 +71,15 @@ def time_cycle(engine: Engine, prompts: list[list[int]], num_cycles: int) -> flo
     return 1e3 * seconds / num_tokens * TOKENS_PER_CYCLE
 
 
-def main() -> None:
+def time_vllm(args: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        fields = str(args.model.resolve()), args.device, "", f"{folder}/cycle.json"
+        job = Job("vllm", args.format, ["decode-1x1k"], [], *fields, num_drafts=DEPTH)
+        if decode.run([("peer", job)], args.vllm_path):
+            sys.exit("vLLM did not finish.")
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -76,7 +90,12 @@ def main() -> None:
     add("--batches", nargs="*", default=[1, 8, 64], help="for the head that is never right")
     add("--num-cycles", type=int, default=150)
     add("--device", choices=["cuda", "cpu"], default="cuda")
-    args = parser.parse_args()
+    add("--vllm", action="store_true")
+    add("--vllm-path", type=Path, help="a folder of packages, for vLLM's process alone")
+    return parser.parse_args()
+
+
+def time_ours(args: argparse.Namespace) -> None:
     engine = start_engine(
         EngineOptions(
             args.model,
@@ -88,7 +107,7 @@ def main() -> None:
         )
     )
     if not engine.runner.head:
-        parser.error("this model has no draft head")
+        sys.exit("This model has no draft head.")
     print(f"{engine.info.device}: {engine.info.kernel_path}", flush=True)
     patch.object(Drafter, "guess", lambda *_: None).start()  # Random replies repeat themselves.
     method = Method(partial(ours.generate, engine), engine.info.vocab_size, has_states=True)
@@ -109,4 +128,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    arguments = parse_arguments()
+    (time_vllm if arguments.vllm else time_ours)(arguments)

@@ -38,6 +38,7 @@ def run(job: Job, folder: Path) -> bool:
     context = max((row.num_cached + row.num_new for row in rows), default=0) + _REPLY_ROOM
     is_hybrid = "linear_num_value_heads" in text
     hybrid = {"language_model_only": True, "gdn_prefill_backend": "triton"} if is_hybrid else {}
+    drafts = {"method": "mtp", "num_speculative_tokens": job.num_drafts}
     llm = LLM(
         str(folder),
         load_format="dummy",
@@ -48,6 +49,7 @@ def run(job: Job, folder: Path) -> bool:
         gpu_memory_utilization=MEMORY_FRACTION,
         enable_prefix_caching=True,
         compilation_config={"cudagraph_capture_sizes": sorted(_GRAPH_SIZES | batches)},
+        speculative_config=drafts if job.num_drafts else None,
         **hybrid,
     )
     ready_s = time.time() - job.launch_time_s

@@ -20,6 +20,7 @@ def fp8_settings(config: dict[str, Any]) -> dict[str, Any]:
     prefix = "model.language_model" if "text_config" in config else "model"
     layers = range(config.get("text_config", config)["num_hidden_layers"])
     unquantized = [f"{prefix}.layers.{index}.{name}" for index in layers for name in kept]
+    unquantized += ["mtp.fc", *(f"mtp.layers.0.{name}" for name in kept[:2])]
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",

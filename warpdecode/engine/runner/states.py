@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, StateMoves
 from warpdecode.engine.runner.inputs import upload, write
-from warpdecode.kernels.ops import Batch
+from warpdecode.kernels.ops import Batch, pages_of
 from warpdecode.kernels.sampling.reference import SampleRows
 from warpdecode.model.transformer import StateUpdate, Transformer
 
@@ -26,7 +26,7 @@ class States:
             write(self.table[slot], pages)
         for copy in moves.copies:
             source, target = upload(copy, torch.int64, self._device)
-            pieces = cache.flatten(0, 1).unflatten(1, (-1, PAGE_SIZE)).flatten(2).view(torch.int64)
+            pieces = pages_of(cache, PAGE_SIZE).view(torch.int64)
             pieces.index_copy_(1, target, pieces.index_select(1, source))
 
     def saving(self, batch: Batch, saves: list[tuple[int, list[int]]]) -> Batch:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from warpdecode.engine.plan import PAGE_SIZE, Transfer
 from warpdecode.engine.runner.inputs import download, upload
+from warpdecode.kernels.ops import pages_of
 
 _PIECE_BYTES = 16 << 20  # A step's own small copies may have to wait for a piece's.
 _NUM_THREADS = 8  # One core copies more slowly than PCIe does.
@@ -23,8 +24,7 @@ class Transfers:
     """Each starts once the steps and the transfers that were queued before it have ended."""
 
     def __init__(self, cache: Tensor, num_rows: int) -> None:
-        planes = cache.flatten(0, 1).unflatten(1, (-1, PAGE_SIZE)).flatten(2).view(torch.int64)
-        self._pages = planes.transpose(0, 1)
+        self._pages = pages_of(cache, PAGE_SIZE).view(torch.int64).transpose(0, 1)
         self._rows = np.empty((num_rows, *self._pages.shape[1:]), np.int64)  # Free until written.
         self._upload = partial(upload, dtype=torch.int64, device=cache.device)
         self._stream = torch.cuda.Stream(cache.device) if cache.is_cuda else None
@@ -33,6 +33,8 @@ class Transfers:
         use_stream = partial(torch.cuda.set_stream, self._stream) if self._stream else None
         self._copiers = ThreadPoolExecutor(_NUM_THREADS, "copy", use_stream)
         self._last: Future[None] | None = None
+        if self._stream and num_rows:  # Pin the pieces now. Torch keeps them once they are free.
+            [torch.empty(_PIECE_BYTES // 4, pin_memory=True) for _ in range(_NUM_THREADS)]
 
     def start(self, transfer: Transfer) -> None:
         if transfer.stores or transfer.loads:
