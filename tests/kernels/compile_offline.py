@@ -54,7 +54,7 @@ FEW_STEPS = [
 ]
 STEPS_BY_EXTENT = {
     "all": STEPS,
-    "mixers": [Step((0,)), Step((), ((9000, 2000),)), Step((0,), num_drafts=3)],
+    "mixers": [Step((0,)), Step((), ((9000, 2000),)), *(Step((0,), num_drafts=n) for n in (3, 7))],
     "experts": [Step((0,) * count) for count in (1, 8, 32)],
     "draft": [*(Step((0,) * count) for count in (1, 4, 32)), Step.prompt(600)],
 }

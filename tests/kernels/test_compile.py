@@ -85,4 +85,6 @@ def test_whole_rows_and_their_scales_never_pass_through_shared_memory(variants):
     """Only the sums of the warps do. In another order of threads, FP8 decode is a tenth slower."""
     names = ("_matvec_kernel", "_per_token_gate_up_kernel", "_per_token_down_kernel")
     for arch in ARCHITECTURES:
-        assert max(v["shared_bytes"] for v in variants[arch] if v["name"] in names) <= 512
+        for variant in (v for v in variants[arch] if v["name"] in names):
+            mma_sums = 4 * 16 * 8 * variant["options"].get("W", 0)
+            assert variant["shared_bytes"] <= (mma_sums or 512)

@@ -12,9 +12,11 @@ from tests.kernels.rig import Rig, hybrid, shape_of
 from warpdecode.check.compare import TOLERANCE, row_error
 from warpdecode.check.steps import Step
 from warpdecode.kernels.attention import paged
+from warpdecode.kernels.gemm.tiles import projection
 from warpdecode.kernels.ops import Routing
 from warpdecode.kernels.reference import ReferenceKernels
-from warpdecode.kernels.runtime.tiles import Tile
+from warpdecode.kernels.runtime.card import make_card
+from warpdecode.kernels.runtime.tiles import Tile, tile_name
 from warpdecode.kernels.warp_decode.tiles import shared_depth
 from warpdecode.weights.formats import FORMATS
 
@@ -69,8 +71,10 @@ def test_each_op_matches_its_twin_on_packed_weights(format, step, triton_kernels
         (256, 64, Step((250,)), "bf16"),
         (256, 64, Step((), ((0, 3), (70, 45), (0, 30))), "fp8"),
         (16, 4, Step((70, 3), num_drafts=2), "bf16"),
+        (256, 64, Step((200, 3), num_drafts=3), "bf16"),
+        (256, 64, Step((200, 3), num_drafts=9), "bf16"),
     ],
-    ids=["a token", "prefills that share tiles", "drafts"],
+    ids=["a token", "prefills that share tiles", "drafts", "32 draft rows", "64 draft rows"],
 )
 def test_gated_attention_turns_part_of_a_head(
     head_dim, rotary_dim, step, format, triton_kernels, triton_device
@@ -228,6 +232,34 @@ def test_gate_and_up_may_have_another_format_than_down(
     triton_kernels.experts_add(actual, routing, experts, batch, 1.0)
     ReferenceKernels().experts_add(expected, routing, experts, batch, 1.0)
     assert row_error(actual, expected) <= TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("format", "has_shared", "by_mma"),
+    [("nvfp4", False, True), ("mxfp4", False, True), ("fp8", False, False), ("nvfp4", True, False)],
+)
+def test_one_tokens_fp4_gate_and_up_take_mmas_on_hopper_unless_an_expert_is_shared(
+    format, has_shared, by_mma, triton_kernels, triton_device
+):
+    shape = replace(HYBRID if has_shared else PACKED, hidden_size=2048)
+    ops = rig_for(shape, triton_device, format).ops(Step((0,)))
+    kernels = with_card(triton_kernels, is_hopper=True).with_tiles({})
+    assert error_of(ops["mixed experts" if has_shared else "experts"], kernels) <= TOLERANCE
+    assert any(tile.form == "mma" for tile in kernels.launch.chosen.values()) == by_mma
+
+
+def test_one_row_takes_mmas_only_in_an_fp4_head(triton_kernels, triton_device):
+    def tile(num_rows, format):
+        return projection(1, num_rows, 2048, FORMATS[format], make_card("", (9, 0), 132, 2**17))
+
+    assert tile(12288, "nvfp4").form == tile(248320, "fp8").form == "per_token"
+    head = tile(248320, "nvfp4")
+    assert head == Tile(16, 512, tokens=8, warps=2, form="mma")
+    rig = rig_for(replace(PACKED, hidden_size=2048), triton_device, "nvfp4")
+    name = tile_name(projection, 1, 22, 2048, FORMATS["nvfp4"], triton_kernels.launch.card)
+    kernels = triton_kernels.with_tiles({name: head})
+    assert error_of(rig.ops(Step((0,)))["norm + head"], kernels) <= TOLERANCE
+    assert head in kernels.launch.chosen.values()
 
 
 @pytest.mark.parametrize("format", sorted(FORMATS))

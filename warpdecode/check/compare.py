@@ -132,9 +132,8 @@ class Cases:
         num_columns = sum(weight.shape[0] for weight in draft.kv_inputs)
         yield from (self._store(step, num_columns) for step in steps.attention[:_STORE_STEPS])
         if decodes := [step for step in steps.experts if step.decode]:
-            yield from self._layers(
-                draft.model.weights, steps._replace(dense=decodes, experts=decodes)
-            )
+            own_steps = steps._replace(dense=decodes, experts=decodes)
+            yield from self._layers(draft.model.weights, own_steps)
             yield from self._norm_project("head", head.final_norm, head.head, None, decodes)
 
     def _norm_project(

@@ -51,16 +51,7 @@ def join_rows(
     assert ids.shape == (T,) and ids.is_contiguous() and x.is_contiguous()
     norms = [(n.gain, n.offset, n.eps) for n in (norm, join.embedding_norm, join.hidden_norm)]
     joined, out = embedding.new_empty(T, 2 * H), torch.empty_like(x)
-    launch(
-        _join_kernel,
-        (T,),
-        Tile(warps=bucket(H // 256, 1, 16)),
-        embedding,
-        ids,
-        x,
-        joined,
-        *norms,
-        H=H,
-    )
+    tile = Tile(warps=bucket(H // 256, 1, 16))
+    launch(_join_kernel, (T,), tile, embedding, ids, x, joined, *norms, H=H)
     project(launch, joined, join.fc, out)
     return out

@@ -35,7 +35,8 @@ class Batch:
     # (r, s), in order: state s gets a copy of a prefill's state as it is after the rows before r.
     snapshots: tuple[tuple[int, int], ...] = ()
     # A step with drafts leaves the states alone. DeltaNet then runs again with this, [T] int32,
-    # and takes each sequence's rows up to its first zero.
+    # and takes each sequence's rows up to its first zero. That pass leaves its result unset,
+    # and waits for no kernel of ours: a PyTorch op must come between the step and its first layer.
     accepted: Tensor | None = None
 
     def rows(self, part: slice | Tensor) -> "Batch":

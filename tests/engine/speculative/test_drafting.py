@@ -216,6 +216,11 @@ def test_a_good_prediction_or_lookup_beats_the_head_and_a_poor_one_leaves_it_to_
     assert drafting(prompt=edited(OUTPUT, EDITS["change"], 5)).speed_up > 1.55
 
 
+def test_a_pass_of_the_head_costs_what_an_h100_takes():
+    """There the layer takes 42 µs, the output projection 100 and the small ops 45."""
+    assert costs(has_head=True).head_s == pytest.approx(187e-6, rel=0.05)
+
+
 def test_the_heads_layer_of_the_kv_is_read_by_its_passes_alone():
     own, speed = costs(has_head=True), SPEEDS["cuda"].bytes_per_s
     assert [speed * own.context_s, speed * own.head_context_s] == pytest.approx([20 << 10, 2 << 10])

@@ -153,7 +153,7 @@ def test_greedy_and_seeded_replies_are_those_of_plain_decode(folder, options):
 
 
 def test_a_head_that_is_right_drafts_with_no_flag_and_seldom_waits_for_the_host(tiny, monkeypatch):
-    monkeypatch.setattr(policy, "_HEAD_LAYERS", 0.4)  # As against the 35B's 40 layers.
+    monkeypatch.setattr(policy, "_HEAD_LAYERS", 0.6)  # As against the 35B's 40 layers.
     engine = engine_of(tiny("right"), enable_prefix_caching=False, max_draft_tokens=DEPTH)
     launch, plans = engine.runner.launch, []
     engine.runner.launch = lambda plan: plans.append(plan) or launch(plan)

@@ -177,10 +177,15 @@ def specialized(value):
 
 @interpreted
 @pytest.mark.parametrize(
-    ("family", "quantization"), [("qwen3_moe", None), ("qwen3_moe", "nvfp4"), ("qwen3_next", "fp8")]
+    ("family", "quantization", "sizes"),
+    [
+        ("qwen3_moe", None, {}),
+        ("qwen3_moe", "nvfp4", {}),
+        ("qwen3_next", "fp8", {"head_dim": 256}),  # Such heads have tiles of their own for drafts.
+    ],
 )
 def test_the_check_and_the_warm_up_launch_the_same_variants(
-    tmp_path, family, quantization, triton_kernels, monkeypatch
+    tmp_path, family, quantization, sizes, triton_kernels, monkeypatch
 ):
     launched = set()
 
@@ -189,7 +194,7 @@ def test_the_check_and_the_warm_up_launch_the_same_variants(
 
     monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)  # No kernel runs.
     kernels = replace(triton_kernels, launch=replace(triton_kernels.launch, run=record))
-    folder = write_tiny(tmp_path, family, moe_intermediate_size=32)
+    folder = write_tiny(tmp_path, family, moe_intermediate_size=32, **sizes)
     runner = runner_of(folder, kernels, 20, 70, quantization=quantization)
     warm_up(runner, 300)
     warmed = set(launched)

@@ -95,8 +95,9 @@ def test_the_kernels_match_the_twin_and_write_only_their_states(triton_kernels, 
     ours, twin = Case(triton_device, 160), Case(triton_device, 160)
     for batch in steps(ours):
         out, expected, rows = ours.run(triton_kernels, batch), twin.run(TWIN, batch), taken(batch)
-        assert row_error(out[rows], expected[rows]) < TOLERANCE
-        assert not out[int(batch.num_live) :].any()
+        if batch.accepted is None:  # An update has no output.
+            assert row_error(out[rows], expected[rows]) < TOLERANCE
+            assert not out[int(batch.num_live) :].any()
         assert torch.equal(ours.state.pool.isnan(), twin.state.pool.isnan())
         every = torch.cat([state_rows(ours.state, ours.rule, batch, i) for i in range(NUM_STATES)])
         held = (case.state.pool.view(-1, D)[every].nan_to_num(1) for case in (ours, twin))

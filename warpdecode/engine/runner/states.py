@@ -41,7 +41,7 @@ class States:
         return self._deferred[-1][0]
 
     def accept(self, samples: SampleRows, num_accepted: Tensor) -> None:
-        """Say which rows of the step with drafts `update` is to take."""
+        """Say which rows `update` is to take. These ops also make it wait for the step's end."""
         accepted = samples.depths <= num_accepted.index_select(0, samples.slots)
         self._accepted[: len(accepted)] = accepted
 

@@ -19,7 +19,7 @@ from warpdecode.model.transformer import Transformer
 _MARGIN = 1.05  # Odds and costs are estimates, so drafts must promise this much of a gain.
 _MIN_CHANCE = 0.02
 _COMPARED_DRAFTS = 4  # A sequence takes the source that promises more from this many.
-_HEAD_LAYERS = 4  # A pass of the head has the launches of about this many layers.
+_HEAD_LAYERS = 6.3  # A pass of the head has the overhead of this many layers, on an H100.
 _MAX_HEAD_DRAFTS = 7  # Published heads gain little past this, whatever their first drafts promise.
 
 Guess = tuple[list[int], list[float]]  # Tokens, and the chance that all up to each are right.

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 LIMIT = 2 * TOLERANCE
 _MOST_DECODE_ROWS, _MOST_PREFILL_ROWS = 512, 1024  # Past these, attention's tiles stay the same.
 _MOST_DELTANET_ROWS = 8  # Of decode, likewise.
+_MOST_DRAFT_ROWS = 64  # Past this, drafts take the attention of a short prefill.
 _CONTEXT = 4500  # No split of the context is empty.
 _LONG_PREFIX, _LONG_ROWS = 12350, 8192  # For cuDNN: a causal block, and three of the prefix.
 
@@ -53,7 +54,7 @@ def comparisons(runner: Runner, max_step_tokens: int) -> Iterator[Result]:
     steps = Steps(
         dense=prompts,
         experts=[Step((0,) * size) for size in _ragged_sizes(most_decode_rows(runner))] + prompts,
-        attention=list(_attention_steps(runner.num_slots, max_step_tokens)),
+        attention=list(_attention_steps(runner, max_step_tokens)),
         deltanet=list(_deltanet_steps(runner, max_step_tokens)),
         head=[Step.prompt(size) for size in _ragged_sizes(most_head_rows(runner, max_step_tokens))],
     )
@@ -62,14 +63,15 @@ def comparisons(runner: Runner, max_step_tokens: int) -> Iterator[Result]:
 
 def _ragged_sizes(largest: int) -> list[int]:
     """One size in each power of two, like the warm-up's, but one short so that masks matter."""
-    powers = (1 << n for n in range((largest - 1).bit_length() + 1))
+    powers = (1 << n for n in range(max(largest - 1, 0).bit_length() + 1))
     return [min(size - 1 if size > 2 else size, largest) for size in powers]
 
 
-def _attention_steps(num_slots: int, max_step_tokens: int) -> Iterator[Step]:
-    """Drafts take the kernels of a short prefill."""
-    for size in _ragged_sizes(min(num_slots, _MOST_DECODE_ROWS)):
+def _attention_steps(runner: Runner, max_step_tokens: int) -> Iterator[Step]:
+    for size in _ragged_sizes(min(runner.num_slots, _MOST_DECODE_ROWS)):
         yield Step((_CONTEXT, *(1 + 37 * i % 100 for i in range(1, size))))
+    for size in _ragged_sizes(min(runner.max_rows_with_drafts, _MOST_DRAFT_ROWS))[1:]:
+        yield Step((_CONTEXT,), num_drafts=size - 1)
     for size in _ragged_sizes(min(max_step_tokens, _MOST_PREFILL_ROWS)):
         prefills = ((_CONTEXT, size - size // 3), (5, size // 3))
         yield Step((), tuple((start, length) for start, length in prefills if length))
@@ -81,7 +83,7 @@ def _deltanet_steps(runner: Runner, max_step_tokens: int) -> Iterator[Step]:
     """Only the numbers of rows matter, and whether a sequence starts at position 0."""
     for size in _ragged_sizes(min(runner.num_slots, _MOST_DELTANET_ROWS)):
         yield Step(tuple(range(size, 0, -1)), num_padding=size // 3)
-    for size in _ragged_sizes(min(max(runner.max_rows_with_drafts, 1), _MOST_DELTANET_ROWS))[1:]:
+    for size in _ragged_sizes(min(runner.max_rows_with_drafts, _MOST_DELTANET_ROWS))[1:]:
         yield Step((1, 0)[: size - 1], num_drafts=max(size - 2, 1))
     size = min(max_step_tokens, _MOST_PREFILL_ROWS // 4)
     yield Step((), ((5, size), (0, size // 2 + 1)))

@@ -213,7 +213,7 @@ def _attend_rows(
     group, itemsize = num_heads // num_kv, cache.entries.itemsize
     q = torch.empty_like(out, dtype=torch.float16 if itemsize == 1 else None)  # As an operand.
     rope_and_cache(launch, qkv, rope, cache, batch, q)
-    sizes = bucket(T, 1, 1024), num_kv, group, D, itemsize
+    sizes = bucket(T, 1, 1024), num_kv, group, D, itemsize, batch.has_drafts
     tile = launch.tile(tiles.rows_attention, *sizes, launch.card)
     # A decode's graph must serve any context, and pads its rows to a power of two.
     context = max((positions.stop for positions in batch.prefills), default=2**15)

@@ -10,12 +10,16 @@ _SPLIT_COST = 256  # Starting a program and merging its result take as long as t
 
 
 def rows_attention(
-    num_tokens: int, num_kv_heads: int, group: int, head_dim: int, itemsize: int, card: Card
-) -> Tile:
+    num_tokens: int, num_kv_heads: int, group: int, head_dim: int, itemsize: int,
+    has_drafts: bool, card: Card,
+) -> Tile:  # fmt: skip
     """The largest that fits in the card's registers and shared memory, and its most splits."""
+    rows = bucket(num_tokens * group, 32)
     if head_dim <= 128:  # The wide slice only just fits Hopper. It spills elsewhere, and for FP8.
-        is_wide = card.is_hopper and itemsize == 2 and num_tokens * group > 128
+        is_wide = card.is_hopper and itemsize == 2 and rows > 128
         tile = Tile(rows=128, depth=128 if is_wide else 64, warps=8, stages=5 if is_wide else 3)
+    elif card.is_hopper and has_drafts and (head_dim, itemsize) == (256, 2) and rows <= 64:
+        tile = Tile(rows, depth=2048 // rows, stages=5)  # The room saved holds more slices.
     elif card.is_hopper:
         tile = Tile(rows=128, depth=32 * itemsize, warps=8, stages=3)
     elif card.has_tensor_memory:

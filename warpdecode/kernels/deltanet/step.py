@@ -63,10 +63,13 @@ def _deltanet_step_kernel(
     """Program (head, t) owns that head's state for the sequence that starts at row t.
 
     An earlier step wrote the state, so it loads while the projection before this still runs.
+    With `accepted` it only updates the state, from inputs that are complete before any layer's
+    update starts. No two layers share a state, so their updates need not wait, and run together.
     """
     release(PDL)
     D: tl.constexpr = layer.D
-    WRITES: tl.constexpr = not DRAFTS or accepted is not None
+    IS_UPDATE: tl.constexpr = accepted is not None
+    WRITES: tl.constexpr = IS_UPDATE or not DRAFTS
     head, t, end = tl.program_id(0), tl.program_id(1), tl.load(num_live)
     part, d = tl.arange(0, 4)[:, None], tl.arange(0, D)[None, :]
     end, qkv = tl.minimum(end, tl.num_programs(1)), tl.minimum(part, 2)
@@ -81,7 +84,7 @@ def _deltanet_step_kernel(
         taps = [tl.load(conv + tap).to(tl.float32) for tap in (0, 1, 2, 3)]
         decay = formulas.load_decay(layer, head)
         gain = tl.load(layer.gain + d + 0 * part, part == 3, 1.0).to(tl.float32)
-        wait(PDL)
+        wait(0 if IS_UPDATE else PDL)
         for i in range(count if DRAFTS else 1):
             beta, g = formulas.load_gates(layer, head, decay, t + i, True)
             mixed, past = _mix(layer, head, t + i, past, taps, gain)
@@ -89,12 +92,15 @@ def _deltanet_step_kernel(
                 for age in tl.static_range(3):
                     tl.store(places[age], past[age], part < 3)
             S, result = _advance(layer, S, mixed, beta, g)
-            tl.store(out + ((t + i) * layer.HEADS + head) * D + d, narrow(result, out))
+            if not IS_UPDATE:
+                tl.store(out + ((t + i) * layer.HEADS + head) * D + d, narrow(result, out))
         if WRITES:
             tl.store(matrix, S)
-    else:
+    elif not IS_UPDATE:
         wait(PDL)
         tl.store(out + (t * layer.HEADS + head) * D + d, 0.0, t >= end)
+    if IS_UPDATE and head + t == 0:  # So that this launch's end implies that of all before it.
+        wait(PDL)
 
 
 def deltanet_step(

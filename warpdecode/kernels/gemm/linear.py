@@ -37,15 +37,9 @@ def _store_normed(row, scaled, factor, H: tl.constexpr, TILE_K: tl.constexpr):
 
 @triton.jit
 def _norm_kernel(
-    x,
-    gain,
-    out,
-    eps,
-    H: tl.constexpr,
-    OFFSET: tl.constexpr,
-    TILE_K: tl.constexpr,
-    PDL: tl.constexpr,
-):
+    x, gain, out, eps,
+    H: tl.constexpr, OFFSET: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
     """Program t writes out[t] = norm(x[t]), for x [T, H] fp32 and out [T, H] bf16."""
     release(PDL)
     row = tl.full((1, 1), H, tl.int64) * tl.program_id(0)

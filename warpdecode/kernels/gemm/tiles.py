@@ -62,7 +62,9 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, card:
     ahead = 0 if format.bits == 4 or is_tall else 4
     if is_router:  # The more tokens, the likelier that one will choose the experts that it fetches.
         ahead = min(num_tokens, 16) if num_tokens >= 8 else 0
-    if num_tokens == 1 or (is_router and num_tokens <= 8):
+    # A head has programs enough to fill the card with MMAs, which leave FP4 less to compute.
+    is_lone_fp4_head = num_tokens == 1 and format.bits == 4 and num_rows >= 2**15
+    if (num_tokens == 1 and not is_lone_fp4_head) or (is_router and num_tokens <= 8):
         tile = in_registers(width, slice_of(width, 4096), 64 if format.bits == 16 else 128)
         per_sm = round(num_rows / card.num_sms) if is_router else num_rows // card.num_sms
         rows, warps = min(max(tile.rows, 2), bucket(per_sm)), tile.warps
@@ -74,7 +76,8 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, card:
         tile = replace(tile, rows=rows, warps=warps, registers=registers)
         return replace(tile, early=is_router, ahead=ahead)
     if num_tokens <= (128 if is_router else 16):
-        warps = 2 if is_tall and format.bits > 4 else 4 if num_rows >= 32 * card.num_sms else 8
+        takes_two = is_lone_fp4_head or (is_tall and format.bits > 4)
+        warps = 2 if takes_two else 4 if num_rows >= 32 * card.num_sms else 8
         at_once = warps == 8 and width <= 4096  # With no second round, a piece may be wider.
         depth = piece(cdiv(width, warps), format, 1024 if at_once else 256)
         ahead = ahead if warps == 8 else ahead // 2

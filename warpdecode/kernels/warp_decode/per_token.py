@@ -1,9 +1,10 @@
-"""Warp decode for a few tokens: each reads its own experts' rows, on CUDA cores."""
+"""Warp decode for a few tokens: each reads its own experts' rows, mostly on CUDA cores."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from warpdecode.kernels.gemm import mma
 from warpdecode.kernels.gemm.dequant import packed, scale_rows
 from warpdecode.kernels.gemm.loops import dot_rows, load_inputs, load_rows, narrow, row_tile, swiglu
 from warpdecode.kernels.ops import Experts, Routing
@@ -33,11 +34,28 @@ def _neurons(
 
 
 @triton.jit
+def _neurons_by_mma(hidden, gate_up, ids, gates, act, pair, H, I, K, DEPTH, W, PDL: tl.constexpr):
+    """Write 8 of a pair's neurons, whose gate and up rows W warps multiply on tensor cores."""
+    r, first = tl.arange(0, 16), tl.program_id(1) * 8
+    wait(PDL)
+    expert, pair_gate = tl.load(ids + pair), tl.load(gates + pair)
+    rows = (expert.to(tl.int64) * 2 + r // 8) * I + first + r % 8
+    loaded = mma.start_rows(gate_up, rows, H, DEPTH, W, _EVICT)
+    factor = scale_rows(gate_up, rows[:, None], 1.0)
+    tokens = tl.zeros((8,), tl.int32) + pair // K  # An MMA takes 8, so 7 are copies.
+    sums = mma.finish_rows(gate_up, rows, loaded, hidden, tokens, H, DEPTH, W, _EVICT)
+    gate, up = (sums * factor).reshape(2, 8, 8).permute(1, 2, 0).split()
+    result = tl.sum(tl.where(tl.arange(0, 8) == 0, pair_gate * swiglu(gate, up), 0.0), 1)
+    tl.store(act + pair * I + first + tl.arange(0, 8), narrow(result, act))
+
+
+@triton.jit
 def _per_token_gate_up_kernel(
     hidden, gate_up, shared, ids, gates, act, H: tl.constexpr, I: tl.constexpr, K: tl.constexpr,
-    SHARED: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
+    SHARED: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, W: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program (pair, j) owns TILE_N neurons of one (token, expert) pair.
+    """Program (pair, j) owns TILE_N neurons of one (token, expert) pair. With W, it uses MMAs.
 
     Pairs are the fastest grid axis, so tokens that share an expert read its rows together, from L2.
     A SHARED expert's rows load while the router still runs. They must wait in registers, so its
@@ -52,6 +70,9 @@ def _per_token_gate_up_kernel(
         neuron = tl.program_id(1) * TILE_N + place - (K - 1) + tl.arange(0, 1)
         row = tl.minimum(neuron, I - 1).to(tl.int64)
         _neurons(hidden, shared, row, gates, act, pair, neuron, H, I, K, TILE_K, PDL)
+    elif W:
+        tl.static_assert(TILE_N == 8)
+        _neurons_by_mma(hidden, gate_up, ids, gates, act, pair, H, I, K, TILE_K, W, PDL)
     else:
         n, safe_n = row_tile(tl.program_id(1), I, TILE_N)
         wait(PDL)
@@ -118,13 +139,14 @@ def experts_add(
         last = E - 1
         shared = Experts(experts.gate_up.rows(last * 2 * I, 2 * I), experts.down.rows(last * H, H))
     sizes = {"H": H, "I": I, "K": K, "SHARED": int(shared is not None)}
-    few, format = min(T, 2), experts.gate_up.format
-    tile = launch.tile(tiles.per_token_gate_up, few, H, format, launch.card, is_stacked)
+    few, format, fits_mma = min(T, 2), experts.gate_up.format, not shared and I % 8 == 0
+    tile = launch.tile(tiles.per_token_gate_up, few, H, format, launch.card, is_stacked, fits_mma)
     num_places = K - 1 + tile.rows if shared else K
     launch(
         _per_token_gate_up_kernel, (T * num_places, cdiv(I, tile.rows)), tile,
         routing.hidden, packed(launch, experts.gate_up), shared and packed(launch, shared.gate_up),
         routing.ids, routing.gates, act, **sizes, TILE_N=tile.rows, TILE_K=tile.depth,
+        W=tile.warps if tile.form == "mma" else 0,
     )  # fmt: skip
     tile = launch.tile(tiles.per_token_down, few, I, K, experts.down.format, launch.card)
     launch(

@@ -25,8 +25,10 @@ def warp_form(num_tokens: int, width: int, format: Format, num_experts: int) -> 
 
 
 def per_token_gate_up(
-    num_tokens: int, hidden_size: int, format: Format, card: Card, has_shared: bool
+    num_tokens: int, hidden_size: int, format: Format, card: Card, has_shared: bool, fits_mma: bool
 ) -> Tile:
+    if fits_mma and card.is_hopper and (format.bits, num_tokens, hidden_size) == (4, 1, 2048):
+        return Tile(rows=8, depth=256, warps=8, form="mma")  # FP8 is bound by memory, and loses.
     if format.bits == 16 and num_tokens == 1 and hidden_size <= 2048 and card.is_hopper:
         # A lone warp needs no barrier. On Blackwell this one spills.
         return Tile(rows=4, depth=slice_of(hidden_size, 256), warps=1, form="per_token")
