@@ -1,12 +1,14 @@
-"""Every command and flag. A command imports what it needs, so that `--help` starts at once."""
+"""Every command. A command imports what it needs, so that `--help` starts at once."""
 
 import asyncio
 import json
 import os
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import fields
 from importlib.metadata import version
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeVar
 
@@ -67,6 +69,19 @@ def _ranks(text: str) -> Any:
     return Option("--tensor-parallel-size", "-tp", min=1, metavar="N", help=text)
 
 
+def _with_flags_of_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads the signature, so its `**flags` becomes the flags that `options.py` declares."""
+    context, *own, _ = signature(command).parameters.values()
+    declared = []
+    for field in (*fields(ServerOptions), *fields(EngineOptions)):
+        if field.metadata:
+            hint = Annotated[field.type, Option(**field.metadata)]  # type: ignore[name-defined]
+            flag = Parameter(field.name, Parameter.KEYWORD_ONLY, default=field.default)
+            declared.append(flag.replace(annotation=hint))
+    command.__signature__ = Signature([context, *declared, *own])  # type: ignore[attr-defined]
+    return command
+
+
 def _from_flags(kind: type[Options], context: typer.Context, **parsed: Any) -> Options:
     """Each field takes the flag of the same name, unless `parsed` has a value for it."""
     flags = context.params | parsed
@@ -81,15 +96,11 @@ def _root(show: Annotated[bool, Option("--version", help="Print the version.")] 
 
 
 @app.command(cls=TranslatedCommand)
+@_with_flags_of_options
 def serve(
     context: typer.Context,
+    *,
     model: Annotated[str, Argument(help="A checkpoint's folder, or its Hugging Face name.")],
-    host: Annotated[
-        str, Option(envvar="WARPDECODE_HOST", help="The address to listen on.")
-    ] = ServerOptions.host,
-    port: Annotated[
-        int, Option(envvar="WARPDECODE_PORT", min=0, max=65535, help="0 takes a free one.")
-    ] = ServerOptions.port,
     served_model_name: Annotated[
         list[str] | None, Option(metavar="NAME...", help="Replies have the first. Else MODEL.")
     ] = None,
@@ -103,65 +114,17 @@ def serve(
     default_chat_template_kwargs: Annotated[
         _Json, Option(metavar="JSON", help="For the template.")
     ] = None,
-    seed: Annotated[int | None, Option(help="Seeds the requests that bring no seed.")] = None,
-    device: Annotated[
-        options.Device, Option(envvar="WARPDECODE_DEVICE", help="auto takes a GPU if there is one.")
-    ] = EngineOptions.device,
-    dtype: Annotated[
-        options.DType, Option(help="auto is bfloat16 on a GPU and float32 on the CPU.")
-    ] = EngineOptions.dtype,
     tensor_parallel_size: Annotated[
         int, _ranks("GPUs to shard the model over, with a process for each.")
     ] = EngineOptions.tensor_parallel_size,
     data_parallel_size: Annotated[
         str, Option("--data-parallel-size", "-dp", metavar="N|auto", help="Engines on one port.")
     ] = "1",
-    disable_custom_all_reduce: Annotated[bool, Option(help="Sum through NCCL alone.")] = False,
-    load_format: Annotated[
-        options.LoadFormat, Option(help="dummy makes up random weights.")
-    ] = EngineOptions.load_format,
-    moe_kernel: Annotated[
-        options.MoeKernel, Option(help="grouped decodes through the prefill kernels.")
-    ] = EngineOptions.moe_kernel,
     max_model_len: Annotated[
         int | None, Option(parser=_tokens, metavar="N", help="The context. By default, what fits.")
     ] = None,
-    max_num_seqs: Annotated[
-        int, _count("Sequences that run at once.")
-    ] = EngineOptions.max_num_seqs,
     max_num_batched_tokens: Annotated[
         int | None, Option(parser=_tokens, metavar="N", help="In a step. 8192, or 512 on the CPU.")
-    ] = None,
-    max_total_tokens: Annotated[
-        int | None, _count("The KV cache's size. By default, from free memory.")
-    ] = None,
-    host_cache_gib: Annotated[
-        float | None, Option(min=0, help="Host memory for evicted KV. By default, on with a GPU.")
-    ] = None,
-    gpu_memory_utilization: Annotated[
-        float, Option(help="The fraction of the card's memory to use.")
-    ] = EngineOptions.gpu_memory_utilization,
-    enforce_eager: Annotated[bool, Option(help="Use no CUDA graphs.")] = False,
-    quantization: Annotated[
-        options.Quantization | None, Option(help="Quantise a BF16 checkpoint while loading.")
-    ] = None,
-    kv_cache_dtype: Annotated[
-        options.KvCacheDType, Option(help="fp8 halves the KV cache.")
-    ] = EngineOptions.kv_cache_dtype,
-    enable_prefix_caching: Annotated[
-        bool, Option(help="Reuse the KV of earlier prompts and replies.")
-    ] = EngineOptions.enable_prefix_caching,
-    max_draft_tokens: Annotated[
-        int, Option(min=0, max=255, metavar="N", help="Draft tokens to verify at once. 0 is none.")
-    ] = EngineOptions.max_draft_tokens,
-    chat_template: Annotated[
-        Path | None, Option(metavar="FILE", help="Replaces the checkpoint's template.")
-    ] = None,
-    tool_call_parser: Annotated[
-        str | None, Option(help="vLLM's name. By default, from the template.")
-    ] = None,
-    reasoning_parser: Annotated[
-        str | None, Option(help="vLLM's name. By default, from the template.")
     ] = None,
     api_key: Annotated[  # Typer would split a list's variable at its spaces.
         list[str] | None, Option(help="One or more. By default, WARPDECODE_API_KEY.")
@@ -172,12 +135,10 @@ def serve(
     allowed_origins: Annotated[
         list[str] | None, Option(metavar="ORIGIN", help="A site that may call. May be repeated.")
     ] = None,
-    max_queued_requests: Annotated[
-        int, _count("Sequences that may wait. More get a 503.")
-    ] = ServerOptions.max_queued_requests,
     shutdown_timeout: Annotated[
         int, Option(min=0, metavar="SECONDS", help="For open requests, after SIGTERM.")
     ] = ServerOptions.shutdown_timeout_s,
+    **flags: Any,
 ) -> None:
     """Serve a model over an OpenAI-compatible API. It also takes most of vLLM's flags."""
     if download_dir:  # The Hub's library reads this on import, in the engine's process too.
@@ -186,11 +147,11 @@ def serve(
     from warpdecode.cli.serve import run_server
     from warpdecode.model.config import load_config, require_divisible
 
-    if not 0 < gpu_memory_utilization <= 1:
+    if not 0 < flags["gpu_memory_utilization"] <= 1:
         raise typer.BadParameter("--gpu-memory-utilization must be above 0 and at most 1.")
     if not re.fullmatch(r"auto|[1-9][0-9]?", data_parallel_size):
         raise typer.BadParameter("--data-parallel-size must be auto, or from 1 to 99.")
-    keys = choose_keys(api_key or [], os.environ.get("WARPDECODE_API_KEY"), no_api_key, host)
+    keys = choose_keys(api_key or [], os.getenv("WARPDECODE_API_KEY"), no_api_key, flags["host"])
     origins = parse_origins(allowed_origins or [])
     overrides = _json_object("--hf-overrides", hf_overrides)
     variables = _json_object("--default-chat-template-kwargs", default_chat_template_kwargs)
@@ -200,20 +161,17 @@ def serve(
     folder, fetch = find_model(model, revision)
     # A wrong architecture explains more than its tokenizer would, and a wrong size starts no rank.
     require_divisible(load_config(folder, overrides), tensor_parallel_size)
-    engine_options = _from_flags(
-        EngineOptions, context, model=folder, hf_overrides=overrides, num_engines=1
-    )
+    flags |= {"model": folder, "hf_overrides": overrides}
+    engine_options = _from_flags(EngineOptions, context, **flags, num_engines=1)
     server_options = _from_flags(
         ServerOptions,
         context,
-        model=folder,
+        **flags,
         served_model_name=name or model,
         model_aliases=tuple(aliases),
         generation_config=_json_object("--override-generation-config", override_generation_config),
         template_kwargs=variables,
-        hf_overrides=overrides,
         data_parallel_size=None if data_parallel_size == "auto" else int(data_parallel_size),
-        chat_template=chat_template,
         api_keys=keys,
         allowed_origins=origins,
         shutdown_timeout_s=shutdown_timeout,
