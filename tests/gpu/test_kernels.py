@@ -27,7 +27,9 @@ def test_every_kernel_matches_its_twin_at_full_size(shape, format, triton_kernel
     assert not [(r.op, str(r.step), r.error, r.repeatable) for r in worst if not r.passed]
 
 
-@pytest.mark.parametrize("step", [Step((100, 7)), Step((), ((20, 90), (9000, 1100)))], ids=str)
+@pytest.mark.parametrize(
+    "step", [Step((100, 7)), Step((100, 7) * 4), Step((), ((20, 90), (9000, 1100)))], ids=str
+)
 def test_pages_past_two_to_the_31_elements_are_reached(step, triton_kernels, triton_device):
     shape = replace(SHAPES["Qwen3-30B-A3B"], num_experts=8, vocab_size=16)
     rig = Rig(shape, triton_device)

@@ -3,9 +3,8 @@
 Usage, without TRITON_INTERPRET: python -m tests.kernels.compile_offline ARCH:SHAPE:FORMAT:EXTENT...
 
 An extent of `all` takes every step, `few` enough steps to reach each kernel, and `once` only the
-first variant of each kernel in those. For a hybrid shape, `mixers` and `experts` take only the
-kernels of those, whose code differs from the other shapes', and `draft` only what its draft head
-launches after every step.
+first variant of each kernel in those. `mixers` and `experts` take only the kernels of those, whose
+code differs in a hybrid shape, and `draft` only what its draft head launches after every step.
 """
 
 import gc
@@ -54,7 +53,11 @@ FEW_STEPS = [
 ]
 STEPS_BY_EXTENT = {
     "all": STEPS,
-    "mixers": [Step((0,)), Step((), ((9000, 2000),)), *(Step((0,), num_drafts=n) for n in (3, 7))],
+    "mixers": [
+        *(Step((0,) * count) for count in (1, 8)),
+        Step((), ((9000, 2000),)),
+        *(Step((0,), num_drafts=n) for n in (3, 7)),
+    ],
     "experts": [Step((0,) * count) for count in (1, 8, 32)],
     "draft": [*(Step((0,) * count) for count in (1, 4, 32)), Step.prompt(600)],
 }
@@ -148,7 +151,8 @@ def assembled_for_103(binary):
 
 def add_variant(variants, arch, format, extent, kernel, grid, *args, **options):
     name, options = kernel.fn.__name__, options | {"launch_pdl": False}  # It changes no code.
-    once = (name, format if name in IN_EACH_FORMAT else None, bool(options.get("W")))
+    is_mma = bool(options.get("W") or options.get("BY_WARP"))
+    once = (name, format if name in IN_EACH_FORMAT else None, is_mma)
     if extent == "once" and once in variants:
         return
     if not re.search(KERNELS_BY_EXTENT.get(extent, ""), name):

@@ -27,6 +27,8 @@ USUAL_CASES = [
         *(f"90:30B:{format}:few" for format in FORMATS),
         "80:30B:bf16:once",
         *(f"89:30B:{format}:once" for format in reversed(FORMATS)),
+        "90:30B:bf16:mixers",
+        "90:3.6:fp8:mixers",
         *(f"90:3.6:{case}" for case in HYBRID_CASES),
         *(f"{arch}:3.6:bf16:once" for arch in OLDER_ARCHITECTURES),
     ],
@@ -36,6 +38,7 @@ USUAL_CASES = [
         *(f"100:{shard}:fp8:few" for shard in SHARDS),
         *(f"100:30B:{format}:few" for format in FORMATS),
         *(f"103:30B:{format}:few" for format in ("bf16", "nvfp4")),
+        "100:3.6:fp8:mixers",
         *(f"{arch}:3.6:{case}" for arch in (100, 103) for case in HYBRID_CASES),
     ],
 ]

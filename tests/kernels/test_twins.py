@@ -218,6 +218,22 @@ def test_the_per_expert_forms_serve_a_popular_expert_and_leave_padding_alone(
     assert torch.equal(actual[-3:], x[-3:])
 
 
+@pytest.mark.parametrize("format", ["fp8", "mxfp8"])
+def test_crowded_fp8_experts_take_mma_tiles_of_16_tokens_and_tails_of_8(
+    format, triton_kernels, triton_device
+):
+    rig = rig_for(replace(PACKED, hidden_size=2080, num_experts=4), triton_device, format)
+    batch, _ = rig.batch(Step((0,) * 25))
+    x = torch.randn(25, 2080, device=triton_device)
+    ids = torch.tensor([[3, 0]] * 16 + [[3, 1]] * 8 + [[3, 2]], device=triton_device).int()
+    routing = Routing(x.bfloat16(), ids, torch.rand(25, 2, device=triton_device))
+    kernels, actual, expected = triton_kernels.with_tiles({}), 0 * x, 0 * x
+    kernels.experts_add(actual, routing, rig.experts, batch, 1.0)
+    ReferenceKernels().experts_add(expected, routing, rig.experts, batch, 1.0)
+    assert row_error(actual, expected) <= TOLERANCE
+    assert ("mma", 16, 8) in {(t.form, t.tokens, t.tail) for t in kernels.launch.chosen.values()}
+
+
 @pytest.mark.parametrize(("first", "second"), [("fp8", "nvfp4"), ("nvfp4", "bf16")])
 def test_gate_and_up_may_have_another_format_than_down(
     first, second, triton_kernels, triton_device

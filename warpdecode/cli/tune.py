@@ -53,7 +53,10 @@ def neighbours(name: str, tile: Tile) -> Iterator[Tile]:
     if rule == "warp_form" and (count := int(args[0])) <= 128 and int(args[1]) % 8 == 0:
         forms: dict[Form, bool] = {"per_token": count < 32, "mma": True, "tiled": count >= 8}
         yield from (replace(tile, form=f) for f, fits in forms.items() if fits and f != tile.form)
-    for size in _SIZES.get(tile.form if rule == "projection" else rule, ()):
+    sizes = _SIZES.get(tile.form if rule == "projection" else rule, ())
+    if tile.form == "mma" and (rule == "token_attention" or tile.tail):  # It needs its four warps.
+        sizes = ("splits",) if rule == "token_attention" else ("depth",)
+    for size in sizes:
         now = getattr(tile, size)
         values = (now - 1, now + 1) if size == "stages" else (now // 2, 2 * now or 2)
         low = {"ahead": 0, "depth": 16, "tokens": 16, "stages": 2}.get(size, 1)

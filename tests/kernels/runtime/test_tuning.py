@@ -13,6 +13,7 @@ from warpdecode.check.steps import Step
 from warpdecode.cli.main import app
 from warpdecode.cli.timing import forward_with, random_layers
 from warpdecode.cli.tune import _verify, improve, neighbours
+from warpdecode.kernels.attention.tiles import token_attention
 from warpdecode.kernels.deltanet.chunked import deltanet_scan
 from warpdecode.kernels.gemm import linear
 from warpdecode.kernels.ops import Batch, Routing, State
@@ -99,6 +100,19 @@ def test_a_deltanet_tile_moves_within_its_head(triton_kernels):
     name = tile_name(deltanet_scan, 32, 64, triton_kernels.launch.card)
     for rows, moves in {16: {32}, 32: {16, 64}, 64: {32}}.items():
         assert {tile.rows for tile in neighbours(name, Tile(rows))} - {rows} == moves
+
+
+@pytest.mark.parametrize(
+    ("rule", "size", "moves"),
+    [
+        ((token_attention, 8, 4, 8, 128, 1, DOWN[-1]), "splits", (8, 34)),
+        ((tiles.mma_gate_up, 8, 2048, FORMATS["fp8"], DOWN[-1]), "depth", (64, 256)),
+    ],
+    ids=["attention", "gate and up"],
+)
+def test_a_tile_that_is_cut_for_four_warps_keeps_them(rule, size, moves):
+    tile = rule[0](*rule[1:])
+    assert list(neighbours(tile_name(*rule), tile)) == [replace(tile, **{size: n}) for n in moves]
 
 
 class WrongDeltaNet(ReferenceKernels):

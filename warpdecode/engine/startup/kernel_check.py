@@ -21,7 +21,7 @@ LIMIT = 2 * TOLERANCE
 _MOST_DECODE_ROWS, _MOST_PREFILL_ROWS = 512, 1024  # Past these, attention's tiles stay the same.
 _MOST_DELTANET_ROWS = 8  # Of decode, likewise.
 _MOST_DRAFT_ROWS = 64  # Past this, drafts take the attention of a short prefill.
-_CONTEXT = 4500  # No split of the context is empty.
+_CONTEXT = 4500  # No split of the context is empty, if a lone row has twice as much.
 _LONG_PREFIX, _LONG_ROWS = 12350, 8192  # For cuDNN: a causal block, and three of the prefix.
 
 
@@ -69,7 +69,7 @@ def _ragged_sizes(largest: int) -> list[int]:
 
 def _attention_steps(runner: Runner, max_step_tokens: int) -> Iterator[Step]:
     for size in _ragged_sizes(min(runner.num_slots, _MOST_DECODE_ROWS)):
-        yield Step((_CONTEXT, *(1 + 37 * i % 100 for i in range(1, size))))
+        yield Step((_CONTEXT * (1 + (size == 1)), *(1 + 37 * i % 100 for i in range(1, size))))
     for size in _ragged_sizes(min(runner.max_rows_with_drafts, _MOST_DRAFT_ROWS))[1:]:
         yield Step((_CONTEXT,), num_drafts=size - 1)
     for size in _ragged_sizes(min(max_step_tokens, _MOST_PREFILL_ROWS)):

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels.attention import cudnn, softmax, tiles
+from warpdecode.kernels.attention import by_warp, cudnn, softmax, tiles
 from warpdecode.kernels.attention.rope import (
     apply_rope,
     cache_token,
@@ -28,12 +28,7 @@ from warpdecode.kernels.ops import Batch, Cache, Rope
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
 from warpdecode.kernels.runtime.tiles import Tile, bucket, cdiv
 
-
-@triton.jit
-def _split_range(position, split, num_splits, TILE_KV: tl.constexpr):
-    """The start and end of the cached positions that a split after the first takes, if any."""
-    length = tl.cdiv(position, (num_splits - 1) * TILE_KV) * TILE_KV
-    return (split - 1) * length, tl.minimum(split * length, position)
+_EVICT = tl.constexpr("evict_first")
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "capacity", "table_width"])
@@ -41,15 +36,15 @@ def _attend_token_kernel(
     qkv, q_gain, k_gain, rotary, cache, positions, slots, page_table, parts, log_totals,
     scale, eps, key_scale, value_scale, capacity, table_width,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    R: tl.constexpr, GATED: tl.constexpr,
+    R: tl.constexpr, GATED: tl.constexpr, BY_WARP: tl.constexpr,
     TILE_M: tl.constexpr, TILE_KV: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Program (kv head, t, split) attends token t's heads of that group over a split of context.
 
     Each sequence has one row, so all before it was cached by earlier steps, and loads early. The
-    first split is the token itself, which it also caches. The others' lengths follow the position,
-    so one launch serves any context. An empty split ends at once and writes nothing, which frees
-    its registers for the next kernels' weights.
+    first split is the token itself, which it also caches. The others take the context's tiles in
+    turn, so one launch serves any length, and rows read the pages that they share at the same time.
+    An empty split ends at once and writes nothing, which frees its registers for the next kernels.
     """
     release(PDL)
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -62,7 +57,7 @@ def _attend_token_kernel(
     head = kv_head * GROUP + tl.minimum(m, GROUP - 1)
     query, key = heads_of(qkv, t, head[:, None], kv_head, HEADS, KV_HEADS, D, GATED)
     at = (t * HEADS + head) * num_splits + split
-    start, end = _split_range(position, split, num_splits, TILE_KV)
+    start, step = (split - 1) * TILE_KV, (num_splits - 1) * TILE_KV
     if split == 0:
         q_rope = load_rope(rotary, position, q_gain, D, R)
         k_rope = load_rope(rotary, position, k_gain, D, R)
@@ -72,12 +67,22 @@ def _attend_token_kernel(
         k, v = cache_token(context, entry, key, k_rope, eps, key_scale, value_scale, KV_HEADS)
         tl.store(parts + at[:, None] * D + d, v.to(tl.float32), m[:, None] < GROUP)
         tl.store(log_totals + at, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, m < GROUP)
-    elif start < end:
+    elif start < position:
         q_rope = load_rope(rotary, position, q_gain, D, R)
-        entries = softmax.load_entries(context, start, end, D, PAGE, TILE_KV, True, "evict_first")
+        walk = start, step, tl.cdiv(position - start, step), position  # The third counts its tiles.
+        if BY_WARP:
+            tl.static_assert(PAGE == 16 and TILE_KV == by_warp.W * PAGE)
+            loaded = by_warp.start_token(context, walk, D)
+        else:
+            loaded = softmax.load_entries(context, start, position, D, PAGE, TILE_KV, True, _EVICT)
         wait(PDL)
         queries = narrow(apply_rope(query, q_rope, eps), qkv)
-        state = softmax.absorb_token(queries, context, entries, start, end, scale, PAGE)
+        if BY_WARP:
+            state = by_warp.absorb_token(queries, context, loaded, walk, scale)
+            if D * cache.dtype.element_ty.primitive_bitwidth > 2048:  # No register could keep it.
+                at = (t * HEADS + kv_head * GROUP + m) * num_splits + split
+        else:
+            state = softmax.absorb_token(queries, context, loaded, walk, scale, PAGE)
         softmax.store_part(parts, log_totals, at, m < GROUP, state)
 
 
@@ -142,8 +147,7 @@ def _merge_kernel(
     d = tl.program_id(1) * TILE_D + tl.arange(0, TILE_D)[None, :]
     at, written = row * num_splits + split, split < num_splits
     if positions is not None:
-        start, end = _split_range(tl.load(positions + row // HEADS), split, SPLITS, TILE_KV)
-        written = (split == 0) | (start < end)
+        written &= (split == 0) | ((split - 1) * TILE_KV < tl.load(positions + row // HEADS))
     wait(PDL)
     logs = tl.load(log_totals + at, written, -float("inf"))
     part = tl.load(parts + at.to(tl.int64) * D + d, written, 0.0)
@@ -198,7 +202,7 @@ def _attend_tokens(
         qkv, *rope.gains, rope.table, cache.entries, batch.positions, batch.slots, batch.page_table,
         parts, log_totals, scale, rope.eps, cache.scales.key, cache.scales.value,
         cache.entries.shape[1], batch.page_table.shape[1], HEADS=num_heads, KV_HEADS=num_kv, D=D,
-        PAGE=batch.page_size, R=rope.table.shape[1], GATED=rope.gated,
+        PAGE=batch.page_size, R=rope.table.shape[1], GATED=rope.gated, BY_WARP=tile.form == "mma",
         TILE_M=tile.rows, TILE_KV=tile.depth,
     )  # fmt: skip
     gates = qkv if rope.gated else None
@@ -253,5 +257,5 @@ def _merge(
         _merge_kernel, (T * num_heads, D // tile.depth), tile,
         parts, log_totals, out, gates, cache.scales.value, positions, num_splits,
         HEADS=num_heads, KV_HEADS=len(cache.entries) // 2, D=D,
-        SPLITS=split.splits, TILE_KV=split.depth, TILE_D=tile.depth,
+        SPLITS=bucket(split.splits), TILE_KV=split.depth, TILE_D=tile.depth,
     )  # fmt: skip

@@ -47,7 +47,7 @@ def load_entries(
 
 
 @triton.jit
-def _operand(values, context):
+def operand(values, context):
     """Beside an FP8 cache the products take FP16, which is one conversion away, and not three."""
     if context[1].dtype.element_ty == tl.float8e4nv:
         return values.to(tl.float16)
@@ -56,7 +56,7 @@ def _operand(values, context):
 
 
 @triton.jit
-def _weigh(scores, peak, total, scale, AXIS: tl.constexpr):
+def weigh(scores, peak, total, scale, AXIS: tl.constexpr):
     """Return the weights of scores whose positions are on AXIS, and what they do to the state."""
     new_peak = tl.maximum(peak, tl.max(scores, AXIS) * scale)
     weights = tl.exp2(scores * scale - tl.expand_dims(new_peak, AXIS))
@@ -73,18 +73,18 @@ def absorb(
     acc, peak, total = state
     for first in range(start, end, TILE_KV):
         n, k, v = load_entries(context, first, end, queries.shape[1], PAGE, TILE_KV, MASKED, "")
-        k, v = _operand(k, context), _operand(v, context)
+        k, v = operand(k, context), operand(v, context)
         scores = dot(queries, tl.trans(k), None)
         if MASKED:
             scores = tl.where(n[None, :] <= last_seen[:, None], scores, -float("inf"))
-        weights, decay, peak, total = _weigh(scores, peak, total, scale, 1)
-        acc = dot(_operand(weights, context), v, acc * decay)
+        weights, decay, peak, total = weigh(scores, peak, total, scale, 1)
+        acc = dot(operand(weights, context), v, acc * decay)
     return acc, peak, total
 
 
 @triton.jit
-def absorb_token(queries, context, entries, start, end, scale, PAGE: tl.constexpr):
-    """Return the state of one token's heads over [start, end), whose first tile is `entries`.
+def absorb_token(queries, context, entries, walk, scale, PAGE: tl.constexpr):
+    """Return the state of one token's heads over a split, whose first tile is `entries`.
 
     Positions are on the M axis, so that a few heads waste little. Each tile loads into registers
     while the one before it is multiplied.
@@ -92,14 +92,17 @@ def absorb_token(queries, context, entries, start, end, scale, PAGE: tl.constexp
     TILE_KV: tl.constexpr = entries[1].shape[0]
     D: tl.constexpr = queries.shape[1]
     acc, peak, total = empty_state(queries.shape[0], D)
-    acc, queries = tl.trans(acc), tl.trans(_operand(queries, context))
-    for first in range(start + TILE_KV, end + TILE_KV, TILE_KV):
+    acc, queries = tl.trans(acc), tl.trans(operand(queries, context))
+    start, step, count, end = walk
+    for i in range(1, count + 1):
         n, k, v = entries
-        entries = load_entries(context, first, end, D, PAGE, TILE_KV, True, "evict_first")
-        k, v = _operand(k, context), _operand(v, context)
+        entries = load_entries(
+            context, start + i * step, end, D, PAGE, TILE_KV, True, "evict_first"
+        )
+        k, v = operand(k, context), operand(v, context)
         scores = tl.where(n[:, None] < end, dot(k, queries, None), -float("inf"))
-        weights, decay, peak, total = _weigh(scores, peak, total, scale, 0)
-        acc = dot(tl.trans(v), _operand(weights, context), acc * decay)
+        weights, decay, peak, total = weigh(scores, peak, total, scale, 0)
+        acc = dot(tl.trans(v), operand(weights, context), acc * decay)
     return tl.trans(acc), peak, total
 
 

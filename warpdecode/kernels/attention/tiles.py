@@ -42,16 +42,28 @@ def fastest_splits(num_programs: int, context: int, most: int, card: Card) -> in
 def token_attention(
     num_tokens: int, num_kv_heads: int, group: int, head_dim: int, itemsize: int, card: Card
 ) -> Tile:
+    """The MMA form is in `by_warp.py`. The tiled one, `softmax.absorb_token`, takes any heads."""
     # At least 8 splits, or one long context among short ones would hold up the whole batch.
     most = 64 if head_dim <= 128 else 128  # Models with wide heads have only two KV heads.
     splits = bucket(3 * card.num_sms // (num_tokens * num_kv_heads), 8, most)
     depth = 32 if head_dim <= 128 else 16
-    registers = 128 if head_dim > 128 and group <= 8 else None  # Four programs fit on an SM.
+    # Four programs fit on an SM. Given no limit, ptxas may spill to that end, except on Hopper.
+    may_spill = head_dim == 128 and group <= 16 and not card.is_hopper
+    registers = 128 if may_spill or (head_dim > 128 and group <= 8) else None
     tile = Tile(rows=bucket(group, 8), depth=depth, splits=splits, early=True)
     programs = num_tokens * num_kv_heads * splits
+    # Many rounds of programs gain more from L1 than the first one does from an early start.
+    tile = replace(tile, alone=programs > 12 * card.num_sms)
+    if group <= 8 and head_dim >= 128:  # More heads spill, and smaller ones fill no load.
+        per_sm, limit = (2, 255) if head_dim > 128 else (4, 128) if itemsize == 1 else (3, 168)
+        # One round of programs fills the card, besides the first split's, which end at once.
+        filling = 1 + per_sm * card.num_sms // (num_tokens * num_kv_heads)
+        # BF16 gains only where rows share pages. It loses on one row, and spills on Blackwell.
+        if itemsize == 1 or (itemsize == 2 and card.is_hopper and min(num_tokens, filling) >= 8):
+            splits = min(max(filling, 8), 128)
+            return replace(tile, depth=64, splits=splits, registers=limit, form="mma")
     if programs > 2 * card.num_sms:
-        # Many rounds of programs gain more from L1 than the first one does from an early start.
-        return replace(tile, alone=programs > 12 * card.num_sms, registers=registers)
+        return replace(tile, registers=registers)
     # Few programs need wide slices to keep memory busy. With many heads, FP8 would then spill.
     if itemsize == 1 and group > 8:
         return replace(tile, splits=2 * splits)

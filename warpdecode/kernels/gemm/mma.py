@@ -1,10 +1,10 @@
-"""Multiplies 16 weight rows by 8 tokens in each warp, on tensor cores, without shared memory.
+"""Multiplies 16 weight rows by 8 or 16 tokens in each warp, on tensor cores, without shared memory.
 
 A dot product does not care in which order its terms come. So each thread loads 16 adjacent bytes of
 a row, and the columns are renumbered to put them where the MMA instruction expects that thread's
 operand. Every reshape here then costs nothing, and warps never wait for each other.
 
-W is the number of warps. `rows` [W, 16] are each warp's row numbers, `tokens` [W, 8] its row
+W is the number of warps. `rows` [W, 16] are each warp's row numbers, `tokens` [W, 8 * N] its row
 numbers in the inputs, and `piece` [W] says which DEPTH columns it takes.
 """
 
@@ -74,9 +74,12 @@ def _load_tokens(
     """Issue every load of the same pieces of the inputs, in runs of 8 columns for each thread."""
     W: tl.constexpr = tokens.shape[0]
     SLICE: tl.constexpr = _slice_width(weight.data, weight.scales, weight.BLOCK_COLUMNS)
-    token = tokens[:, :, None].broadcast_to(W, 8, 4).reshape(32 * W)[:, None]
+    N: tl.constexpr = tokens.shape[1] // 8
+    token = tokens.reshape(W, N, 8).permute(1, 0, 2).reshape(N * W, 8)
+    token = token[:, :, None].broadcast_to(N * W, 8, 4).reshape(N * W * 32)[:, None]
     first = piece[:, None, None] * (DEPTH // 8) + tl.arange(0, 4)[None, None, :] * (SLICE // 32)
-    k = first.broadcast_to(W, 8, 4).reshape(32 * W)[:, None] * 8 + tl.arange(0, 8)[None, :]
+    first = first[None, :, :, :].broadcast_to(N, W, 8, 4).reshape(N * W * 32)[:, None]
+    k = first * 8 + tl.arange(0, 8)[None, :]
     at = inputs + token * WIDTH + k
     runs = ()  # type: tuple[tl.tensor, ...]
     for start in tl.static_range(0, DEPTH, SLICE):
@@ -89,17 +92,17 @@ def _load_tokens(
 
 
 @triton.jit
-def _opaque(values):
+def opaque(values):
     """Hide where an operand came from, or Triton would expect it in another order."""
     if not INTERPRETED:
         values = tl.inline_asm_elementwise(
-            "mov.b32 $0, $1;", "=r,r", [values], tl.bfloat16, False, 2
+            "mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, 2
         )
     return values
 
 
 @triton.jit
-def _after_loads():
+def after_loads():
     """ptxas saves registers by moving each load down to its use, but not past a loop."""
     if not INTERPRETED:
         tl.inline_asm_elementwise(
@@ -114,25 +117,26 @@ def _after_loads():
 
 @triton.jit
 def _dot_fragments(acc, weight, loaded, inputs):
-    """Add to acc [W, 16, 8] the products of loaded rows and tokens, before `scale_rows`."""
+    """Add to acc [W, 16, 8 * N] the products of loaded rows and tokens, before `scale_rows`."""
     W: tl.constexpr = acc.shape[0]
+    N: tl.constexpr = acc.shape[2] // 8
     codes, scales = loaded
     RUNS: tl.constexpr = len(inputs) // len(codes)
-    _after_loads()
+    after_loads()
     for i in tl.static_range(len(codes)):
         if weight.scales is None or _scales_sums(weight.scales):
             values = decode_bf16(weight, codes[i], None)
         else:
             values = decode_bf16(weight, codes[i], scales[i])
-        values = _by_warp(_opaque(values)).reshape(W, 16, 4, RUNS, 4, 2)
+        values = _by_warp(opaque(values)).reshape(W, 16, 4, RUNS, 4, 2)
         runs = _unbind(values.permute(0, 1, 4, 2, 5, 3).reshape(W, 16, 32, RUNS))
         sums = tl.zeros_like(acc) if _scales_sums(weight.scales) else acc
         for run in tl.static_range(RUNS):
-            x = _opaque(inputs[i * RUNS + run]).reshape(W, 8, 4, 4, 2)
-            sums = dot(runs[run], x.permute(0, 3, 2, 4, 1).reshape(W, 32, 8), sums)
+            x = opaque(inputs[i * RUNS + run]).reshape(N, W, 8, 4, 4, 2)
+            sums = dot(runs[run], x.permute(1, 4, 3, 5, 0, 2).reshape(W, 32, 8 * N), sums)
         if _scales_sums(weight.scales):
-            factors = _by_warp(scales[i])[:, :, :, None].broadcast_to(W, 16, 4, 2)
-            sums = acc + sums * factors.reshape(W, 16, 8)
+            factors = _by_warp(scales[i])[:, :, None, :, None].broadcast_to(W, 16, N, 4, 2)
+            sums = acc + sums * factors.reshape(W, 16, 8 * N)
         acc = sums
     return acc
 
@@ -157,10 +161,10 @@ def dot_pieces(
     weight, rows, piece, loaded, inputs, tokens,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, STEP: tl.constexpr, EVICT: tl.constexpr,
 ):  # fmt: skip
-    """Return [W, 16, 8]: each warp's sums over its `loaded` piece and every STEP-th after it."""
+    """Return [W, 16, 8 * N]: each warp's sums over its `loaded` piece, and every STEP-th after."""
     RAGGED: tl.constexpr = WIDTH % (STEP * DEPTH) != 0
     LAST: tl.constexpr = (WIDTH - 1) // (STEP * DEPTH) * STEP
-    acc = tl.zeros((rows.shape[0], 16, 8), tl.float32)
+    acc = tl.zeros((rows.shape[0], 16, tokens.shape[1]), tl.float32)
     for first in range(0, LAST, STEP):
         x = _load_tokens(weight, inputs, tokens, first + piece, WIDTH, DEPTH, False)
         ahead = load_fragments(weight, rows, first + STEP + piece, WIDTH, DEPTH, RAGGED, EVICT)

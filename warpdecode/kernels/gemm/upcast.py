@@ -24,6 +24,18 @@ def from_words(words, TYPE: tl.constexpr):
     return parts.reshape(words.shape[0], parts.numel // words.shape[0]).to(TYPE, bitcast=True)
 
 
+@triton.jit
+def e4m3_fp16(words):
+    """Convert each half of a word as it lies. Triton would take its bytes apart first."""
+    if INTERPRETED:
+        return from_words(words, tl.float8e4nv).to(tl.float16)
+    else:
+        pairs = tl.inline_asm_elementwise(
+            "cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", [from_words(words, tl.int16)], tl.int32, True, 1
+        )
+        return from_words(pairs, tl.float16)
+
+
 @triton.constexpr_function
 def _e4m3_pair(result, source, selector):
     """PTX that moves two codes' bits to their places in BF16, then raises the exponent by 120."""

@@ -1,8 +1,8 @@
 """Warp decode by expert: a weight row is read and decoded once for a tile of its tokens.
 
 The tiles are those of `moe/groups.py`, and the sums go to partials [T, K, H]. In the MMA form a
-tile has 8 tokens, and W warps load the rows straight into registers. In the tiled form, where W is
-0, it has up to 32, and the rows pass through shared memory.
+tile has 8 or 16 tokens, and W warps load the rows straight into registers. In the tiled form, where
+W is 0, it has up to 32, and the rows pass through shared memory.
 """
 
 import triton
@@ -36,7 +36,14 @@ def _gate_up_tile(
         neuron = tl.minimum(neuron, I - 1)
     rows = (expert * 2 + r // 8 % 2).to(tl.int64) * I + neuron
     pair = tl.load(pairs + tl.arange(0, TILE_T), live, 0)
-    if W:
+    if W and TILE_N > 16:  # Each warp takes 16 whole rows.
+        own, piece = rows.reshape(W, 16), tl.zeros((W,), tl.int32)
+        loaded = mma.load_fragments(gate_up, own, piece, H, TILE_K, H % TILE_K != 0, _EVICT)
+        pair_gate = tl.load(gates + pair)[None, :]
+        sources = (pair // K)[None, :].broadcast_to(W, TILE_T)
+        sums = mma.dot_pieces(gate_up, own, piece, loaded, hidden, sources, H, TILE_K, 1, _EVICT)
+        sums = scale_rows(gate_up, rows[:, None], sums.reshape(TILE_N, TILE_T))
+    elif W:  # The warps share 16 rows.
         loaded = mma.start_rows(gate_up, rows, H, TILE_K, W, _EVICT)
         factor = scale_rows(gate_up, rows[:, None], 1.0)
         pair_gate = tl.load(gates + pair)[None, :]
@@ -57,7 +64,7 @@ def _per_expert_gate_up_kernel(
     hidden, gate_up, shared, groups, schedule, gates, act,
     H: tl.constexpr, I: tl.constexpr, K: tl.constexpr, E: tl.constexpr, TILE_N: tl.constexpr,
     TILE_T: tl.constexpr, TILE_K: tl.constexpr, SHARED_K: tl.constexpr, W: tl.constexpr,
-    PDL: tl.constexpr,
+    TAIL_T: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program owns TILE_N / 2 neurons of each pair in a tile.
 
@@ -69,9 +76,13 @@ def _per_expert_gate_up_kernel(
         _gate_up_tile(
             hidden, shared, 0, pairs, count, gates, act, H, I, K, TILE_N, TILE_T, SHARED_K, W
         )
-    elif count > 0:
+    elif count > TAIL_T:
         _gate_up_tile(
             hidden, gate_up, expert, pairs, count, gates, act, H, I, K, TILE_N, TILE_T, TILE_K, W
+        )
+    elif TAIL_T > 0 and count > 0:
+        _gate_up_tile(
+            hidden, gate_up, expert, pairs, count, gates, act, H, I, K, TILE_N, TAIL_T, TILE_K, W
         )
 
 
@@ -102,14 +113,16 @@ def _per_expert_down_kernel(
     act, down, shared, groups, schedule, partials,
     H: tl.constexpr, I: tl.constexpr, E: tl.constexpr, TILE_N: tl.constexpr,
     TILE_T: tl.constexpr, TILE_K: tl.constexpr, SHARED_K: tl.constexpr, W: tl.constexpr,
-    PDL: tl.constexpr,
+    TAIL_T: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program owns TILE_N outputs of each pair in a tile."""
     expert, pairs, count, _ = own_tile(schedule, groups)
     if SHARED_K > 0 and expert == E - 1:
         _down_tile(act, shared, 0, pairs, count, partials, H, I, TILE_N, TILE_T, SHARED_K, W, PDL)
-    elif count > 0:
+    elif count > TAIL_T:
         _down_tile(act, down, expert, pairs, count, partials, H, I, TILE_N, TILE_T, TILE_K, W, PDL)
+    elif TAIL_T > 0 and count > 0:
+        _down_tile(act, down, expert, pairs, count, partials, H, I, TILE_N, TAIL_T, TILE_K, W, PDL)
 
 
 def experts_add(
@@ -128,12 +141,13 @@ def experts_add(
     rule = tiles.mma_gate_up if is_mma else tiles.tiled_gate_up
     tile = launch.tile(rule, mean, H, experts.gate_up.format, launch.card)
     groups = Groups.of(launch, routing.ids, E, num_live)
-    schedule, tile_tokens = groups.schedule(launch, tile.tokens), tile.tokens  # For both kernels.
+    schedule = groups.schedule(launch, tile.tokens)
+    tokens = {"TILE_T": tile.tokens, "TAIL_T": tile.tail}  # For both kernels, like the schedule.
     launch(
         _per_expert_gate_up_kernel, grid_for(schedule, cdiv(2 * I, tile.rows)), tile,
         routing.hidden, packed(launch, experts.gate_up), shared and packed(launch, shared.gate_up),
         groups.pairs, schedule, routing.gates, act,
-        H=H, I=I, K=K, E=E, TILE_N=tile.rows, TILE_T=tile.tokens, TILE_K=tile.depth,
+        H=H, I=I, K=K, E=E, TILE_N=tile.rows, TILE_K=tile.depth, **tokens,
         SHARED_K=tiles.shared_depth(tile, experts.gate_up, shared.gate_up) if shared else 0,
         W=tile.warps * is_mma,
     )  # fmt: skip
@@ -143,7 +157,7 @@ def experts_add(
     launch(
         _per_expert_down_kernel, grid_for(schedule, cdiv(H, rows)), tile,
         act, packed(launch, experts.down), shared and packed(launch, shared.down), groups.pairs,
-        schedule, partials, H=H, I=I, E=E, TILE_N=rows, TILE_T=tile_tokens, TILE_K=tile.depth,
+        schedule, partials, H=H, I=I, E=E, TILE_N=rows, TILE_K=tile.depth, **tokens,
         SHARED_K=tiles.shared_depth(tile, experts.down, shared.down) if shared else 0,
         W=tile.warps * is_mma,
     )  # fmt: skip

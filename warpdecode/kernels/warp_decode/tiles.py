@@ -54,13 +54,18 @@ def per_token_down(num_tokens: int, width: int, top_k: int, format: Format, card
 
 
 def mma_gate_up(mean_group: int, hidden_size: int, format: Format, card: Card) -> Tile:
+    if format.bits == 8 and mean_group >= 8 and hidden_size >= 2048:
+        # Many experts have over 8 tokens, and would read and decode their rows again for the rest.
+        return Tile(rows=64, depth=128, tokens=16, tail=8, alone=True, form="mma")
     warps = 2 if format.bits == 8 else 4
     depth = piece(cdiv(hidden_size, warps), format, 256 if format.bits == 16 else 128)
     return Tile(rows=16, depth=depth, tokens=8, warps=warps, alone=True, form="mma")
 
 
 def mma_down(mean_group: int, width: int, format: Format, card: Card) -> Tile:
-    if format.bits < 16 and width <= 768:  # In two pieces, the whole row is in flight at once.
+    if format.bits == 8 and mean_group >= 8 and width >= 768:  # 16 tokens need the registers.
+        depth = 128
+    elif format.bits < 16 and width <= 768:  # In two pieces, the whole row is in flight at once.
         depth = piece(cdiv(width, 2), format, 384 if mean_group < 8 else 256)
     else:
         depth = piece(width, format, 128 if format.bits == 4 else 256)
