@@ -16,8 +16,8 @@ MoeKernel = Literal["warp", "grouped"]
 DEFAULT_BATCHED_TOKENS = {"cuda": 8192, "cpu": 512}
 
 
-def _flag(default: T, help: str, **details: Any) -> T:
-    """A field that `serve` takes as the flag of its name. `details` are for Typer's `Option`."""
+def flag(default: T, help: str, **details: Any) -> T:
+    """A field that a command takes as the flag of its name. `details` are for Typer's `Option`."""
     return field(default=default, metadata={"help": help, **details})
 
 
@@ -27,28 +27,28 @@ class EngineOptions:
 
     model: Path
     hf_overrides: dict[str, Any] = field(default_factory=dict)
-    device: Device = _flag("auto", "auto takes a GPU if there is one.", envvar="WARPDECODE_DEVICE")
-    dtype: DType = _flag("auto", "auto is bfloat16 on a GPU and float32 on the CPU.")
-    load_format: LoadFormat = _flag("auto", "dummy makes up random weights.")
-    moe_kernel: MoeKernel = _flag("warp", "grouped decodes through the prefill kernels.")
+    device: Device = flag("auto", "auto takes a GPU if there is one.", envvar="WARPDECODE_DEVICE")
+    dtype: DType = flag("auto", "auto is bfloat16 on a GPU and float32 on the CPU.")
+    load_format: LoadFormat = flag("auto", "dummy makes up random weights.")
+    moe_kernel: MoeKernel = flag("warp", "grouped decodes through the prefill kernels.")
     max_model_len: int | None = None
-    max_num_seqs: int = _flag(128, "Sequences that run at once.", min=1, metavar="N")
+    max_num_seqs: int = flag(128, "Sequences that run at once.", min=1, metavar="N")
     max_num_batched_tokens: int | None = None
-    max_total_tokens: int | None = _flag(
+    max_total_tokens: int | None = flag(
         None, "The KV cache's size. By default, from free memory.", min=1, metavar="N"
     )
-    host_cache_gib: float | None = _flag(  # For all engines and ranks together.
+    host_cache_gib: float | None = flag(  # For all engines and ranks together.
         None, "Host memory for evicted KV. By default, on with a GPU.", min=0
     )
     num_engines: int = 1  # On this host. They divide the host cache.
-    gpu_memory_utilization: float = _flag(0.92, "The fraction of the card's memory to use.")
-    enforce_eager: bool = _flag(False, "Use no CUDA graphs.")
-    enable_prefix_caching: bool = _flag(True, "Reuse the KV of earlier prompts and replies.")
-    quantization: Quantization | None = _flag(None, "Quantise a BF16 checkpoint while loading.")
-    kv_cache_dtype: KvCacheDType = _flag("auto", "fp8 halves the KV cache.")
+    gpu_memory_utilization: float = flag(0.92, "The fraction of the card's memory to use.")
+    enforce_eager: bool = flag(False, "Use no CUDA graphs.")
+    enable_prefix_caching: bool = flag(True, "Reuse the KV of earlier prompts and replies.")
+    quantization: Quantization | None = flag(None, "Quantise a BF16 checkpoint while loading.")
+    kv_cache_dtype: KvCacheDType = flag("auto", "fp8 halves the KV cache.")
     tensor_parallel_size: int = 1
-    disable_custom_all_reduce: bool = _flag(False, "Sum through NCCL alone.")
-    max_draft_tokens: int = _flag(  # For one sequence in one step.
+    disable_custom_all_reduce: bool = flag(False, "Sum through NCCL alone.")
+    max_draft_tokens: int = flag(  # For one sequence in one step.
         63, "Draft tokens to verify at once. 0 is none.", min=0, max=255, metavar="N"
     )
 
@@ -59,20 +59,20 @@ class ServerOptions:
     served_model_name: str
     hf_overrides: dict[str, Any] = field(default_factory=dict)
     data_parallel_size: int | None = 1  # None is as many engines as the visible GPUs hold.
-    host: str = _flag("127.0.0.1", "The address to listen on.", envvar="WARPDECODE_HOST")
-    port: int = _flag(8000, "0 takes a free one.", envvar="WARPDECODE_PORT", min=0, max=65535)
-    chat_template: Path | None = _flag(None, "Replaces the checkpoint's template.", metavar="FILE")
-    tool_call_parser: str | None = _flag(None, "vLLM's name. By default, from the template.")
-    reasoning_parser: str | None = _flag(None, "vLLM's name. By default, from the template.")
+    host: str = flag("127.0.0.1", "The address to listen on.", envvar="WARPDECODE_HOST")
+    port: int = flag(8000, "0 takes a free one.", envvar="WARPDECODE_PORT", min=0, max=65535)
+    chat_template: Path | None = flag(None, "Replaces the checkpoint's template.", metavar="FILE")
+    tool_call_parser: str | None = flag(None, "vLLM's name. By default, from the template.")
+    reasoning_parser: str | None = flag(None, "vLLM's name. By default, from the template.")
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     no_api_key: bool = False  # The server is meant to be reached from elsewhere without a key.
     allowed_origins: tuple[str, ...] = ()  # Besides local pages and editors' web views.
     enable_prefix_caching: bool = True  # Here, of token ids.
-    max_queued_requests: int = _flag(
+    max_queued_requests: int = flag(
         2048, "Sequences that may wait. More get a 503.", min=1, metavar="N"
     )
     shutdown_timeout_s: int = 8  # Within the 10 s that `docker stop` allows.
     model_aliases: tuple[str, ...] = ()  # Further names that /v1/models lists.
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # A request may replace each.
     generation_config: dict[str, Any] = field(default_factory=dict)  # Over the checkpoint's.
-    seed: int | None = _flag(None, "Seeds the requests that bring no seed.")
+    seed: int | None = flag(None, "Seeds the requests that bring no seed.")

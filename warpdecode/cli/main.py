@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from importlib.metadata import version
 from inspect import Parameter, Signature, signature
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeVar
 
@@ -20,13 +21,13 @@ from warpdecode.cli.access import choose_keys, parse_origins
 from warpdecode.cli.bench.client import BenchError
 from warpdecode.cli.bench.results import format_json, format_table
 from warpdecode.cli.bench.run import BenchOptions, run_bench
-from warpdecode.cli.bench.sessions import SYSTEM_TOKENS
 from warpdecode.cli.translate import TranslatedCommand
 from warpdecode.logs import configure_logging
 from warpdecode.options import EngineOptions, ServerOptions
 from warpdecode.protocol import StartupError
 
 Options = TypeVar("Options", EngineOptions, ServerOptions, BenchOptions)
+_Command = Callable[..., None]
 _Json = list[str] | None
 _SUFFIXES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # As in vLLM.
 
@@ -52,10 +53,6 @@ def _fail(message: str) -> NoReturn:
     sys.exit(1)
 
 
-def _count(text: str) -> Any:
-    return Option(min=1, metavar="N", help=text)
-
-
 def _tokens(text: str) -> int | None:
     if text.lower() in ("auto", "-1"):
         return None
@@ -69,17 +66,21 @@ def _ranks(text: str) -> Any:
     return Option("--tensor-parallel-size", "-tp", min=1, metavar="N", help=text)
 
 
-def _with_flags_of_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer reads the signature, so its `**flags` becomes the flags that `options.py` declares."""
-    context, *own, _ = signature(command).parameters.values()
+def _with_flags_of(*kinds: type) -> Callable[[_Command], _Command]:
+    """Typer reads the signature, so its `**flags` becomes the flags that `kinds` declare."""
     declared = []
-    for field in (*fields(ServerOptions), *fields(EngineOptions)):
+    for field in chain(*map(fields, kinds)):
         if field.metadata:
             hint = Annotated[field.type, Option(**field.metadata)]  # type: ignore[name-defined]
             flag = Parameter(field.name, Parameter.KEYWORD_ONLY, default=field.default)
             declared.append(flag.replace(annotation=hint))
-    command.__signature__ = Signature([context, *declared, *own])  # type: ignore[attr-defined]
-    return command
+
+    def extend(command: _Command) -> _Command:
+        context, *own, _ = signature(command).parameters.values()
+        command.__signature__ = Signature([context, *declared, *own])  # type: ignore[attr-defined]
+        return command
+
+    return extend
 
 
 def _from_flags(kind: type[Options], context: typer.Context, **parsed: Any) -> Options:
@@ -96,7 +97,7 @@ def _root(show: Annotated[bool, Option("--version", help="Print the version.")] 
 
 
 @app.command(cls=TranslatedCommand)
-@_with_flags_of_options
+@_with_flags_of(ServerOptions, EngineOptions)
 def serve(
     context: typer.Context,
     *,
@@ -224,7 +225,8 @@ def tune(
     kv_cache_dtype: options.KvCacheDType = EngineOptions.kv_cache_dtype,
     tensor_parallel_size: Annotated[int, _ranks("One GPU tunes a rank's shard.")] = 1,
     rows: Annotated[
-        list[int] | None, _count("Only steps of this many rows. May be repeated.")
+        list[int] | None,
+        Option(min=1, metavar="N", help="Only steps of this many rows. May be repeated."),
     ] = None,
 ) -> None:
     """Find the fastest kernel tiles for a model on this GPU, which serve then uses."""
@@ -248,37 +250,17 @@ def tune(
 
 
 @app.command()
+@_with_flags_of(BenchOptions)
 def bench(
     context: typer.Context,
+    *,
     url: Annotated[str, Argument(help="Any OpenAI-compatible server, with or without /v1.")],
     concurrency: Annotated[
         str, Option(metavar="N[,N...]", help="Clients at once, for each run.")
     ] = "1",
-    num_requests: Annotated[
-        int | None, _count("For each run. By default four a client, at least 8.")
-    ] = None,
-    prompt_tokens: Annotated[
-        int, _count("About how long each prompt is.")
-    ] = BenchOptions.prompt_tokens,
-    max_tokens: Annotated[int, _count("How long each reply is.")] = BenchOptions.max_tokens,
     agents: Annotated[bool, Option("--agents", help="Replay a coding agent's sessions.")] = False,
-    history_tokens: Annotated[
-        int, Option(min=SYSTEM_TOKENS, max=2**20, metavar="N", help="Of the first prompt, roughly.")
-    ] = BenchOptions.history_tokens,
-    turns: Annotated[int, Option(min=1, max=1000, help="Timed in a session.")] = BenchOptions.turns,
-    model: Annotated[
-        str | None, Option(help="By default, the first that the server lists.")
-    ] = None,
-    api_key: Annotated[
-        str | None, Option(envvar="WARPDECODE_API_KEY", help="Sent as a bearer token.")
-    ] = None,
-    temperature: Annotated[
-        float | None, Option(min=0, help="By default, the server's own.")
-    ] = None,
-    seed: Annotated[
-        int | None, Option(help="Repeats the prompts. By default they are new.")
-    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
+    **flags: Any,
 ) -> None:
     """Measure a server's time to first token, time per token and throughput."""
     levels = [level.strip() for level in concurrency.split(",")]

@@ -9,7 +9,8 @@ import httpx
 
 from warpdecode.cli.bench.client import BenchError, Body, Load, connect, describe, first_model
 from warpdecode.cli.bench.results import LevelResult, summarize, summarize_turns
-from warpdecode.cli.bench.sessions import Sessions
+from warpdecode.cli.bench.sessions import SYSTEM_TOKENS, Sessions
+from warpdecode.options import flag
 
 _WARM_UP_TOKENS = 8
 
@@ -25,17 +26,22 @@ _WORDS = """
 @dataclass(frozen=True)
 class BenchOptions:
     url: str
-    model: str | None = None  # None takes the first that the server lists.
+    model: str | None = flag(None, "By default, the first that the server lists.")
     concurrency: tuple[int, ...] = (1,)
-    num_requests: int | None = None  # For each level. None sends four for each client, 8 at least.
-    prompt_tokens: int = 1024
-    max_tokens: int = 256
-    api_key: str | None = None
-    temperature: float | None = None  # None leaves it to the server.
-    seed: int | None = None  # Of the prompts. A repeated seed lets a prefix cache help.
+    num_requests: int | None = flag(
+        None, "For each run. By default four a client, at least 8.", min=1, metavar="N"
+    )
+    prompt_tokens: int = flag(1024, "About how long each prompt is.", min=1, metavar="N")
+    max_tokens: int = flag(256, "How long each reply is.", min=1, metavar="N")
+    api_key: str | None = flag(None, "Sent as a bearer token.", envvar="WARPDECODE_API_KEY")
+    temperature: float | None = flag(None, "By default, the server's own.", min=0)
+    # A repeated seed lets a prefix cache help.
+    seed: int | None = flag(None, "Repeats the prompts. By default they are new.")
     agents: bool = False  # Replay sessions. The next two then replace the counts of a plain run.
-    history_tokens: int = 24_000
-    turns: int = 10
+    history_tokens: int = flag(
+        24_000, "Of the first prompt, roughly.", min=SYSTEM_TOKENS, max=2**20, metavar="N"
+    )
+    turns: int = flag(10, "Timed in a session.", min=1, max=1000)
 
 
 def run_bench(options: BenchOptions) -> list[LevelResult]:
