@@ -42,9 +42,9 @@ class SessionsResult(LevelResult):
 
 def summarize(concurrency: int, run: Run) -> LevelResult:
     timings, errors, duration_s, tokens_per_step = run
-    ttft = _median_and_p99_ms([timing.arrivals_s[0] for timing in timings])
+    ttft_s = [timing.arrivals_s[0] for timing in timings]
     streams = [(t.arrivals_s, t.output_tokens) for t in timings if len(t.arrivals_s) > 1]
-    tpot = _median_and_p99_ms([(times[-1] - times[0]) / (n - 1) for times, n in streams if n > 1])
+    tpot_s = [(times[-1] - times[0]) / (n - 1) for times, n in streams if n > 1]
     output_tokens = sum(timing.output_tokens for timing in timings)
     return LevelResult(
         concurrency=concurrency,
@@ -55,10 +55,10 @@ def summarize(concurrency: int, run: Run) -> LevelResult:
         prompt_tokens=sum(timing.prompt_tokens for timing in timings),
         output_tokens=output_tokens,
         output_tokens_per_s=output_tokens / duration_s,
-        ttft_median_ms=ttft[0],
-        ttft_p99_ms=ttft[1],
-        tpot_median_ms=tpot[0],
-        tpot_p99_ms=tpot[1],
+        ttft_median_ms=_percentile_ms(ttft_s, 50),
+        ttft_p99_ms=_percentile_ms(ttft_s, 99),
+        tpot_median_ms=_percentile_ms(tpot_s, 50),
+        tpot_p99_ms=_percentile_ms(tpot_s, 99),
         tokens_per_step=tokens_per_step,
     )
 
@@ -78,13 +78,10 @@ def summarize_turns(cold: Run, warm: Run) -> SessionsResult:
     )
 
 
-def _median_and_p99_ms(times_s: list[float]) -> tuple[float, float] | tuple[None, None]:
-    if not times_s:
-        return None, None
-    if len(times_s) == 1:
-        return 1000 * times_s[0], 1000 * times_s[0]
-    percentiles = statistics.quantiles(times_s, n=100, method="inclusive")
-    return 1000 * percentiles[49], 1000 * percentiles[98]
+def _percentile_ms(times_s: list[float], percent: int) -> float | None:
+    if len(times_s) < 2:  # Too few for `quantiles`.
+        return 1000 * times_s[0] if times_s else None
+    return 1000 * statistics.quantiles(times_s, n=100, method="inclusive")[percent - 1]
 
 
 def format_json(results: list[LevelResult]) -> str:
@@ -96,17 +93,7 @@ def format_table(results: list[LevelResult]) -> str:
     widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in rows[0]}
     lines = ["  ".join(name.rjust(width) for name, width in widths.items())]
     lines += ["  ".join(row[name].rjust(width) for name, width in widths.items()) for row in rows]
-    lines += [
-        f"{count} failed at concurrency {result.concurrency}: {message}"
-        for result in results
-        for message, count in result.errors.items()
-    ]
-    lines += [
-        f"At concurrency {r.concurrency}, a step with drafts gave {r.tokens_per_step:.2f} tokens."
-        for r in results
-        if r.tokens_per_step
-    ]
-    lines += [note for r in results if isinstance(r, SessionsResult) for note in _notes(r)]
+    lines += [note for result in results for note in _notes(result)]
     return "\n".join(lines)
 
 
@@ -132,8 +119,14 @@ def _table_row(result: LevelResult) -> dict[str, str]:
     return row
 
 
-def _notes(result: SessionsResult) -> Iterator[str]:
+def _notes(result: LevelResult) -> Iterator[str]:
     where = f"At concurrency {result.concurrency},"
+    for message, count in result.errors.items():
+        yield f"{count} failed at concurrency {result.concurrency}: {message}"
+    if result.tokens_per_step:
+        yield f"{where} a step with drafts gave {result.tokens_per_step:.2f} tokens."
+    if not isinstance(result, SessionsResult):
+        return
     if result.hit_rate is None and result.prompt_tokens:
         yield f"{where} the server did not report cached tokens."
     if count := result.num_short_replies:
