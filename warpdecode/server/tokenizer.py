@@ -100,15 +100,13 @@ class Tokenizer:
         return ids
 
     def decode(self, token_ids: list[int]) -> str:
-        text: str = self._backend.decode(token_ids, skip_special_tokens=False)
-        return text
+        return self._backend.decode(token_ids, skip_special_tokens=False)
 
     def new_decode_stream(self) -> Callable[[int], str | None]:
         return partial(tokenizers.decoders.DecodeStream().step, self._backend)
 
     def token_id(self, token: str) -> int | None:
-        token_id: int | None = self._backend.token_to_id(token)
-        return token_id
+        return self._backend.token_to_id(token)
 
     def spelling(self, token_id: int) -> str:
         """The token as the vocabulary has it."""

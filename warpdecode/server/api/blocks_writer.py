@@ -30,7 +30,7 @@ class BlocksWriter(ABC):
         self._job = job
         self._id = uuid.uuid4().hex
         self._blocks: list[Block] = []
-        self._done: Done | None = None
+        self._done = Done()  # Its counts are 0 until the reply ends.
 
     @abstractmethod
     def _opened(self, block: Block) -> Iterator[Json]: ...
@@ -67,6 +67,6 @@ class BlocksWriter(ABC):
             if not isinstance(event, ToolStart):
                 blocks[-1].pieces.append(event.text)
                 yield from self._extended(blocks[-1], event.text)
-        self._done = part.done
+        self._done = part.done or self._done
         if part.done and blocks:
             yield from self._closed(blocks[-1])

@@ -185,7 +185,8 @@ def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Wr
 
 class _MessageWriter(BlocksWriter):
     def opening(self) -> str:
-        return self._frame([{"type": "message_start", "message": self._reply()}])
+        message = self._reply() | {"stop_reason": None}
+        return self._frame([{"type": "message_start", "message": message}])
 
     def keep_alive(self) -> str:
         return self._frame([{"type": "ping"}])
@@ -198,11 +199,8 @@ class _MessageWriter(BlocksWriter):
         return self._frame([error.anthropic_body()])
 
     def _opened(self, block: Block) -> Iterator[Json]:
-        yield {
-            "type": "content_block_start",
-            "index": block.index,
-            "content_block": _content(block),
-        }
+        content = _content(block)
+        yield {"type": "content_block_start", "index": block.index, "content_block": content}
 
     def _extended(self, block: Block, text: str) -> Iterator[Json]:
         match block.first:
@@ -229,18 +227,18 @@ class _MessageWriter(BlocksWriter):
 
     def _stop(self) -> Json:
         done = self._done
-        if done and done.reason == "stop" and done.stop_string:
+        if done.reason == "stop" and done.stop_string:
             return {"stop_reason": "stop_sequence", "stop_sequence": done.stop_string}
-        return {"stop_reason": _STOP_REASONS[done.reason] if done else None, "stop_sequence": None}
+        return {"stop_reason": _STOP_REASONS[done.reason], "stop_sequence": None}
 
     def _usage(self) -> Json:
         """The count of cached tokens comes only at the end. Clients keep the last usage sent."""
-        num_cached = self._done.num_cached_tokens if self._done else 0
+        num_cached = self._done.num_cached_tokens
         return {
             "input_tokens": self._job.num_prompt_tokens - num_cached,
             "cache_creation_input_tokens": 0,
             "cache_read_input_tokens": num_cached,
-            "output_tokens": self._done.num_tokens if self._done else 0,
+            "output_tokens": self._done.num_tokens,
         }
 
 

@@ -85,17 +85,19 @@ _AnyTool = Annotated[
 ]
 
 
-def _by_model_name(tools: list[_AnyTool]) -> dict[str, tuple[str, _CalledTool]]:
-    """Each tool with its namespace. The model sees the namespace only if names would clash."""
-    found = {("", tool.name): tool for tool in tools if isinstance(tool, _CalledTool)}
-    for space in tools:
+def _for_model(sent: list[_AnyTool]) -> tuple[list[Tool], dict[str, Origin]]:
+    """The model's tools, and the origin of each name. It sees a namespace only if names clash."""
+    found = {("", tool.name): tool for tool in sent if isinstance(tool, _CalledTool)}
+    for space in sent:
         if isinstance(space, _Namespace):
             found |= {(space.name, tool.name): tool for tool in space.tools}
     uses = Counter(name for _, name in found)
-    return {
-        f"{space}__{name}" if space and uses[name] > 1 else name: (space, tool)
-        for (space, name), tool in found.items()
-    }
+    tools, origins = {}, {}
+    for (namespace, name), tool in found.items():
+        shown = f"{namespace}__{name}" if namespace and uses[name] > 1 else name
+        tools[shown] = tool.tool(shown)
+        origins[shown] = Origin(name, namespace, tool.type == "custom")
+    return list(tools.values()), origins
 
 
 class _MessageItem(Fields):
@@ -213,17 +215,12 @@ def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Wr
     body = validate_supported(ResponsesBody, payload)
     if "message.output_text.logprobs" in body.include:
         raise invalid("include", "this route has no log-probabilities; use /v1/chat/completions.")
-    functions = _by_model_name(body.all_tools())
-    messages = body.history({(space, t.name): name for name, (space, t) in functions.items()})
-    tools = [tool.tool(name) for name, (_, tool) in functions.items()]
+    tools, origins = _for_model(body.all_tools())
+    messages = body.history({(o.namespace, o.name): name for name, o in origins.items()})
     if not messages:
         raise invalid("input", "must hold a message.")
     chat = body.chat_of(messages, tools, body.choice(), is_prefilled=False)
     job = prepare(body, chat, model, info, body.text.format.output_schema("text.format"))
-    origins = {
-        name: Origin(tool.name, space, tool.type == "custom")
-        for name, (space, tool) in functions.items()
-    }
     settings = body.model_dump(include={"parallel_tool_calls", "tool_choice"})
     settings["tools"] = [t.model_dump(mode="json", exclude_unset=True) for t in body.tools if t]
     return job, ResponseWriter(job, origins, settings)

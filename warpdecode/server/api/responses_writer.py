@@ -81,7 +81,7 @@ class ResponseWriter(BlocksWriter):
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
     def _item(self, block: Block) -> Json:
-        is_cut = self._is_cut and block is self._blocks[-1]
+        is_cut = self._done.reason == "length" and block is self._blocks[-1]
         item: Json = {"id": _item_id(block), "status": "incomplete" if is_cut else "completed"}
         match block.first:
             case ToolStart(id=call_id, name=name):
@@ -99,10 +99,6 @@ class ResponseWriter(BlocksWriter):
         origin = self._origins.get(block.first.name) if isinstance(block.first, ToolStart) else None
         return origin is not None and origin.is_custom
 
-    @property
-    def _is_cut(self) -> bool:
-        return self._done is not None and self._done.reason == "length"
-
     def _envelope(self) -> Json:
         return {
             "id": f"resp_{self._id}",
@@ -119,10 +115,10 @@ class ResponseWriter(BlocksWriter):
 
     def _reply(self) -> Json:
         done, num_prompt_tokens = self._done, self._job.num_prompt_tokens
-        assert done is not None
+        is_cut = done.reason == "length"
         return self._envelope() | {
-            "status": "incomplete" if self._is_cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut else None,
+            "status": "incomplete" if is_cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "output": [self._item(block) for block in self._blocks],
             "usage": {
                 "input_tokens": num_prompt_tokens,
