@@ -1,7 +1,7 @@
 """Soaks a real server, which it starts on loopback, in mixed, cancelled and malformed requests.
 
 python -m benchmarks.soak
-python -m benchmarks.soak --host-cache-gib 0.01 --pool-pages 32 --family qwen3_5_moe
+python -m benchmarks.soak --host-cache-gib 0.01 --pool-pages 32 --turns
 python -m benchmarks.soak --data-parallel-size 2 --seconds 90
 python -m benchmarks.soak --device cuda --seconds 120 --shape tests/data/configs/Qwen3-30B-A3B
 
@@ -151,6 +151,10 @@ def check_server(server: Server, tally: Tally, args: argparse.Namespace) -> Iter
         restored = metrics["warpdecode:kv_pages_restored_total"]
         num_hit = metrics["vllm:prefix_cache_hits_total"] / 16
         yield check(restored > 0, f"{restored:.0f} pages restored, and {num_hit:.0f} hit")
+    if args.turns:
+        counts = re.findall(r"cached_tokens=(\d+) output_tokens=[1-9]", server.log)
+        hits = [int(count) > 0 for count in counts]
+        yield check(2 * sum(hits) > len(hits), f"{sum(hits)} of {len(hits)} turns hit the cache")
     for name in ("num_preemptions_total", "prefix_cache_hits_total", "request_success_total abort"):
         yield check(metrics[f"vllm:{name}"] > 0, f"{name}: {metrics[f'vllm:{name}']:.0f}")
     quarter = max(len(tally.memory_mib) // 4, 1)  # The first is the warm-up.
@@ -221,7 +225,9 @@ def run(folder: Path, args: argparse.Namespace) -> Iterator[bool]:
         print(server.wait_for("Device: .*")[0], flush=True)
         memory, start = memory_reader(server, args.device), time.monotonic()
         count = None if args.seconds else args.requests
-        work = calls(args.seed, count, args.seconds, with_grammars=not args.shape)
+        work = calls(
+            args.seed, count, args.seconds, with_grammars=not args.shape, as_turns=args.turns
+        )
         killing = pool.submit(kill_last_engine, server, last) if last else None
         tally = asyncio.run(soak(server.url, work, args.clients, memory))
         elapsed_s = time.monotonic() - start
@@ -248,6 +254,7 @@ def main() -> None:
     parser.add_argument("--shape", type=Path, help="a folder with config.json; by default, tiny")
     parser.add_argument("--layers", type=int, default=4, help="of --shape")
     parser.add_argument("--family", default="qwen3_moe", help="of the tiny model")
+    parser.add_argument("--turns", action="store_true", help="the prompts of 12 sessions grow")
     parser.add_argument("--pool-pages", type=int, default=POOL_PAGES)
     parser.add_argument("--host-cache-gib", type=float)
     parser.add_argument("--data-parallel-size", "-dp", type=int, default=1)

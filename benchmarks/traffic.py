@@ -40,15 +40,21 @@ class Call:
 
 
 def calls(
-    seed: int, count: int | None, duration_s: float | None, with_grammars: bool
+    seed: int, count: int | None, duration_s: float | None, with_grammars: bool, as_turns: bool
 ) -> Iterator[Call]:
+    """Turns extend a session's last prompt, so a hybrid model finds a snapshot for them."""
     rng, start = random.Random(seed), time.monotonic()
     histories = [_text(rng, 120) for _ in range(12)]
     for _ in itertools.islice(itertools.count(), count):
         if duration_s and time.monotonic() - start > duration_s:
             return
-        history = rng.choice(histories)[: rng.randint(0, 120)]
-        yield _call(rng, history + _text(rng, rng.randint(1, 40)), with_grammars)
+        if as_turns:
+            history = histories.pop(rng.randrange(len(histories)))
+            text = history + _text(rng, rng.randint(1, 12))
+            histories.append(text if len(text) < 240 else _text(rng, 120))
+        else:
+            text = rng.choice(histories)[: rng.randint(0, 120)] + _text(rng, rng.randint(1, 40))
+        yield _call(rng, text, with_grammars)
 
 
 def _text(rng: random.Random, length: int) -> str:
