@@ -45,8 +45,10 @@ def per_token_gate_up(
 def per_token_down(num_tokens: int, width: int, top_k: int, format: Format, card: Card) -> Tile:
     tile = in_registers(top_k * width, slice_of(width, 256), 144 if format.bits == 16 else 96)
     is_wide = format.bits == 4 or (format.bits == 8 and num_tokens == 1)
-    # Rows of 128 have too few inputs for eight warps, which would trade them in shared memory.
-    if is_wide and tile.warps == 4 and width > 128:
+    # A narrow slice has too few inputs for many warps, which would trade them in shared memory.
+    if format.bits == 8 and (tile.depth, tile.warps) == (64, 4):
+        return replace(tile, rows=cdiv(tile.rows, 2), warps=2)
+    if is_wide and tile.warps == 4 and tile.depth > 128:
         return replace(tile, rows=2 * tile.rows, warps=8)
     # Given no limit on Blackwell, ptxas spills this to stay within 64 registers.
     spills = card.is_blackwell and format.bits == 8 and (top_k, tile.rows) == (11, 2)
