@@ -25,15 +25,15 @@ def main() -> None:
     if fetch and not args.dummy:
         fetch()
     for quantization in args.quantization:
-        target = load.target_format(config, quantization)
+        loader = load.Loader(config, torch.bfloat16, load.target_format(config, quantization))
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         if args.dummy:
-            size = load.weight_bytes(config, torch.bfloat16, target)
-            load.dummy_weights(config, torch.bfloat16, device, target)
+            size = loader.weight_bytes()
+            loader.dummy_weights(device)
         else:
-            size = load.verify(config, Checkpoint(folder), torch.bfloat16, target)
-            load.load_weights(config, Checkpoint(folder), torch.bfloat16, device, target)
+            size = loader.verify(Checkpoint(folder))
+            loader.load_weights(Checkpoint(folder), device)
         peak = torch.cuda.max_memory_reserved()
         print(f"{quantization or 'as stored'}: {size / 2**30:.2f} GiB, peak {peak / size - 1:+.1%}")
 

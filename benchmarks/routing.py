@@ -13,11 +13,10 @@ from warpdecode.check.steps import PAGE_SIZE, Step
 from warpdecode.kernels.ops import Routing
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.config import load_config
-from warpdecode.model.load import load_weights
+from warpdecode.model.load import Loader
 from warpdecode.model.rotary import rotary_table
 from warpdecode.model.transformer import Transformer
 from warpdecode.weights.checkpoint import Checkpoint
-from warpdecode.weights.formats import PLAIN
 
 LENGTH = 128  # Tokens in a sequence.
 
@@ -46,7 +45,7 @@ def excerpts(folder: Path, count: int) -> Tensor:
 def record(folder: Path, tokens: Tensor, device: torch.device) -> Tensor:
     """Return the experts of [sequences, positions] tokens, as [layers, sequences, positions, K]."""
     config, (count, length) = load_config(folder), tokens.shape
-    weights = load_weights(config, Checkpoint(folder), torch.float32, device, PLAIN)
+    weights = Loader(config, torch.float32).load_weights(Checkpoint(folder), device)
     recorder = _Recorder()
     model = Transformer(config, weights, rotary_table(config, length, device), recorder)
     batch = Step((), ((0, length),) * count).batch(device)

@@ -19,7 +19,7 @@ from support.checkpoints import CONFIGS, write_tiny
 from support.driving import cpu_engine
 from warpdecode.kernels.runtime.tuned import save_tuned, tuned_path
 from warpdecode.model.config import load_config
-from warpdecode.model.load import dummy_weights
+from warpdecode.model.load import Loader
 from warpdecode.model.transformer import Transformer
 
 STAND_IN = Path(__file__).parent / "stand_in"
@@ -110,7 +110,7 @@ def test_a_row_that_outgrows_the_cache_is_refused_and_the_rest_go_on(qwen, capsy
 
 def test_a_step_reads_the_active_parameters_and_the_cache():
     config = load_config(CONFIGS / "Qwen3-30B-A3B")
-    weights = dummy_weights(config, torch.bfloat16, torch.device("meta"))
+    weights = Loader(config, torch.bfloat16).dummy_weights(torch.device("meta"))
     model = Transformer(config, weights, None, None)
     layer = 2048 * (5120 + 4096 + 128) + 8 * 3 * 768 * 2048
     expected = 2 * (48 * layer + 151_936 * 2048) + 1000 * 96 * 1024
@@ -119,7 +119,7 @@ def test_a_step_reads_the_active_parameters_and_the_cache():
 
 def test_a_hybrid_step_also_reads_the_shared_expert_and_rewrites_the_state():
     config = replace(load_config(CONFIGS / "Qwen3.6-35B-A3B"), has_draft_head=False)
-    weights = dummy_weights(config, torch.bfloat16, torch.device("meta"))
+    weights = Loader(config, torch.bfloat16).dummy_weights(torch.device("meta"))
     model = Transformer(config, weights, None, None)
     mixers = 2048 * (30 * (12288 + 64 + 4096) + 10 * (9216 + 4096))
     matrices = mixers + 2048 * (40 * (257 + 9 * 3 * 512) + 248_320)

@@ -190,6 +190,6 @@ def test_the_engines_parts_together_must_fit_the_containers_limit(monkeypatch, t
 
 @pytest.mark.parametrize("size", [1e6, -1, float("inf"), float("nan")])
 def test_a_size_that_does_not_fit_stops_start_up_at_once(qwen, size, monkeypatch):
-    monkeypatch.setattr(load, "load_weights", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(load.Loader, "load_weights", Mock(side_effect=AssertionError))
     with pytest.raises(StartupError, match=r"--host-cache-gib .* does not fit the .* GiB"):
         cpu_engine(qwen, host_cache_gib=size)

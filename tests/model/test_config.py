@@ -10,7 +10,7 @@ from support.checkpoints import CONFIGS
 from warpdecode.check.models import SHAPES, SHARDS, random_model
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.config import load_config
-from warpdecode.model.load import dummy_weights, weight_bytes
+from warpdecode.model.load import Loader
 from warpdecode.model.parallel import Rank
 from warpdecode.protocol import StartupError
 from warpdecode.weights.formats import FORMATS
@@ -39,13 +39,13 @@ def test_the_shards_that_are_checked_have_the_matrices_that_a_rank_loads(name):
     whole, _, size = name.partition("/")
     fp8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
     config, meta = load_config(min(CONFIGS.glob(f"{whole}*")), fp8), torch.device("meta")
-    loaded = dummy_weights(config, torch.bfloat16, meta, rank=Rank(0, int(size)))
+    loaded = Loader(config, torch.bfloat16, rank=Rank(0, int(size))).dummy_weights(meta)
     checked = random_model(SHARDS[name], FORMATS["fp8"], ReferenceKernels(), meta)
     assert forms(checked.weights) == forms(loaded)
 
 
 def test_the_30b_has_its_published_size():
-    assert weight_bytes(load_config(QWEN), torch.bfloat16) == 61_064_245_248
+    assert Loader(load_config(QWEN), torch.bfloat16).weight_bytes() == 61_064_245_248
 
 
 def test_qwens_yarn_recipe_stretches_the_context():

@@ -233,8 +233,8 @@ def test_a_head_that_cannot_be_read_is_left_out_with_one_line(
     [line] = caplog.messages
     assert "without the draft head" in line and reason in line
     assert model.weights.draft is None and len(model.new_cache(1)) == 1
-    without = load.weight_bytes(replace(model.config, has_draft_head=False), torch.float32)
-    assert load.verify(model.config, Checkpoint(folder), torch.float32, PLAIN) == without
+    without = load.Loader(replace(model.config, has_draft_head=False), torch.float32).weight_bytes()
+    assert load.Loader(model.config, torch.float32, PLAIN).verify(Checkpoint(folder)) == without
 
 
 def test_qwen3_next_declares_its_head_in_the_index_alone(tmp_path):
@@ -261,7 +261,7 @@ def test_a_gpu_drafts_through_a_4_bit_copy_of_the_output_head(wide, tmp_path, mo
     model = load_model(folder)
     assert_matches(model, twin)
     shard = load_model(folder, rank=Rank(1, 2)).weights
-    dummy = load.dummy_weights(model.config, torch.float32, CPU)
+    dummy = load.Loader(model.config, torch.float32).dummy_weights(CPU)
     for weights in (model.weights, shard, dummy):
         exact, rounded = values_of(weights.head), values_of(weights.draft.head)
         errors = (rounded - exact).norm(dim=1) / exact.norm(dim=1)
@@ -270,14 +270,14 @@ def test_a_gpu_drafts_through_a_4_bit_copy_of_the_output_head(wide, tmp_path, mo
 
 def test_an_output_head_that_nvfp4_cannot_hold_serves_the_drafts_as_it_is(saved):
     config = load_config(saved, {"hidden_size": 72})
-    weights = load.dummy_weights(config, torch.bfloat16, torch.device("meta"))
+    weights = load.Loader(config, torch.bfloat16).dummy_weights(torch.device("meta"))
     assert weights.draft.head is weights.head
 
 
 def test_a_dummy_head_changes_no_other_weight_and_has_one_fc_on_all_ranks(saved):
     def drawn(index, has_draft_head):
         config = replace(load_config(saved), has_draft_head=has_draft_head)
-        return load.dummy_weights(config, torch.float32, CPU, rank=Rank(index, 2))
+        return load.Loader(config, torch.float32, rank=Rank(index, 2)).dummy_weights(CPU)
 
     first, second, plain = drawn(0, True), drawn(1, True), drawn(1, False)
     pairs = zip(chain(*second.matrices()), chain(*plain.matrices()), strict=True)

@@ -52,9 +52,9 @@ RELEASES = {
 
 def load_model(folder, quantization=None, rank=ALONE):
     config, checkpoint = load_config(folder), Checkpoint(folder)
-    target = load.target_format(config, quantization)
-    load.verify(config, checkpoint, torch.float32, target, rank)
-    weights = load.load_weights(config, checkpoint, torch.float32, CPU, target, rank)
+    loader = load.Loader(config, torch.float32, load.target_format(config, quantization), rank)
+    loader.verify(checkpoint)
+    weights = loader.load_weights(checkpoint, CPU)
     return Transformer(config, weights, rotary_table(config, len(IDS), CPU), ReferenceKernels())
 
 
@@ -264,7 +264,8 @@ def test_skipped_tensors_are_not_read(saved):
 def test_dummy_weights_spread_tokens_and_give_a_state_that_matters(monkeypatch, format):
     sizes = WIDE | {"num_experts": 64, "num_hidden_layers": 4, "vocab_size": 256}
     config = load_config(CONFIGS / "Qwen3.6-35B-A3B", sizes)
-    weights = load.dummy_weights(config, torch.float32, CPU, load.target_format(config, format))
+    loader = load.Loader(config, torch.float32, load.target_format(config, format))
+    weights = loader.dummy_weights(CPU)
     model = Transformer(config, weights, rotary_table(config, len(IDS), CPU), ReferenceKernels())
     active, route = [], ReferenceKernels.route
 

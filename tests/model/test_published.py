@@ -40,8 +40,8 @@ def test_every_listed_tensor_has_its_place(name, num_layers, drafts):
     config = load_config(CONFIGS / name, {"num_hidden_layers": num_layers})
     config = replace(config, has_draft_head=drafts)
     entries = listed_tensors(CONFIGS / name, config)
-    num_bytes = load.verify(config, SimpleNamespace(entries=entries), torch.bfloat16, PLAIN)
-    assert num_bytes == load.weight_bytes(config, torch.bfloat16)
+    num_bytes = load.Loader(config, torch.bfloat16, PLAIN).verify(SimpleNamespace(entries=entries))
+    assert num_bytes == load.Loader(config, torch.bfloat16).weight_bytes()
     shapes = [(n, e.shape) for n, e in entries.items() if drafts or not n.startswith("mtp.")]
     in_fp32 = [shape for name, shape in shapes if "linear_attn" in name and len(shape) == 1]
     stored = 2 * sum(map(math.prod, [*(shape for _, shape in shapes), *in_fp32]))
@@ -65,7 +65,7 @@ def test_a_model_has_its_published_shape_and_size(name, num_layers, num_value_he
     assert (config.head_dim, config.rotary_dim, config.renormalize) == (256, 64, True)
     assert config.has_draft_head == ("Coder" not in name)
     config = replace(config, has_draft_head=False)
-    assert round(load.weight_bytes(config, torch.bfloat16) / 2e9, 1) == billions
+    assert round(load.Loader(config, torch.bfloat16).weight_bytes() / 2e9, 1) == billions
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,8 @@ def test_a_model_has_its_published_shape_and_size(name, num_layers, num_value_he
 )
 def test_dummy_weights_follow_a_mixed_config(name, mixer, shared, head):
     config = load_config(CONFIGS / name, {"num_hidden_layers": 4})
-    weights = load.dummy_weights(config, torch.bfloat16, torch.device("meta"), rank=Rank(7, 8))
+    loader = load.Loader(config, torch.bfloat16, rank=Rank(7, 8))
+    weights = loader.dummy_weights(torch.device("meta"))
     assert weights.head.format.name == head
     assert weights.layers[0].mixer.ba.format == PLAIN
     for layer in weights.layers:

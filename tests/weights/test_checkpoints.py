@@ -14,7 +14,7 @@ from support.driving import cpu_engine, forced_logits, median_error
 from warpdecode.cli.main import app
 from warpdecode.engine.startup.build import start_engine
 from warpdecode.model.config import load_config
-from warpdecode.model.load import weight_bytes
+from warpdecode.model.load import Loader
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import StartupError
 from warpdecode.weights.checkpoint import Entry
@@ -260,4 +260,4 @@ def test_a_mixed_precision_export_loads(tmp_path):
 
 def test_a_published_fp8_config_is_sized_as_fp8():
     config = load_config(CONFIGS / "Qwen3-30B-A3B-FP8")
-    assert weight_bytes(config, torch.bfloat16) / 1e9 == pytest.approx(31.2, abs=0.05)
+    assert Loader(config, torch.bfloat16).weight_bytes() / 1e9 == pytest.approx(31.2, abs=0.05)

@@ -32,7 +32,7 @@ def random_layers(
     config, rank = replace(config, num_layers=NUM_LAYERS), _LoneRank(0, num_ranks)
     if config.deltanet:  # Three to one, as in the whole model.
         config = replace(config, deltanet=replace(config.deltanet, layers=frozenset(range(3))))
-    weights = load.dummy_weights(config, torch.bfloat16, device, format, rank)
+    weights = load.Loader(config, torch.bfloat16, format, rank).dummy_weights(device)
     for layer in weights.layers:  # With equal gains, comparing with the twin would miss a mix-up.
         layer.mixer.norm.gain.add_(torch.randn_like(layer.mixer.norm.gain), alpha=0.3)
     return Transformer(config, weights, rotary_table(config, 2**16, device), kernels, rank=rank)

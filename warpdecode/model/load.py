@@ -19,7 +19,7 @@ from warpdecode.protocol import StartupError
 from warpdecode.weights import layouts
 from warpdecode.weights.checkpoint import Checkpoint
 from warpdecode.weights.formats import FORMATS, PLAIN, Format, Weight, is_finite
-from warpdecode.weights.layouts import Fill, Layout, LayoutError
+from warpdecode.weights.layouts import Fill, Layout, LayoutError, Shape
 from warpdecode.weights.quantize import fill_random, quantize_into, requantize
 from warpdecode.weights.window import Window
 
@@ -48,108 +48,88 @@ def target_format(config: ModelConfig, quantization: str | None) -> Format:
     return FORMATS[quantization] if quantization and stored == "bf16" else PLAIN
 
 
-def weight_bytes(
-    config: ModelConfig, dtype: torch.dtype, target: Format = PLAIN, rank: Rank = ALONE
-) -> int:
-    """From the config alone, so for a checkpoint of mixed formats it is a lower bound."""
-    source = _Random(config, target, dtype, _META, rank)
-    source.assemble()
-    return source.num_bytes
+@dataclass(frozen=True, slots=True)
+class Loader:
+    """Measures and builds one rank's weights."""
 
+    config: ModelConfig
+    dtype: torch.dtype
+    target: Format = PLAIN
+    rank: Rank = ALONE
 
-def dummy_weights(
-    config: ModelConfig,
-    dtype: torch.dtype,
-    device: torch.device,
-    target: Format = PLAIN,
-    rank: Rank = ALONE,
-) -> Weights:
-    source = _Random(config, target, dtype, device, rank)
-    weights = source.assemble()
-    for finish in source.last_steps if device != _META else ():
-        finish()
-    return weights
+    def weight_bytes(self) -> int:
+        """From the config alone, so for a checkpoint of mixed formats it is a lower bound."""
+        source = _Random(self, _META)
+        source.assemble()
+        return source.num_bytes
 
+    def dummy_weights(self, device: torch.device) -> Weights:
+        source = _Random(self, device)
+        weights = source.assemble()
+        for finish in source.last_steps if device != _META else ():
+            finish()
+        return weights
 
-def verify(
-    config: ModelConfig,
-    checkpoint: Checkpoint,
-    dtype: torch.dtype,
-    target: Format,
-    rank: Rank = ALONE,
-) -> int:
-    """Check from the headers that each weight has its tensors, and each tensor a weight.
+    def verify(self, checkpoint: Checkpoint) -> int:
+        """Check from the headers that each weight has its tensors, and each tensor a weight.
 
-    Returns the bytes that the weights will take.
-    """
-    if _draft_head_fault(config, checkpoint, dtype, target, rank):
-        config = replace(config, has_draft_head=False)
-    source = _Stored(config, target, dtype, _META, rank, checkpoint)
-    source.assemble(checkpoint.entries)
-    for name in checkpoint.entries:
-        is_unused = name.endswith(_UNUSED) or name.startswith(_SKIPPED)
-        if name not in source.fills and not is_unused:
-            raise StartupError(
-                f"The checkpoint's tensor {name} has no place in the model of its config."
-            )
-    return source.num_bytes
+        Returns the bytes that the weights will take.
+        """
+        source = _Stored(self, _META, checkpoint)
+        source.assemble(checkpoint.entries, without_head=bool(self._draft_head_fault(checkpoint)))
+        for name in checkpoint.entries:
+            is_unused = name.endswith(_UNUSED) or name.startswith(_SKIPPED)
+            if name not in source.fills and not is_unused:
+                raise StartupError(
+                    f"The checkpoint's tensor {name} has no place in the model of its config."
+                )
+        return source.num_bytes
 
+    def load_weights(self, checkpoint: Checkpoint, device: torch.device) -> Weights:
+        """Copy a verified checkpoint into place, holding one of its tensors at a time."""
+        source, fault = _Stored(self, device, checkpoint), self._draft_head_fault(checkpoint)
+        weights = source.assemble(checkpoint.entries, without_head=bool(fault))
+        progress = partial(tqdm, desc="Loading weights", unit="B", unit_scale=True)
+        with progress(total=checkpoint.num_bytes, disable=self.rank.index > 0) as bar:
+            for name, tensor in checkpoint.tensors(source.fills, mapped=self.rank.size > 1):
+                try:
+                    for fill in source.fills[name]:
+                        fill(tensor)
+                except LayoutError as error:
+                    fault = f"{error}, in {checkpoint.entries[name].file}"
+                    if not name.startswith("mtp."):
+                        raise StartupError(f"The checkpoint's tensor {fault}.") from None
+                bar.update(tensor.nbytes)
+            bar.update(checkpoint.num_bytes - bar.n)  # The headers, and what was skipped.
+        for finish in source.last_steps:
+            finish()
+        # Testing the fused weights in place is far quicker than testing each tensor as it comes.
+        for tensors, names in source.origins:
+            if all(map(is_finite, tensors)):
+                continue
+            if not names[0].startswith("mtp."):
+                for name in names:
+                    _require_finite(checkpoint, name)
+                raise StartupError(
+                    f"The weight that starts with tensor {names[0]} overflows {self.dtype}."
+                )
+            fault = fault or f"{names[0]} starts a weight with NaN or infinity"
+        if fault:
+            logger.warning("Going on without the draft head: the checkpoint's tensor %s.", fault)
+        return replace(weights, draft=None) if fault else weights
 
-def load_weights(
-    config: ModelConfig,
-    checkpoint: Checkpoint,
-    dtype: torch.dtype,
-    device: torch.device,
-    target: Format,
-    rank: Rank = ALONE,
-) -> Weights:
-    """Copy a verified checkpoint into place, holding one of its tensors at a time."""
-    if fault := _draft_head_fault(config, checkpoint, dtype, target, rank):
-        config = replace(config, has_draft_head=False)
-    source = _Stored(config, target, dtype, device, rank, checkpoint)
-    weights = source.assemble(checkpoint.entries)
-    progress = partial(tqdm, desc="Loading weights", unit="B", unit_scale=True)
-    with progress(total=checkpoint.num_bytes, disable=rank.index > 0) as bar:
-        for name, tensor in checkpoint.tensors(source.fills, mapped=rank.size > 1):
-            try:
-                for fill in source.fills[name]:
-                    fill(tensor)
-            except LayoutError as error:
-                fault = f"{error}, in {checkpoint.entries[name].file}"
-                if not name.startswith("mtp."):
-                    raise StartupError(f"The checkpoint's tensor {fault}.") from None
-            bar.update(tensor.nbytes)
-        bar.update(checkpoint.num_bytes - bar.n)  # The headers, and what was skipped.
-    for finish in source.last_steps:
-        finish()
-    # Testing the fused weights where they lie is far quicker than testing each tensor as it comes.
-    for tensors, names in source.origins:
-        if all(map(is_finite, tensors)):
-            continue
-        if not names[0].startswith("mtp."):
-            for name in names:
-                _require_finite(checkpoint, name)
-            raise StartupError(f"The weight that starts with tensor {names[0]} overflows {dtype}.")
-        fault = fault or f"{names[0]} starts a weight with NaN or infinity"
-    if fault:
-        logger.warning("Going on without the draft head: the checkpoint's tensor %s.", fault)
-    return replace(weights, draft=None) if fault else weights
-
-
-def _draft_head_fault(
-    config: ModelConfig, checkpoint: Checkpoint, dtype: torch.dtype, target: Format, rank: Rank
-) -> str | None:
-    """Why a declared head cannot be read. Transformers and some quantisers save without it."""
-    if not config.has_draft_head:
-        return None
-    source = _Stored(config, target, dtype, _META, rank, checkpoint)
-    try:
-        draft_head(config, source, checkpoint.entries, rank, Weight(torch.empty(0, 0)))
-    except (LayoutError, StartupError) as error:
-        return str(error).removeprefix("The checkpoint's tensor ").removesuffix(".")
-    own = (name for name in checkpoint.entries if name.startswith("mtp."))
-    stray = [name for name in own if name not in source.fills and not name.endswith(_UNUSED)]
-    return f"{stray[0]} has no place in it" if stray else None
+    def _draft_head_fault(self, checkpoint: Checkpoint) -> str | None:
+        """Why a declared head cannot be read. Transformers and some quantisers save without it."""
+        if not self.config.has_draft_head:
+            return None
+        source, blank = _Stored(self, _META, checkpoint), Weight(torch.empty(0, 0))
+        try:
+            draft_head(self.config, source, checkpoint.entries, self.rank, blank)
+        except (LayoutError, StartupError) as error:
+            return str(error).removeprefix("The checkpoint's tensor ").removesuffix(".")
+        own = (name for name in checkpoint.entries if name.startswith("mtp."))
+        stray = [name for name in own if name not in source.fills and not name.endswith(_UNUSED)]
+        return f"{stray[0]} has no place in it" if stray else None
 
 
 def _drafts_in_4_bits(device: torch.device) -> bool:
@@ -171,35 +151,31 @@ def _require_finite(checkpoint: Checkpoint, name: str) -> None:
 class _Allocator(Source):
     """What random and stored weights have in common: their memory, and a count of its bytes."""
 
-    config: ModelConfig
-    target: Format
-    dtype: torch.dtype
+    loader: Loader
     device: torch.device
-    rank: Rank
     num_bytes: int = field(default=0, init=False)
     # What is left to do once all is filled.
     last_steps: list[Callable[[], object]] = field(default_factory=list, init=False)
 
-    def assemble(self, stored: Container[str] = ()) -> Weights:
+    def assemble(self, stored: Container[str] = (), without_head: bool = False) -> Weights:
+        config = self.loader.config
+        if without_head:
+            config = replace(config, has_draft_head=False)
         try:
-            return assemble(self.config, self, stored, self.rank)
+            return assemble(config, self, stored, self.loader.rank)
         except LayoutError as error:
             raise StartupError(f"The checkpoint's tensor {error}.") from None
 
     def plain(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        dtype: torch.dtype | None = None,
-        rows: Sequence[int] | None = None,
+        self, name: str, shape: Shape, dtype: torch.dtype | None = None, rows: Sequence[int] = ()
     ) -> Tensor:
         own = (len(rows), *shape[1:]) if rows else shape
-        tensor = torch.empty(own, dtype=dtype or self.dtype, device=self.device)
+        tensor = torch.empty(own, dtype=dtype or self.loader.dtype, device=self.device)
         self.num_bytes += tensor.nbytes
-        self._fill_plain(tensor, name, shape, partial(_copy_rows, tensor, rows))
+        self._fill_plain(tensor, name, shape, rows)
         return tensor
 
-    def _fill_plain(self, tensor: Tensor, name: str, shape: tuple[int, ...], copy: Fill) -> None:
+    def _fill_plain(self, tensor: Tensor, name: str, shape: Shape, rows: Sequence[int]) -> None:
         raise NotImplementedError
 
     def for_drafts(self, head: Weight) -> Weight:
@@ -207,7 +183,7 @@ class _Allocator(Source):
         is_worthwhile = head.format.bits > 4 and _drafts_in_4_bits(self.device)
         if not is_worthwhile or head.shape[1] % format.block_columns:
             return head
-        copy = Weight.empty(format, *head.shape, self.dtype, self.device)
+        copy = Weight.empty(format, *head.shape, self.loader.dtype, self.device)
         self.num_bytes += copy.nbytes
         self.last_steps.append(partial(requantize, copy, head))
         return copy
@@ -222,8 +198,8 @@ class _Allocator(Source):
                 f"{name} leaves each rank {len(window.columns)} columns, and {whole.name} needs "
                 f"a multiple of {narrowest}: lower --tensor-parallel-size"
             )
-        num_rows = sum(part.num_rows for part in parts)
-        weight = Weight.empty(format, num_rows, len(window.columns), self.dtype, self.device)
+        num_rows, width = sum(part.num_rows for part in parts), len(window.columns)
+        weight = Weight.empty(format, num_rows, width, self.loader.dtype, self.device)
         self.num_bytes += weight.nbytes
         return weight
 
@@ -240,27 +216,29 @@ class _Random(_Allocator):
         self._generator = self._own_generator = None
         if self.device != _META:  # The first generator fills what every rank must have alike.
             self._generator = torch.Generator(self.device).manual_seed(0)
-            self._own_generator = torch.Generator(self.device).manual_seed(1 + self.rank.index)
+            own_seed = 1 + self.loader.rank.index
+            self._own_generator = torch.Generator(self.device).manual_seed(own_seed)
 
-    def _fill_plain(self, tensor: Tensor, name: str, shape: tuple[int, ...], copy: Fill) -> None:
+    def _fill_plain(self, tensor: Tensor, name: str, shape: Shape, rows: Sequence[int]) -> None:
         if not self._generator:
             return
+        config = self.loader.config
         if name.endswith(".A_log"):  # Heads that remember from a few tokens to a few hundred.
             tensor.uniform_(-6, -1, generator=self._generator)
         elif tensor.ndim == 1:
-            tensor.fill_(not self.config.deltanet or "linear_attn" in name)  # Or 1 is added.
+            tensor.fill_(not config.deltanet or "linear_attn" in name)  # Or 1 is added.
         else:
-            tensor.normal_(0, 1 / self.config.embedding_scale, generator=self._generator)
+            tensor.normal_(0, 1 / config.embedding_scale, generator=self._generator)
 
     def format_of(self, part: Part, precise: bool = False) -> Format:
-        stored = self.config.quantization
-        usual = stored.format if self.target is PLAIN else self.target.name
+        stored, target = self.loader.config.quantization, self.loader.target
+        usual = stored.format if target is PLAIN else target.name
         return FORMATS[stored.format_of(part.name) or (PLAIN.name if precise else usual)]
 
     def matrix(self, parts: list[Part], matrix_rows: int, precise: bool = False) -> Weight:
         format = self.format_of(parts[0], precise)
         weight = self._fused(parts, format.splitting_at([matrix_rows]))
-        unit = self.config.hidden_size**-0.5  # Gives outputs of unit variance.
+        unit = self.loader.config.hidden_size**-0.5  # Gives outputs of unit variance.
         if generator := self._generator if parts[0].window.is_whole else self._own_generator:
             fill_random(weight, unit if precise else unit / 5, generator)
         return weight
@@ -278,14 +256,14 @@ class _Stored(_Allocator):
     # What must be finite once filled, and the checkpoint's tensors that it comes from.
     origins: list[tuple[list[Tensor], list[str]]] = field(default_factory=list)
 
-    def _fill_plain(self, tensor: Tensor, name: str, shape: tuple[int, ...], copy: Fill) -> None:
+    def _fill_plain(self, tensor: Tensor, name: str, shape: Shape, rows: Sequence[int]) -> None:
         layouts.find(self.checkpoint.entries, [name], layouts.FLOAT_TYPES)
         layouts.require_shape(self.checkpoint.entries, name, shape)
-        self.fills[name].append(copy)
+        self.fills[name].append(lambda stored: tensor.copy_(stored[list(rows)] if rows else stored))
         self.origins.append(([tensor], [name]))
 
     def _layout(self, part: Part) -> Layout:
-        blocks = self.config.quantization.fp8_blocks
+        blocks = self.loader.config.quantization.fp8_blocks
         return layouts.recognize(self.checkpoint.entries, part.name, part.shape, blocks)
 
     def format_of(self, part: Part) -> Format:
@@ -300,7 +278,7 @@ class _Stored(_Allocator):
                 f"{odd[0].data} is {odd[0].format.name}, unlike {found[0].data}: they are read "
                 "as one matrix, so they must share a format"
             )
-        format = self.target if found[0].format is PLAIN and not precise else found[0].format
+        format = self.loader.target if found[0].format is PLAIN and not precise else found[0].format
         format = format.splitting_at([matrix_rows])
         weight, start = self._fused(parts, format), 0
         for part, layout in zip(parts, found, strict=True):
@@ -319,7 +297,7 @@ class _Stored(_Allocator):
     def _dequantized(self, parts: list[Part], matrix_rows: int) -> Weight:
         """A quantiser may pack a shared expert's gate and leave the router beside it plain."""
         pieces = [self.matrix([part], matrix_rows, precise=True) for part in parts]
-        weight, dtype = self._fused(parts, PLAIN), self.dtype
+        weight, dtype = self._fused(parts, PLAIN), self.loader.dtype
         self.last_steps.append(
             lambda: torch.cat([piece.dequantize(dtype) for piece in pieces], out=weight.data)
         )
@@ -337,10 +315,6 @@ class _Stored(_Allocator):
                 scale = float(self.checkpoint.read(name).float().max())
                 return scale if scale > 0 else 1.0  # It was left uncalibrated.
         return 1.0
-
-
-def _copy_rows(tensor: Tensor, rows: Sequence[int] | None, stored: Tensor) -> None:
-    tensor.copy_(stored[list(rows)] if rows else stored)
 
 
 def _quantize(

@@ -13,6 +13,7 @@ from warpdecode.model.config import ModelConfig
 from warpdecode.model.parallel import Rank
 from warpdecode.model.transformer import Attention, DeltaNet, DraftHead, Layer, MoE, Weights
 from warpdecode.weights.formats import Format, Weight
+from warpdecode.weights.layouts import Shape
 from warpdecode.weights.window import Window
 
 _HEAD = "lm_head.weight"
@@ -30,7 +31,7 @@ class Part(NamedTuple):
     """A matrix, or a stack of them, as a checkpoint stores it."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: Shape
     window: Window
 
     @classmethod
@@ -48,11 +49,7 @@ class Source(Protocol):
     """Allocates each weight, and knows how to fill it."""
 
     def plain(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        dtype: torch.dtype | None = None,
-        rows: Sequence[int] | None = None,
+        self, name: str, shape: Shape, dtype: torch.dtype | None = None, rows: Sequence[int] = ()
     ) -> Tensor:
         """These rows of a tensor that is never quantised."""
 

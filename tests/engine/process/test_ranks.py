@@ -311,7 +311,7 @@ def test_one_rank_downloads_and_all_keep_to_loopback(on_ranks, qwen):
 
 def test_dummy_ranks_share_a_router_but_not_experts(qwen):
     config, cpu = load_config(qwen), torch.device("cpu")
-    a, b = (load.dummy_weights(config, torch.float32, cpu, rank=Rank(i, 2)) for i in (0, 1))
+    a, b = (load.Loader(config, torch.float32, rank=Rank(i, 2)).dummy_weights(cpu) for i in (0, 1))
     assert torch.equal(a.layers[1].ffn.router.weight.data, b.layers[1].ffn.router.weight.data)
     assert not torch.equal(a.layers[1].ffn.experts.down.data, b.layers[1].ffn.experts.down.data)
 
@@ -321,7 +321,7 @@ def test_a_size_that_cannot_work_is_refused_with_those_that_can():
     with pytest.raises(StartupError, match=r"size 3 cannot split .* one of 1, 2, 4, 8, 16, 32\."):
         start_engine(EngineOptions(folder, tensor_parallel_size=3))
     with pytest.raises(StartupError, match="48 columns, and fp8 needs a multiple of 32: lower"):
-        load.weight_bytes(load_config(folder), torch.bfloat16, rank=Rank(0, 16))
+        load.Loader(load_config(folder), torch.bfloat16, rank=Rank(0, 16)).weight_bytes()
 
 
 @pytest.mark.parametrize(

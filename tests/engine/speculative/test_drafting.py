@@ -45,7 +45,7 @@ OUTPUT = text(1000)
 def costs(has_head=False):
     config = load_config(CONFIGS / ("Qwen3.6-35B-A3B" if has_head else "Qwen3-30B-A3B"))
     format = FORMATS["fp8"] if has_head else PLAIN
-    weights = load.dummy_weights(config, torch.bfloat16, torch.device("meta"), format)
+    weights = load.Loader(config, torch.bfloat16, format).dummy_weights(torch.device("meta"))
     return StepCosts.of(Transformer(config, weights, None, None), SPEEDS["cuda"])
 
 

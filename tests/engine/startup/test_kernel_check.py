@@ -148,7 +148,8 @@ def test_lopsided_weights_raise_no_false_alarm(qwen, scale):
 @pytest.mark.parametrize(("num_slots", "max_step_tokens"), [(1, 1), (5, 5), (600, 1100)])
 def test_any_limits_pass_on_a_ranks_shard_without_the_others(qwen, num_slots, max_step_tokens):
     model, rank = runner_of(qwen, ReferenceKernels()).model, Rank(1, 2)
-    weights = load.dummy_weights(model.config, torch.bfloat16, torch.device("cpu"), rank=rank)
+    loader = load.Loader(model.config, torch.bfloat16, rank=rank)
+    weights = loader.dummy_weights(torch.device("cpu"))
     check_kernels(Runner(replace(model, weights=weights, rank=rank), num_slots), max_step_tokens)
 
 

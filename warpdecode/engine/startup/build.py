@@ -28,8 +28,8 @@ from warpdecode.engine.startup.device import (
 from warpdecode.engine.startup.kernel_check import check_kernels
 from warpdecode.engine.startup.memory import MemoryBudget, gib
 from warpdecode.engine.startup.warmup import precompile, warm_up
-from warpdecode.model import load
 from warpdecode.model.config import ModelConfig, load_config, require_divisible
+from warpdecode.model.load import Loader, target_format
 from warpdecode.model.parallel import Rank
 from warpdecode.model.rotary import rotary_table
 from warpdecode.model.transformer import Transformer, Weights
@@ -67,7 +67,8 @@ def start_engine(
     budget.require_host_cache()  # Before any download.
     fetch_once = partial(peers.from_leader, fetch) if fetch else None
     try:
-        weights = _weights(config, options, dtype, device, rank, budget, fetch_once)
+        loader = Loader(config, dtype, target_format(config, options.quantization), rank)
+        weights = _weights(loader, options, budget, fetch_once)
         rotary = rotary_table(config, max(context, max_step_tokens), device)
         fp8_cache = options.kv_cache_dtype == "fp8"
         model = Transformer(config, weights, rotary, kernels, fp8_cache, rank)
@@ -136,26 +137,19 @@ def _kernel_path(runner: Runner) -> str:
 
 
 def _weights(
-    config: ModelConfig,
-    options: EngineOptions,
-    dtype: torch.dtype,
-    device: torch.device,
-    rank: Rank,
-    budget: MemoryBudget,
-    fetch: Callable[[], object] | None,
+    loader: Loader, options: EngineOptions, budget: MemoryBudget, fetch: Callable[[], object] | None
 ) -> Weights:
-    target = load.target_format(config, options.quantization)
-    num_bytes = load.weight_bytes(config, dtype, target, rank)
+    num_bytes, rank, device = loader.weight_bytes(), loader.rank, budget.device
     budget.require(num_bytes)
     each = f", for each of {rank.size} ranks" if rank.size > 1 else ""
     logger.info("Loading about %s of weights on the %s%s.", gib(num_bytes), describe(device), each)
     if options.load_format == "dummy":
-        return load.dummy_weights(config, dtype, device, target, rank)
+        return loader.dummy_weights(device)
     if fetch:
         fetch()
     checkpoint = Checkpoint(options.model)
-    budget.require(load.verify(config, checkpoint, dtype, target, rank))
-    weights = load.load_weights(config, checkpoint, dtype, device, target, rank)
+    budget.require(loader.verify(checkpoint))
+    weights = loader.load_weights(checkpoint, device)
     is_whole = rank.minimum(int(bool(weights.draft)), device)  # A NaN may lie in one shard alone.
     return weights if is_whole else replace(weights, draft=None)
 

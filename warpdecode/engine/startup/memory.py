@@ -33,7 +33,7 @@ class MemoryBudget:
     def __init__(
         self, device: torch.device, options: EngineOptions, rank: Rank, has_head: bool = False
     ) -> None:
-        self._device, self._options, self._rank = device, options, rank
+        self.device, self._options, self._rank = device, options, rank
         self.head_advice = " --max-draft-tokens 0 saves the draft head's memory." * has_head
         self._left_alone = 0
         if device.type == "cuda":
@@ -41,23 +41,23 @@ class MemoryBudget:
             self._left_alone = max(free - int(total * options.gpu_memory_utilization), 0)
 
     def available(self) -> int:
-        if self._device.type == "cuda":
-            own = torch.cuda.mem_get_info(self._device)[0] - self._left_alone
+        if self.device.type == "cuda":
+            own = torch.cuda.mem_get_info(self.device)[0] - self._left_alone
         else:
             own = _host_available(self._rank.size)
-        return self._rank.minimum(own, self._device)
+        return self._rank.minimum(own, self.device)
 
     def require(self, weight_bytes: int) -> None:
         if weight_bytes > (available := self.available()):
             each = " on each rank" if self._rank.size > 1 else ""
             raise StartupError(
-                f"The model is too large for the {describe(self._device)}: its weights take "
+                f"The model is too large for the {describe(self.device)}: its weights take "
                 f"{gib(weight_bytes)} and {gib(available)} of memory is available{each}. "
                 f"{self._advice()}{self.head_advice}"
             )
 
     def _advice(self) -> str:
-        if self._device.type == "cuda":
+        if self.device.type == "cuda":
             fraction = self._options.gpu_memory_utilization
             return (
                 f"Free the card, raise --gpu-memory-utilization ({fraction}), add GPUs with "
@@ -74,7 +74,7 @@ class MemoryBudget:
 
         A lone request's recurrent state takes `num_state_pages` more, which are not counted.
         """
-        room = self.available() - (_GPU_RESERVE_BYTES if self._device.type == "cuda" else 0)
+        room = self.available() - (_GPU_RESERVE_BYTES if self.device.type == "cuda" else 0)
         most = room // (bytes_per_token * PAGE_SIZE) - num_state_pages - 1  # One page is padding.
         if most < 1:
             advice = self._advice() + self.head_advice
@@ -86,7 +86,7 @@ class MemoryBudget:
                     f"memory that is left holds {most * PAGE_SIZE} tokens.{self.head_advice}"
                 )
             return pages_for(wanted)
-        if self._device.type == "cuda":
+        if self.device.type == "cuda":
             return most
         # The CPU takes half, unless asked for a longer context, and no more than its slots can use.
         most = min(max(most // 2, pages_for(self._options.max_model_len or 1)), most)
@@ -95,7 +95,7 @@ class MemoryBudget:
     def require_host_cache(self, taken_bytes: int = 0) -> int:
         """Refuse a --host-cache-gib that does not fit. Return the host memory that a rank has."""
         wanted, size = self._options.host_cache_gib, self._rank.size
-        room = max(self._rank.minimum(_host_available(size), self._device) - taken_bytes, 0)
+        room = max(self._rank.minimum(_host_available(size), self.device) - taken_bytes, 0)
         if wanted and self._options.enable_prefix_caching and not 0 < wanted * 2**30 <= room * size:
             raise StartupError(
                 f"--host-cache-gib {wanted:g} does not fit the {gib(room * size)} of host memory "
@@ -110,7 +110,7 @@ class MemoryBudget:
         """
         wanted, size = self._options.host_cache_gib, self._rank.size
         num_engines = self._options.num_engines
-        is_gpu, pool_bytes = self._device.type == "cuda", num_pages * page_bytes
+        is_gpu, pool_bytes = self.device.type == "cuda", num_pages * page_bytes
         if not self._options.enable_prefix_caching or not (is_gpu if wanted is None else wanted):
             return HostCache()
         room = self.require_host_cache(0 if is_gpu else pool_bytes)
