@@ -121,7 +121,7 @@ class Engine:
         return request.grammar is not None or is_near_minimum or self._budgets.is_near(chunk)
 
     def _commit(self, step: PendingStep, following: StepPlan | None = None) -> list[TokenDelta]:
-        results = self.runner.finish(step)
+        results = step.wait()
         if self.speculator:
             self.speculator.record(step.plan, results)
         deltas = self.scheduler.commit(step.plan, results, following)

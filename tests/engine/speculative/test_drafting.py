@@ -73,11 +73,11 @@ class ScriptedRunner:
             self.seconds += 0 if self.num_in_flight else self.costs.idle_s
             self.num_idle += not self.num_in_flight
         self.num_in_flight += 1
-        return SimpleNamespace(plan=plan, unsampled=None)
+        return SimpleNamespace(plan=plan, unsampled=None, wait=lambda: self.finish(plan))
 
-    def finish(self, step):
+    def finish(self, plan):
         self.num_in_flight -= 1
-        return [ChunkResult(self.tokens(chunk)) for chunk in step.plan.chunks]
+        return [ChunkResult(self.tokens(chunk)) for chunk in plan.chunks]
 
     def tokens(self, chunk):
         request, drafts = int(chunk.seq.request.id), chunk.drafts

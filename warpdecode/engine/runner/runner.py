@@ -8,15 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpdecode.engine.plan import (
-    PADDING_PAGE,
-    PAGE_SIZE,
-    Chunk,
-    ChunkResult,
-    StepPlan,
-    Transfer,
-    pages_for,
-)
+from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, Chunk, StepPlan, Transfer, pages_for
 from warpdecode.engine.process.pipes import NO_PEERS, RankPipes
 from warpdecode.engine.runner import inputs
 from warpdecode.engine.runner.drafts import DraftRunner
@@ -45,6 +37,7 @@ class Runner:
     def __init__(self, model: Transformer, num_slots: int, max_rows_with_drafts: int = 0) -> None:
         self.model, self.num_slots = model, num_slots
         self.max_rows_with_drafts = max_rows_with_drafts
+        self.max_decode_rows = max(num_slots, max_rows_with_drafts)
         self.device = device = model.rotary.device
         self.padding_slot = num_slots
         self.cache = model.new_cache(PAGE_SIZE)
@@ -58,7 +51,7 @@ class Runner:
         self.followers = NO_PEERS  # Until start-up ends, each rank plans the same steps itself.
         table_shape = (num_slots + 1, pages_for(len(model.rotary)))
         self._page_table = torch.full(table_shape, PADDING_PAGE, dtype=torch.int32, device=device)
-        length = inputs.max_packed_length(max(num_slots, max_rows_with_drafts))
+        length = inputs.max_packed_length(self.max_decode_rows)
         self._decode_inputs = torch.zeros(length, dtype=torch.int32, device=device)
         self.head: DraftRunner | None = None
         if model.weights.draft:
@@ -92,9 +85,6 @@ class Runner:
     def transfer(self, transfer: Transfer) -> None:
         self.followers.send(transfer)
         self.transfers.start(transfer)
-
-    def finish(self, step: PendingStep) -> list[ChunkResult]:
-        return step.wait()
 
     def follow(self, leader: RankPipes) -> None:
         """Compute this rank's shard of each step that rank 0 launches, until the pipe closes."""

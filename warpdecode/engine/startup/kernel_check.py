@@ -10,7 +10,7 @@ from warpdecode.check.compare import TOLERANCE, Result, compare
 from warpdecode.check.steps import Step, Steps
 from warpdecode.engine.runner.runner import Runner
 from warpdecode.engine.startup.device import describe
-from warpdecode.engine.startup.warmup import most_decode_rows, most_head_rows
+from warpdecode.engine.startup.warmup import most_head_rows
 from warpdecode.protocol import StartupError
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def comparisons(runner: Runner, max_step_tokens: int) -> Iterator[Result]:
     prompts = [Step.prompt(size) for size in _ragged_sizes(max_step_tokens)]
     steps = Steps(
         dense=prompts,
-        experts=[Step((0,) * size) for size in _ragged_sizes(most_decode_rows(runner))] + prompts,
+        experts=[Step((0,) * size) for size in _ragged_sizes(runner.max_decode_rows)] + prompts,
         attention=list(_attention_steps(runner, max_step_tokens)),
         deltanet=list(_deltanet_steps(runner, max_step_tokens)),
         head=[Step.prompt(size) for size in _ragged_sizes(most_head_rows(runner, max_step_tokens))],

@@ -17,12 +17,8 @@ _GREEDY = Sampling(temperature=0)
 _COSTLIEST = Sampling(top_p=0.9, min_p=0.01, seed=0, frequency_penalty=1, logit_bias={0: 1})
 
 
-def most_decode_rows(runner: Runner) -> int:
-    return max(runner.num_slots, runner.max_rows_with_drafts)
-
-
 def most_head_rows(runner: Runner, max_step_tokens: int) -> int:
-    return max(most_decode_rows(runner), min(max_step_tokens, SCORED_ROWS))
+    return max(runner.max_decode_rows, min(max_step_tokens, SCORED_ROWS))
 
 
 def precompile(runner: Runner, max_step_tokens: int) -> None:
@@ -64,7 +60,7 @@ def warm_up(runner: Runner, max_step_tokens: int) -> None:
             plan.states.saves.append((len(chunks[0].ids), state))
         step = runner.launch(plan)
         runner.sample(step, dict.fromkeys(range(len(chunks)), any_token))
-        runner.finish(step)
+        step.wait()
 
     for size in _sizes(max_step_tokens):
         run(chunk(size, _COSTLIEST, prefill=True))
