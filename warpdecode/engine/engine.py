@@ -5,8 +5,8 @@ from array import array
 
 import numpy as np
 
-from warpdecode.engine.masks.grammar import Grammars, failure, mask_bytes
-from warpdecode.engine.masks.matcher import GrammarError
+from warpdecode.engine.masks.grammar import Grammars, failure
+from warpdecode.engine.masks.matcher import GrammarError, mask_bytes
 from warpdecode.engine.masks.thinking import ThinkingBudgets
 from warpdecode.engine.plan import FROM_HEAD, Chunk, Drafts, StepPlan
 from warpdecode.engine.runner.pending import PendingStep

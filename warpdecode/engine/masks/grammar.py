@@ -26,7 +26,6 @@ class Grammars:
     """Slow work goes to threads, where llguidance lets go of the GIL, so that steps go on."""
 
     def __init__(self, tokenizer_path: Path, vocab_size: int) -> None:
-        self._num_bytes = mask_bytes(vocab_size)
         self._compiler = ThreadPoolExecutor(1, "grammar")
         self._slow_threads = ThreadPoolExecutor(_NUM_SLOW_THREADS, "slow-grammar")
         self._compile_cached = lru_cache(_NUM_CACHED)(self._compile)
@@ -113,7 +112,7 @@ class Grammars:
 
     def _new_matcher(self, request: Request) -> Matcher:
         compiled = self._compile_cached(request.grammar).deep_copy()
-        return Matcher(request, self._tokenizer.result(), compiled, self._num_bytes)
+        return Matcher(request, self._tokenizer.result(), compiled)
 
     def _compile(self, grammar: str) -> "LLMatcher":
         matcher = compile_grammar(self._tokenizer.result(), grammar)
@@ -131,10 +130,6 @@ def _load_tokenizer(path: Path, vocab_size: int) -> "LLTokenizer":
     # It guesses its end token by name. Masks override it, so any that is not text will do.
     end = next(filter(tokenizer.is_special_token, range(vocab_size)), None)
     return LLTokenizer(definition, n_vocab=vocab_size, eos_token=end)
-
-
-def mask_bytes(vocab_size: int) -> int:
-    return -(-vocab_size // 8)
 
 
 def failure(request_id: str, error: BaseException) -> TokenDelta:

@@ -46,11 +46,9 @@ class Matcher:
     One thread uses it at a time: while `future` is set, the engine leaves it alone.
     """
 
-    def __init__(
-        self, request: Request, tokenizer: "LLTokenizer", compiled: "LLMatcher", num_bytes: int
-    ) -> None:
+    def __init__(self, request: Request, tokenizer: "LLTokenizer", compiled: "LLMatcher") -> None:
         self._request, self._tokenizer, self._matcher = request, tokenizer, compiled
-        self._num_bytes = num_bytes  # Of a mask.
+        self._num_bytes = mask_bytes(tokenizer.vocab_size)
         self.output: list[int] = []
         self._num_consumed = 0
         self.is_slow = False  # From then on, its masks are computed outside the steps.
@@ -108,6 +106,10 @@ class Matcher:
             if is_whole and token in stop_ids:
                 mask[byte] |= 1 << bit
         return mask
+
+
+def mask_bytes(vocab_size: int) -> int:
+    return -(-vocab_size // 8)
 
 
 def allows(mask: bytearray, token: int) -> bool:

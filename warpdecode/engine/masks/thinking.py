@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from warpdecode.engine.masks.grammar import mask_bytes
-from warpdecode.engine.masks.matcher import allows
+from warpdecode.engine.masks.matcher import allows, mask_bytes
 from warpdecode.engine.plan import Chunk
 from warpdecode.protocol import Request, ThinkingBudget, TokenDelta
 

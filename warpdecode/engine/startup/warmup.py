@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from warpdecode.check.models import dry_run
 from warpdecode.check.steps import Step
-from warpdecode.engine.masks.grammar import mask_bytes
+from warpdecode.engine.masks.matcher import mask_bytes
 from warpdecode.engine.plan import FROM_HEAD, PADDING_PAGE, Chunk, Sequence, StepPlan
 from warpdecode.engine.runner.graphs import padded_draft_sizes
 from warpdecode.engine.runner.runner import SCORED_ROWS, Runner
