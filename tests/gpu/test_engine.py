@@ -84,7 +84,8 @@ def test_graph_replay_equals_eager_at_every_batch_size():
 @pytest.mark.parametrize("options", [{}, HYBRID | {"quantization": "fp8"}], ids=["bf16", "hybrid"])
 def test_a_prefill_in_graphs_equals_an_eager_one(options):
     engine = gpu_engine(**options)
-    graphs = engine.runner.graphs
+    # The head's drafts depend on earlier requests, and a wider step rounds differently.
+    graphs, engine.speculator = engine.runner.graphs, None
     for count, length in [(1, 1), (1, 3), (2, 37), (1, 129), (3, 200), (1, 900), (1, 1536)]:
         engine.runner.graphs = graphs
         replayed = forced_logits(engine, rows(count, length + 2), length)
