@@ -1,5 +1,4 @@
 import dataclasses
-import functools
 import os
 
 # Tests and their servers share a few cores, where OpenMP's spinning threads starve each other.
@@ -58,42 +57,9 @@ def triton_device():
 
 @pytest.fixture(scope="session")
 def quick_interpreter():
-    """Skip work that changes no result, and that is most of an interpreted launch.
+    from support.interpreter import quickened
 
-    Triton patches its language at each nested call, though the patches last until the launch ends.
-    It also tests each integer operation for overflow, and drops the answer unless it is debugging.
-    And it works out the same few types again for each operation.
-    """
-    import triton.language as tl
-    from triton.runtime import interpreter
-
-    patch, launch = functools.cache(interpreter._patch_lang), interpreter.GridExecutor.__call__
-    builder = interpreter.interpreter_builder
-    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
-
-    init, np_dtype, known = tl.block_type.__init__, interpreter._get_np_dtype, {}
-
-    def init_once(block, element_ty, shape):
-        if (key := (element_ty.name, *map(int, shape))) not in known:
-            init(block, element_ty, shape)
-            known[key] = vars(block).copy()
-        vars(block).update(known[key])
-
-    def np_dtype_once(dtype):
-        if dtype.name not in known:
-            known[dtype.name] = np_dtype(dtype)
-        return known[dtype.name]
-
-    def launch_afresh(*args, **named):
-        patch.cache_clear()
-        return launch(*args, **named)
-
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(interpreter, "_patch_lang", patch)
-        monkeypatch.setattr(interpreter, "_get_np_dtype", np_dtype_once)
-        monkeypatch.setattr(tl.block_type, "__init__", init_once)
-        monkeypatch.setattr(builder, "options", options)
-        monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    with quickened():
         yield
 
 
