@@ -99,7 +99,9 @@ def as_rank(job, options, peers):
 @pytest.fixture(scope="module")
 def on_ranks():
     """Run `job(options, peers)` on every rank at once, and return what each returned."""
-    with multiprocessing.get_context("spawn").Pool(4) as pool:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])  # So torch is imported once, and not by each rank.
+    with context.Pool(4) as pool:
 
         def start(size, job, folder, **options):
             options = EngineOptions(folder, device="cpu", max_num_seqs=4, **options)
