@@ -29,11 +29,14 @@ def sample(device, settings, logits, prompt=(0,), outputs=()):
     return tokens.cpu()
 
 
-@pytest.mark.parametrize("seed", [None, 5])
 @pytest.mark.parametrize(
     ("settings", "weights"),
     [
         ({}, [0.1, 0.4, 0.05, 0.3, 0.15]),
+        # With no seed a row draws one as it is admitted, and is then like any other.
+        ({"seed": None}, [0.1, 0.4, 0.05, 0.3, 0.15]),
+        ({"seed": None, "top_k": 3, "top_p": 0.8}, [0, 0.4, 0, 0.3, 0]),
+        ({"seed": None, "top_p": 0.75}, [0, 0.4, 0, 0.3, 0.15]),
         ({"temperature": 0.5}, [0.01, 0.16, 0.0025, 0.09, 0.0225]),
         ({"temperature": 1e-4}, [0, 1, 0, 0, 0]),
         ({"top_k": 3}, [0, 0.4, 0, 0.3, 0.15]),
@@ -48,9 +51,9 @@ def sample(device, settings, logits, prompt=(0,), outputs=()):
     ],
     ids=str,
 )
-def test_samples_follow_the_distribution_beside_other_rows(triton_device, settings, weights, seed):
+def test_samples_follow_the_distribution_beside_other_rows(triton_device, settings, weights):
     others = [Sampling(temperature=0), Sampling(top_k=1)]
-    rows = others + [Sampling(seed=seed, **settings)] * NUM_SAMPLES
+    rows = others + [Sampling(**{"seed": 5} | settings)] * NUM_SAMPLES
     tokens = sample(triton_device, rows, PROBABILITIES.log())
     assert tokens[:2].tolist() == [1, 1]
     expected = torch.tensor(weights) / sum(weights)
