@@ -3,7 +3,7 @@ VENV ?= .venv
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 BIN := $(VENV)/bin
 CLIENTS := .clients
-# Reordered, files with few tests would go last, and the long compile test would run alone.
+# conftest.py orders the files, so that the long compile test does not run alone at the end.
 IN_PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: serve test test-granite test-clients lint setup

@@ -1,5 +1,8 @@
 import dataclasses
+import functools
+import gc
 import os
+import ssl
 
 # Tests and their servers share a few cores, where OpenMP's spinning threads starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -12,6 +15,19 @@ from support import checkpoints
 # Triton reads this when a kernel is defined. With a GPU, the same tests run the compiled kernels.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    gc.set_threshold(20_000)  # At 700, collections are a large part of importing and interpreting.
+
+# The compile test keeps both cores busy, so the tests that often wait go beside it. The long files
+# go before the short ones, so that both workers end together.
+FIRST = (
+    "tests/kernels/test_compile.py",
+    "tests/engine/process",
+    "tests/engine/startup",
+    "tests/server",
+    "tests/cli",
+    "benchmarks/tests",
+    "tests/kernels",
+)
 
 
 def pytest_addoption(parser):
@@ -25,6 +41,15 @@ def pytest_addoption(parser):
     parser.addoption("--clients", help="also test the coding tools installed in this folder")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    def place(item):
+        return next((i for i, path in enumerate(FIRST) if item.nodeid.startswith(path)), len(FIRST))
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=place)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
@@ -32,6 +57,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs --granite")
     if item.get_closest_marker("clients") and not item.config.getoption("--clients"):
         pytest.skip("needs --clients: run make test-clients")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def certificates_read_once():
+    """Each new HTTP client would parse them all, which takes longer than most requests here."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        create = functools.cache(ssl.create_default_context)
+        monkeypatch.setattr(ssl, "create_default_context", create)
+        yield
 
 
 @pytest.fixture(scope="session")

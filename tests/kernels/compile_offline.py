@@ -184,6 +184,7 @@ def compile_case(variants, arch, name, format, extent):
 
 def main(cases):
     gc.freeze()  # Or the compiler's garbage would have Python walk all of torch, again and again.
+    gc.set_threshold(20_000)
     by_arch = {}
     for arch, *case in (case.split(":") for case in cases):
         compile_case(by_arch.setdefault(arch, {}), int(arch), *case)

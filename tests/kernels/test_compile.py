@@ -54,6 +54,9 @@ KERNELS = set(re.findall(r"def (_\w+_kernel)\(", SOURCE))
 def variants(request):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # The same code, a little sooner.
+    environment["GLIBC_TUNABLES"] = (
+        "glibc.malloc.tcache_count=4000"  # The compiler allocates a lot.
+    )
 
     def compile_cases(cases):
         command = [sys.executable, "-m", "tests.kernels.compile_offline", *cases]
