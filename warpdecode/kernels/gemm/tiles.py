@@ -92,7 +92,7 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, card:
         return replace(tile, registers=255)
     if (tile.rows, tile.tokens) == (128, 32) and num_rows % 128 and _spills_sooner(format, card):
         return replace(tile, registers=128)  # A head's shard, whose last tile needs a mask.
-    if card.is_blackwell and is_router and width == 3 * tile.depth * tile.splits:
+    if card.is_blackwell and width == 3 * tile.depth * tile.splits:
         return replace(tile, registers=255)  # Three slices would spill likewise.
     return tile
 
