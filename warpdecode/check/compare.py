@@ -131,8 +131,9 @@ class Cases:
             yield from self._norm_project("kv", draft.mixer.norm, weight, None, steps.dense)
         num_columns = sum(weight.shape[0] for weight in draft.kv_inputs)
         yield from (self._store(step, num_columns) for step in steps.attention[:_STORE_STEPS])
-        # A sequence with drafts has two rows or more, so the head never meets the largest batch.
-        if decodes := [step for step in steps.experts if step.decode][:-1]:
+        decodes = [step for step in steps.experts if step.decode]
+        # A sequence with drafts has two rows or more, so the head never serves the largest batch.
+        if decodes := decodes[:-1] if self._at_start_up else decodes:
             own_steps = steps._replace(dense=decodes, experts=decodes)
             yield from self._layers(draft.model.weights, own_steps)
             yield from self._norm_project("head", head.final_norm, head.head, None, decodes)
