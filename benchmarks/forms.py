@@ -55,7 +55,7 @@ def projections_as(old: Form, num_tokens: int | None) -> Swap:
 
 
 NO_TMA = partial(patch.object, grouped, "suits_tma", lambda *_: False)
-NO_CUDNN = partial(patch.object, cudnn, "suits", lambda *_: False)
+NO_CUDNN = partial(patch.object, cudnn, "share", lambda *_: range(0))
 ROWS_ATTENTION = partial(patch.object, paged, "_attend_tokens", paged._attend_rows)
 CASES = [
     Case("experts per token", "mma", experts_as("mma"), {"bf16": (1,), "fp8": (1,)}),

@@ -40,15 +40,15 @@ def shapes(monkeypatch):
     ("prefills", "fp8_cache", "shape"),
     [
         ([(0, 97)], False, SHAPE),
-        ([(0, 97)], True, SHAPE),
-        ([(5, 3), (862, 131), (0, 2)], False, SHAPE),
-        ([(1310, 49)], False, SHAPE),
+        ([(0, 120)], True, SHAPE),
+        ([(5, 3), (862, 163), (0, 2)], False, SHAPE),
+        ([(1310, 56)], False, SHAPE),
         ([(360, 24)], True, SHAPE),
-        ([(7, 97)], True, GATED),
-        ([(330, 49)], False, GATED),
+        ([(7, 120)], True, GATED),
+        ([(330, 56)], False, GATED),
     ],
     ids=[
-        "no prefix",
+        "no prefix, and a last row for our kernel",
         "no prefix and an FP8 cache",
         "the largest and smallest blocks, between short prefills",
         "two large blocks",
@@ -75,4 +75,14 @@ def test_blocks_fold_into_the_twins_result(
 @pytest.mark.parametrize(("capability", "suits"), [((9, 0), True), ((10, 0), False)])
 def test_heads_of_256_go_to_cudnn_only_on_hopper(capability, suits):
     card = make_card("", capability, 132, 2**17)
-    assert cudnn.suits(card, range(8192), 128) and cudnn.suits(card, range(8192), 256) == suits
+    assert (
+        cudnn.share(card, range(8192), 128) and bool(cudnn.share(card, range(8192), 256)) == suits
+    )
+
+
+@pytest.mark.parametrize(
+    ("count", "taken"), [(600, 0), (750, 750), (1024, 1024), (1250, 1024), (1800, 1800)]
+)
+def test_cudnn_leaves_out_the_rows_that_it_would_pad_most(count, taken):
+    card, start = make_card("", (9, 0), 132, 2**17), 90_000
+    assert cudnn.share(card, range(start, start + count), 128) == range(start, start + taken)

@@ -77,18 +77,19 @@ def _fold_kernel(
         tl.store(log_total + row, log, live)
 
 
-def suits(card: Card, positions: range, head_dim: int) -> bool:
-    """With less work than this, the copies and the padding would cost what cuDNN saves."""
-    fullness = len(positions) / (cdiv(len(positions), _UNIT) * _UNIT)
-    enough = fullness >= 0.75 and len(positions) * positions.stop >= 8 * _UNIT**2
+def share(card: Card, positions: range, head_dim: int) -> range:
+    """The first of these rows, as far as cuDNN saves more than its copies and its padding cost."""
+    rest = len(positions) % _UNIT
+    own = positions[:-rest] if 0 < rest < 0.7 * _UNIT else positions
     widest = 256 if card.is_hopper else 128  # PyTorch's own limits for cuDNN.
-    return enough and 64 <= head_dim <= widest and card.has_cudnn_attention
+    is_able = 64 <= head_dim <= widest and card.has_cudnn_attention
+    return own if is_able and len(own) * own.stop >= 8 * _UNIT**2 else positions[:0]
 
 
 def plan(card: Card, max_rows: int, num_heads: int, cache: Tensor) -> None:
     """Run each shape that a step of up to `max_rows` can need. cuDNN's plans are per thread."""
     num_cached_heads, _, D = cache.shape
-    if not suits(card, range(11 * _UNIT, 11 * _UNIT + min(max_rows, _UNIT)), D):
+    if not share(card, range(11 * _UNIT, 11 * _UNIT + min(max_rows, _UNIT)), D):
         return
     shapes = [(q, kv, False) for q in _QUERY_UNITS for kv in _PREFIX_UNITS]
     shapes = [shape for shape in shapes if shape[0] <= cdiv(max_rows, _UNIT)]

@@ -182,10 +182,10 @@ def _forms(
     """Divide the rows among the kernels. Each returns its result, in `out` if that is no copy."""
     start = stop = 0
     for positions in batch.prefills:
-        if cudnn.suits(launch.card, positions, head_dim):
+        if own := cudnn.share(launch.card, positions, head_dim):
             yield _attend_rows, start, stop
-            start = stop + len(positions)
-            yield partial(cudnn.attend, positions), stop, start
+            start = stop + len(own)
+            yield partial(cudnn.attend, own), stop, start
         stop += len(positions)
     yield _attend_rows if batch.prefills or batch.has_drafts else _attend_tokens, start, num_rows
 
