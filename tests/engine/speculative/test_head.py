@@ -70,11 +70,11 @@ def steering(engine, output, counts):
     head, cycles = engine.runner.head, []
     logits, draft = head.model.logits, head.draft
 
-    def start(plan, cache):
+    def start(plan, *args):
         if (chunk := plan.chunks[0]).has_head_drafts:
             lead = int(engine.runner.sampler.state.num_accepted[chunk.slot]) * plan.is_ahead
             cycles.append((chunk.sample + lead, next(counts), [], []))
-        draft(plan, cache)
+        draft(plan, *args)
 
     def steered(y):
         num_known, count, drafts, rows = cycles[-1]
@@ -121,6 +121,32 @@ def test_the_heads_cache_is_right_after_plain_steps_and_the_hosts_drafts(tiny):
     expected = DraftOracle(folder).logits(request.prompt + output[:num_known], 2, drafts)
     torch.testing.assert_close(torch.stack(rows), expected, atol=TOLERANCE, rtol=0)
     assert engine.scheduler.num_accepted_tokens == 4
+
+
+def test_sequences_of_unequal_depths_each_get_the_heads_likeliest_tokens(tiny):
+    folder, depths = tiny("random"), {11: 1, 12: 0, 13: 4, 14: 2}  # By the prompt's length.
+    engine, oracle, seen = engine_of(folder, with_graphs=True), DraftOracle(folder), []
+    engine.speculator.propose = lambda running: {
+        s: (FROM_HEAD,) * depths[len(s.request.prompt)] for s in running if 0 < s.num_sampled < 4
+    }
+    sample = engine.runner.sampler.sample
+
+    def recording(kernels, logits, chunks, rows):
+        sizes = [len(chunk.samples) for chunk in chunks]
+        columns = rows.drafts.split(sizes), rows.indices.split(sizes)
+        for chunk, drafts, indices in zip(chunks, *columns, strict=True):
+            seen.append((chunk.seq.request.prompt, int(indices[0]), drafts[1:].tolist()))
+        return sample(kernels, logits, chunks, rows)
+
+    engine.runner.sampler.sample = recording
+    requests = [asking(TEXT[n : 2 * n], 12) for n in depths]
+    replies = map(tokens_of, assert_plain_replies(folder, engine, *requests))
+    outputs = {len(r.prompt): tokens for r, tokens in zip(requests, replies, strict=True)}
+    assert {len(drafts) for *_, drafts in seen} == set(depths.values())
+    for prompt, num_known, drafts in seen:
+        if drafts:
+            known = prompt + outputs[len(prompt)][:num_known]
+            assert oracle.logits(known, len(drafts), drafts).argmax(-1).tolist() == drafts
 
 
 def assert_plain_replies(folder, engine, *requests):

@@ -25,6 +25,10 @@ def padded_draft_sizes(max_rows: int) -> list[int]:
     return sorted(size for size in sizes if size > 1)
 
 
+def size_for(sizes: list[int], num_rows: int) -> int:
+    return sizes[bisect_left(sizes, num_rows)]
+
+
 class DecodeGraphs:
     """`decode(n, has_drafts)` must read its n rows from buffers that never move.
 
@@ -53,8 +57,7 @@ class DecodeGraphs:
         self._replays = capture(work)
 
     def size_for(self, num_rows: int, has_drafts: bool) -> int:
-        sizes = self._sizes[has_drafts]
-        return sizes[bisect_left(sizes, num_rows)]
+        return size_for(self._sizes[has_drafts], num_rows)
 
     def replay(self, size: int, has_drafts: bool) -> Tensor:
         """Return the residual stream, which the next replay of any graph may overwrite."""

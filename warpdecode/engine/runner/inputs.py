@@ -12,6 +12,7 @@ from torch import Tensor
 from warpdecode.engine.plan import Chunk
 
 LAST_SAMPLED = -1  # As a row's input: its slot's last token, which the host may not know yet.
+SPARE = 1  # An entry of the packed columns that nothing reads, since the first has one value.
 _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
 
 
@@ -80,14 +81,14 @@ def upload_bytes(data: bytearray, device: torch.device) -> Tensor:
 
 def download(tensor: Tensor) -> Tensor:
     """Start a copy to the host. Read it only after an event that was recorded later."""
-    return tensor.to("cpu", non_blocking=True)
+    return tensor.to("cpu", non_blocking=True, copy=True)
 
 
 class Download:
     """Integers on their way to the host, behind all that was queued before them."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._host = tensor.to("cpu", non_blocking=True, copy=True)
+        self._host = download(tensor)
         self._done = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
 
     def wait(self) -> list[int]:

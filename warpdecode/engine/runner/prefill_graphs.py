@@ -4,7 +4,6 @@ A mixer's launches depend on where each sequence starts and ends, so the mixers 
 else takes each row on its own: from one mixer to the next is a graph, for each padded size.
 """
 
-from bisect import bisect_left
 from collections.abc import Hashable
 from functools import cache, partial
 
@@ -38,7 +37,7 @@ class PrefillGraphs:
     def forward(self, ids: Tensor, batch: Batch, pool: Tensor) -> Tensor:
         """As the model's. The next call overwrites the result."""
         count = len(ids)
-        size = self._sizes[bisect_left(self._sizes, count)]
+        size = graphs.size_for(self._sizes, count)
         self._x[:count] = self._model.embed(ids)
         self._num_live.copy_(batch.num_live)
         self._replays[size, 0][0].replay()

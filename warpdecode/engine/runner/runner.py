@@ -55,7 +55,8 @@ class Runner:
         self._decode_inputs = torch.zeros(length, dtype=torch.int32, device=device)
         self.head: DraftRunner | None = None
         if model.weights.draft:
-            self.head = DraftRunner(model, self._batch, self.sampler.state, max_rows_with_drafts)
+            shared = self._batch, self.sampler.state, self._decode_inputs
+            self.head = DraftRunner(model, *shared, max_rows_with_drafts)
 
     def allocate(self, num_pages: int, num_host_rows: int) -> None:
         self.cache = self.model.new_cache((num_pages + 1) * PAGE_SIZE)
@@ -118,6 +119,8 @@ class Runner:
         tokens = self.sampler.sample(self.model.kernels, allowed, chunks, rows.samples)
         if wanted := [n for c in chunks if (n := c.seq.request.num_logprobs) is not None]:
             step.logprobs = PendingLogprobs(rows.logits, tokens.long().clamp_(min=0), max(wanted))
+        if not step.drafts and any(chunk.has_head_drafts for chunk in chunks):
+            step.drafts = Download(rows.samples.drafts)
         step.tokens = Download(tokens)
         if self.head or (self.states and rows.samples.max_depth):
             self.followers.send(_SAMPLED)
@@ -125,14 +128,15 @@ class Runner:
 
     def _accept(self, plan: StepPlan, rows: Unsampled, tokens: Tensor) -> None:
         """Bring the head and the recurrent states up to the tokens that rank 0 has sampled."""
-        num_accepted = self.sampler.state.num_accepted
+        num_accepted, lead = self.sampler.state.num_accepted, None
         if rows.samples.max_depth:
             self.model.rank.broadcast(num_accepted)
+            lead = num_accepted.index_select(0, rows.samples.slots)
         if self.head:
             self.model.rank.broadcast(tokens)
-            self.head.remember(rows.x, tokens, rows.samples, rows.positions, self.cache)
-        if self.states and rows.samples.max_depth:
-            self.states.accept(rows.samples, num_accepted)
+            self.head.remember(rows, tokens, lead, self.cache)
+        if self.states and lead is not None:
+            self.states.accept(rows.samples.depths, lead)
             if self.graphs:
                 self.graphs.replay_update(plan.num_decode_rows)
             else:
@@ -156,9 +160,9 @@ class Runner:
         views = inputs.unpack(self._decode_inputs, map(len, columns))
         slots, indices, depths, drafts, positions = views[4:]
         if self.head and (plan.is_ahead or any(chunk.has_head_drafts for chunk in decodes)):
-            self.head.draft(plan, self.cache)
-            self.head.complete(views, num_rows)
-            step.drafts = Download(drafts)  # Before any prefill, which the masks can then overlap.
+            self.head.draft(plan, views, self.cache)
+            if plan.samples_late:  # The masks need them, and can then overlap the forward pass.
+                step.drafts = Download(drafts)
         # Decoding rows take their own pass, so they keep their graphs and kernels beside a prefill.
         parts = self._prefill(plan, len(decodes), score)
         if decodes:

@@ -8,7 +8,6 @@ from torch import Tensor
 from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, StateMoves
 from warpdecode.engine.runner.inputs import upload, write
 from warpdecode.kernels.ops import Batch, pages_of
-from warpdecode.kernels.sampling.reference import SampleRows
 from warpdecode.model.transformer import StateUpdate, Transformer
 
 
@@ -40,10 +39,9 @@ class States:
         self._deferred.append(([], replace(batch, accepted=self._accepted[: len(batch.slots)])))
         return self._deferred[-1][0]
 
-    def accept(self, samples: SampleRows, num_accepted: Tensor) -> None:
-        """Say which rows `update` is to take. These ops also make it wait for the step's end."""
-        accepted = samples.depths <= num_accepted.index_select(0, samples.slots)
-        self._accepted[: len(accepted)] = accepted
+    def accept(self, depths: Tensor, lead: Tensor) -> None:
+        """Say which rows `update` is to take. This op also makes it wait for the step's end."""
+        torch.le(depths, lead, out=self._accepted[: len(depths)])
 
     def update(self) -> None:
         updates, batch = self._deferred.pop()

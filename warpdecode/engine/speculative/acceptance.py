@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+MAX_HEAD_DRAFTS = 7  # Published heads gain little past this, whatever their first drafts promise.
 PUBLISHED_RATE = 0.85  # Of Qwen3.6's head on code, for each draft whose forerunners were right.
 _PRIOR_DRAFTS = 2  # The prior weighs as much as this many.
 _MEMORY = 0.9  # What a step with drafts leaves of the counts before it.

@@ -13,14 +13,13 @@ from itertools import islice, takewhile
 from typing import NamedTuple
 
 from warpdecode.engine.plan import FROM_HEAD, PAGE_SIZE, ChunkResult, Drafts, Sequence, StepPlan
-from warpdecode.engine.speculative.acceptance import PUBLISHED_RATE, Acceptance
+from warpdecode.engine.speculative.acceptance import MAX_HEAD_DRAFTS, PUBLISHED_RATE, Acceptance
 from warpdecode.model.transformer import Transformer
 
 _MARGIN = 1.05  # Odds and costs are estimates, so drafts must promise this much of a gain.
 _MIN_CHANCE = 0.02
 _COMPARED_DRAFTS = 4  # A sequence takes the source that promises more from this many.
 _HEAD_LAYERS = 6.3  # A pass of the head has the overhead of this many layers, on an H100.
-_MAX_HEAD_DRAFTS = 7  # Published heads gain little past this, whatever their first drafts promise.
 
 Guess = tuple[list[int], list[float]]  # Tokens, and the chance that all up to each are right.
 
@@ -154,7 +153,7 @@ class Speculator:
             guesses.append((tokens, _likely(found[1], len(tokens))))
         if self._costs.head_s is not None:
             rate = seq.acceptance.rate(self._acceptance.rate(PUBLISHED_RATE))
-            chances = (rate**depth for depth in range(1, _MAX_HEAD_DRAFTS + 1))
+            chances = (rate**depth for depth in range(1, MAX_HEAD_DRAFTS + 1))
             guesses.append(([FROM_HEAD] * limit, _likely(chances, limit)))
         return max(guesses, key=lambda guess: sum(guess[1][:_COMPARED_DRAFTS]), default=None)
 
