@@ -63,8 +63,8 @@ class RoutingCounter:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)
 
-    def route(self, *args: Any, **named: Any) -> Routing:
-        routing = self._kernels.route(*args, **named)
+    def route(self, *args: Any) -> Routing:
+        routing = self._kernels.route(*args[:4])  # Without `upcoming`, it always writes the ids.
         self.counts.append(len(routing.ids[:, : args[2].top_k].unique()))  # Less a shared one.
         return routing
 

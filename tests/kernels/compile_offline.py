@@ -101,8 +101,7 @@ def launch_deltanet(kernels, rig, x, batch):
     mixer = rig.deltanet
     pool = torch.empty(44, 2, 8 if rig.fp8_cache else 16, mixer.rule.sizes[2])
     batch = replace(batch, state_table=batch.slots.new_empty(2, 187))
-    ba = kernels.norm_project(x, rig.norm, mixer.ba, torch.float32, 1.0, mixer.inputs[0])
-    qkvz = kernels.norm_project(x, rig.norm, mixer.inputs[0], torch.bfloat16, 1.0, rig.output)
+    qkvz, ba = replace(rig.model, kernels=kernels).start_layer(1, x)
     update = partial(kernels.deltanet, qkvz, ba, mixer.rule, State(pool, 0))
     kernels.project_add(x, update(batch), mixer.output, 1.0, rig.qkv)
     if batch.has_drafts:

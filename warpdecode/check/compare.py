@@ -19,7 +19,7 @@ from warpdecode.check.steps import Step, Steps
 from warpdecode.kernels.ops import Experts, Kernels, Norm, Router
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.draft import DraftModel
-from warpdecode.model.transformer import DeltaNet, DraftHead, Transformer, Weights
+from warpdecode.model.transformer import Attention, DeltaNet, DraftHead, MoE, Transformer
 from warpdecode.weights.formats import E4M3, Weight
 
 # The worst row's relative error against the FP32 twin. One rounding to BF16 costs about 2e-3, an op
@@ -89,33 +89,30 @@ class Cases:
 
     def at(self, steps: Steps) -> Iterator[Case]:
         weights = self._model.weights
-        yield from self._layers(weights, steps)
+        yield from self._layers(self._model, steps)
         yield from map(self._attention, steps.attention)
         for step in steps.deltanet if self._model.config.deltanet else ():
             yield Case("deltanet", step, DeltaNetCase(self._inputs, self._model, step))
-        yield from self._norm_project("head", weights.final_norm, weights.head, None, steps.head)
+        yield from self._norm_project("head", weights.final_norm, weights.head, steps.head)
         if any(step.num_rows == 1 for step in steps.head):  # Its kernels have no other variant.
             sample = SamplingCase(self._model.config.vocab_size, self._device)
             yield Case("sampling", Step((0,) * 3, num_drafts=1), sample)
         for case in self._draft_head(weights.draft, steps) if weights.draft else ():
             yield replace(case, op=f"draft head's {case.op}")
 
-    def _layers(self, weights: Weights, steps: Steps) -> Iterator[Case]:
+    def _layers(self, model: Transformer, steps: Steps) -> Iterator[Case]:
         """Layers that are stored alike launch the same variants, so one stands for them all."""
-        dense = [replace(step, num_padding=0) for step in steps.dense]
+        dense, weights = [replace(step, num_padding=0) for step in steps.dense], model.weights
         mixers, ffns = [ly.mixer for ly in weights.layers], [ly.ffn for ly in weights.layers]
-        for w, mixer in {_form(w, m.output): (w, m) for m in mixers for w in m.inputs}.values():
-            name = "qkvz" if isinstance(mixer, DeltaNet) else "qkv"
-            yield from self._norm_project(name, mixer.norm, w, mixer.output, dense)
-        for mixer in {_form(m.ba): m for m in mixers if isinstance(m, DeltaNet)}.values():
-            yield from self._norm_project("ba", mixer.norm, mixer.ba, mixer.inputs[0], dense)
+        for index in {_mixer_form(mixer): i for i, mixer in enumerate(mixers)}.values():
+            yield from self._mixer_inputs(model, index, dense)
         outputs = [(mixer.output, weights.upcoming(i)) for i, mixer in enumerate(mixers)]
         for output, upcoming in {_form(*pair): pair for pair in outputs}.values():
             yield from self._project_add(output, upcoming, dense)
         for ffn in {_form(f.router.weight, f.experts.gate_up): f for f in ffns}.values():
             yield from self._route(ffn.router, ffn.experts.gate_up, steps.dense)
         for ffn in {_experts_form(f.experts): f for f in ffns}.values():
-            yield from self._experts(ffn.experts, steps.experts)
+            yield from self._experts(ffn, steps.experts)
 
     def _draft_head(self, head: DraftHead, steps: Steps) -> Iterator[Case]:
         """Every step stores its keys and values, but only decodes run the rest of its layer."""
@@ -128,27 +125,36 @@ class Cases:
 
         yield from self._by_token("join", join, steps.dense)
         for weight in draft.kv_inputs:
-            yield from self._norm_project("kv", draft.mixer.norm, weight, None, steps.dense)
+            yield from self._norm_project("kv", draft.mixer.norm, weight, steps.dense)
         num_columns = sum(weight.shape[0] for weight in draft.kv_inputs)
         yield from (self._store(step, num_columns) for step in steps.attention[:_STORE_STEPS])
-        decodes = [step for step in steps.experts if step.decode]
-        # A sequence with drafts has two rows or more, so the head never serves the largest batch.
-        if decodes := decodes[:-1] if self._at_start_up else decodes:
-            own_steps = steps._replace(dense=decodes, experts=decodes)
-            yield from self._layers(draft.model.weights, own_steps)
-            yield from self._norm_project("head", head.final_norm, head.head, None, decodes)
+        if steps.draft:
+            yield from self._layers(draft.model, Steps.alike(*steps.draft))
+            yield from self._norm_project("head", head.final_norm, head.head, steps.draft)
+
+    def _mixer_inputs(self, model: Transformer, index: int, steps: list[Step]) -> Iterator[Case]:
+        def run(part: int, tokens: Tensor, step: Step, kernels: Kernels) -> Tensor:
+            return replace(model, kernels=kernels).start_layer(index, self._x[tokens])[part]
+
+        mixer = model.weights.layers[index].mixer
+        parts = {"qkv": mixer.inputs[0]}
+        if isinstance(mixer, DeltaNet):
+            parts = {"qkvz": mixer.inputs[0], "ba": mixer.ba}
+        for part, (name, weight) in enumerate(parts.items()):
+            op = f"norm + {name} in {weight.format.name}"
+            yield from self._by_token(op, partial(run, part), steps)
 
     def _norm_project(
-        self, name: str, norm: Norm, weight: Weight, upcoming: Weight | None, steps: Sequence[Step]
+        self, name: str, norm: Norm, weight: Weight, steps: Sequence[Step]
     ) -> Iterator[Case]:
-        dtype = torch.float32 if name in ("ba", "head") else torch.bfloat16
+        dtype = torch.float32 if name == "head" else torch.bfloat16
         scale = self._model.config.logit_scale if name == "head" else 1.0
         count = math.lcm(_DEQUANTIZED_ROWS, weight.format.block_rows)
         pieces = (weight.rows(start, count) for start in range(0, weight.shape[0], count))
         parts = [_TWIN.norm_project(self._x, norm, w, torch.float32, scale) for w in pieces]
 
         def run(tokens: Tensor, step: Step, kernels: Kernels) -> Tensor:
-            return kernels.norm_project(self._x[tokens], norm, weight, dtype, scale, upcoming)
+            return kernels.norm_project(self._x[tokens], norm, weight, dtype, scale)
 
         op = f"norm + {name} in {weight.format.name}"
         return self._by_token(op, run, steps, torch.cat(parts, dim=1))
@@ -163,8 +169,8 @@ class Cases:
 
         return self._by_token(f"output + residual in {weight.format.name}", run, steps)
 
-    def _experts(self, experts: Experts, steps: Sequence[Step]) -> Iterator[Case]:
-        routing = self._inputs.routing(_NUM_TOKENS)
+    def _experts(self, ffn: MoE, steps: Sequence[Step]) -> Iterator[Case]:
+        routing, experts = self._inputs.routing(_NUM_TOKENS), ffn.experts
 
         def run(tokens: Tensor, step: Step, kernels: Kernels) -> Tensor:
             batch = step.blank_batch(self._device)
@@ -173,7 +179,25 @@ class Cases:
             return x.sub_(self._x[tokens])
 
         name = "mixed experts" if experts.shared else "experts"
-        return self._by_token(f"{name} in {experts.down.format.name}", run, steps)
+        for case in self._by_token(f"{name} in {experts.down.format.name}", run, steps):
+            is_lone = case.step.decode and case.step.num_rows == 1
+            yield replace(case, run=self._routed(ffn), expected=None) if is_lone else case
+
+    def _routed(self, ffn: MoE) -> Callable[[Kernels], Outputs]:
+        """A lone row's expert kernels may choose for themselves. This row is far from a tie."""
+        router, K = ffn.router, ffn.router.top_k
+        every = replace(router, top_k=router.weight.shape[0] - router.has_shared)
+        batch = Step.prompt(_NUM_TOKENS).blank_batch(self._device)
+        gates = _TWIN.route(self._x, ffn.norm, every, batch).gates
+        row = self._x[int((gates[:, K - 1] - gates[:, K : K + 1].sum(1)).argmax()), None]
+
+        def run(kernels: Kernels) -> Outputs:
+            x, batch = row.clone(), Step((0,)).blank_batch(self._device)
+            routing = kernels.route(x, ffn.norm, router, batch, ffn.experts.gate_up)
+            kernels.experts_add(x, routing, ffn.experts, batch, self._model.config.residual_scale)
+            return (x.sub_(row),)
+
+        return run
 
     def _by_token(
         self, op: str, run: ByToken, steps: Sequence[Step], expected: Tensor | None = None
@@ -207,7 +231,7 @@ class Cases:
         norm, every = self._inputs.random_norm(H), replace(router, top_k=E - router.has_shared)
 
         def run(x: Tensor, step: Step, kernels: Kernels) -> Outputs:
-            batch = step.blank_batch(x.device)
+            batch = (step if len(x) > 1 else Step.prompt(1)).blank_batch(x.device)  # See `_routed`.
             full = _TWIN.route(x, norm, every, batch)
             ours = kernels.route(x, norm, router, batch, upcoming)
             by_id = torch.zeros_like(full.gates).scatter_(1, full.ids.long(), full.gates)
@@ -259,6 +283,10 @@ def _cached_rows(entries: Tensor) -> Tensor:
 
 def _form(*weights: Weight) -> tuple[object, ...]:
     return tuple((weight.shape, weight.format) for weight in weights)
+
+
+def _mixer_form(mixer: Attention | DeltaNet) -> tuple[object, ...]:
+    return _form(*mixer.inputs, mixer.output), isinstance(mixer, DeltaNet) and _form(mixer.ba)
 
 
 def _experts_form(experts: Experts) -> tuple[object, ...]:

@@ -75,11 +75,13 @@ class Steps(NamedTuple):
     attention: Sequence[Step]
     deltanet: Sequence[Step]
     head: Sequence[Step]
+    draft: Sequence[Step]  # Passes of a draft head.
 
     @classmethod
     def alike(cls, *steps: Step) -> "Steps":
         sizes = sorted({min(step.num_rows, _MOST_HEAD_ROWS) for step in steps})
-        return cls(steps, steps, steps, steps, head=[Step.prompt(size) for size in sizes])
+        head, draft = [Step.prompt(size) for size in sizes], [s for s in steps if s.decode]
+        return cls(steps, steps, steps, steps, head, draft)
 
 
 # A row count in every power of two up to where the tiles stop changing, so every variant runs.

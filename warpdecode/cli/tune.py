@@ -53,6 +53,8 @@ def neighbours(name: str, tile: Tile) -> Iterator[Tile]:
     if rule == "warp_form" and (count := int(args[0])) <= 128 and int(args[1]) % 8 == 0:
         forms: dict[Form, bool] = {"per_token": count < 32, "mma": True, "tiled": count >= 8}
         yield from (replace(tile, form=f) for f, fits in forms.items() if fits and f != tile.form)
+    if rule == "lone_top_k":
+        yield replace(tile, form="tiled" if tile.form == "per_token" else "per_token")
     sizes = _SIZES.get(tile.form if rule == "projection" else rule, ())
     if tile.form == "mma" and (rule == "token_attention" or tile.tail):  # It needs its four warps.
         sizes = ("splits",) if rule == "token_attention" else ("depth",)

@@ -162,6 +162,7 @@ class Routing:
     ids: Tensor  # [T, K] int32. Valid and distinct in each row, even for NaN input.
     gates: Tensor  # [T, K] fp32
     has_shared: bool = False  # As in `Router`.
+    choice: object = None  # If set, ids and gates are unwritten: `experts_add` chooses from this.
 
     def rows(self, part: slice | Tensor) -> "Routing":
         return Routing(self.hidden[part], self.ids[part], self.gates[part], self.has_shared)
@@ -196,13 +197,17 @@ class Kernels(Protocol):
     def norm_project(
         self,
         x: Tensor,
-        norm: Norm,
+        norm: Norm | None,
         weight: Weight,
         dtype: torch.dtype,
         scale: float = 1.0,
         upcoming: Weight | None = None,
+        normed: Tensor | None = None,
     ) -> Tensor:
-        """Return `scale * norm(x) @ weight.T` as `dtype`. `upcoming` is a hint for the L2 cache."""
+        """Return `scale * norm(x) @ weight.T` as `dtype`. `upcoming` is a hint for the L2 cache.
+
+        `normed` gets norm(x), which a further call can take as its x, with no norm.
+        """
 
     def project_add(
         self, x: Tensor, hidden: Tensor, weight: Weight, scale: float, upcoming: Weight | None
@@ -233,7 +238,10 @@ class Kernels(Protocol):
     def route(
         self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None
     ) -> Routing:
-        """Norm x and choose each row's experts."""
+        """Norm x and choose each row's experts.
+
+        Given their gate_up as `upcoming`, it may leave a lone decode row's choice to `experts_add`.
+        """
 
     def experts_add(
         self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float

@@ -80,13 +80,17 @@ class ReferenceKernels:
     def norm_project(
         self,
         x: Tensor,
-        norm: Norm,
+        norm: Norm | None,
         weight: Weight,
         dtype: torch.dtype,
         scale: float = 1.0,
         upcoming: Weight | None = None,
+        normed: Tensor | None = None,
     ) -> Tensor:
-        return self._project(_normed(x, norm), weight).to(dtype).mul_(scale)
+        hidden = _normed(x, norm) if norm else x
+        if normed is not None:
+            normed.copy_(hidden)
+        return self._project(hidden, weight).to(dtype).mul_(scale)
 
     def project_add(
         self, x: Tensor, hidden: Tensor, weight: Weight, scale: float, upcoming: Weight | None

@@ -41,7 +41,7 @@ from warpdecode.kernels.runtime.tuned import load_tuned, tuned_path
 from warpdecode.kernels.sampling.kernels import sample
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
 from warpdecode.kernels.warp_decode import per_expert, per_token
-from warpdecode.kernels.warp_decode.tiles import warp_form
+from warpdecode.kernels.warp_decode.tiles import lone_top_k, warp_form
 from warpdecode.options import MoeKernel
 from warpdecode.weights.formats import Weight
 
@@ -91,14 +91,15 @@ class TritonKernels:
     def norm_project(
         self,
         x: Tensor,
-        norm: Norm,
+        norm: Norm | None,
         weight: Weight,
         dtype: torch.dtype,
         scale: float = 1.0,
         upcoming: Weight | None = None,
+        normed: Tensor | None = None,
     ) -> Tensor:
         out = x.new_empty(len(x), weight.shape[0], dtype=dtype)
-        linear.project(self.launch, x, weight, out, scale, norm, upcoming=upcoming)
+        linear.project(self.launch, x, weight, out, scale, norm, normed, upcoming=upcoming)
         return out
 
     def project_add(
@@ -128,7 +129,11 @@ class TritonKernels:
     def route(
         self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None
     ) -> Routing:
-        return top_k.route(self.launch, x, norm, router, batch, upcoming)
+        launch, form = self.launch, None
+        is_lone = len(x) == 1 and not batch.prefills and self.moe_kernel == "warp"
+        if is_lone and upcoming and router.has_shared:
+            form = launch.tile(lone_top_k, *router.weight.shape, upcoming.format, launch.card).form
+        return top_k.route(launch, x, norm, router, batch, upcoming, form == "per_token")
 
     def experts_add(
         self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float
@@ -139,7 +144,7 @@ class TritonKernels:
                 grouped.experts_add(launch, x, *layer, scale, batch.num_live)
             return
         form = launch.tile(warp_form, bucket(len(x)), I, experts.down.format, E).form
-        if form == "per_token":
+        if form == "per_token" or routing.choice:
             per_token.experts_add(launch, x, routing, experts, scale)
         else:
             per_expert.experts_add(launch, x, routing, experts, scale, batch.num_live, form)

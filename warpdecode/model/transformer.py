@@ -158,9 +158,12 @@ class Transformer:
         """Return the mixer's inputs."""
         mixer, project = self.weights.layers[index].mixer, self.kernels.norm_project
         ba, dtype = [], self.weights.embedding.dtype
-        if isinstance(mixer, DeltaNet):
-            ba.append(project(x, mixer.norm, mixer.ba, torch.float32, 1.0, mixer.inputs[0]))
-        parts = [project(x, mixer.norm, w, dtype, 1.0, mixer.output) for w in mixer.inputs]
+        norm: Norm | None = mixer.norm
+        if isinstance(mixer, DeltaNet):  # Its small projection norms x for the large one too.
+            normed = torch.empty_like(x, dtype=dtype)
+            ba.append(project(x, norm, mixer.ba, torch.float32, 1.0, mixer.inputs[0], normed))
+            x, norm = normed, None
+        parts = [project(x, norm, weight, dtype, 1.0, mixer.output) for weight in mixer.inputs]
         return [parts[0] if len(parts) == 1 else torch.cat(parts, dim=1), *ba]
 
     def mixers(

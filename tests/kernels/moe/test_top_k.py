@@ -1,12 +1,19 @@
 """The choice of experts, on logits whose order no rounding can change."""
 
+import math
+from dataclasses import replace
+
 import pytest
 import torch
 
+from tests.kernels.rig import Rig, hybrid, shape_of
+from warpdecode.check.compare import TOLERANCE, row_error
 from warpdecode.check.steps import Step
 from warpdecode.kernels.moe import top_k
 from warpdecode.kernels.ops import Norm, Router
-from warpdecode.weights.formats import PLAIN, Weight
+from warpdecode.kernels.runtime.tiles import Tile, tile_name
+from warpdecode.kernels.warp_decode.tiles import lone_top_k
+from warpdecode.weights.formats import FORMATS, PLAIN, Weight
 
 
 def spaced_logits(num_experts):
@@ -39,3 +46,38 @@ def test_the_experts_and_gates_are_those_of_torch_topk(
     routing = triton_kernels.route(x, Norm(x[0], 1e-6), router, batch)
     assert routing.ids.tolist() == ids.tolist()
     torch.testing.assert_close(routing.gates, gates, rtol=1e-3, atol=0)
+
+
+def choosing_alone(kernels, rig, launched):
+    """Kernels whose expert kernels choose for a lone token, whatever the rule says."""
+
+    def run(kernel, *args, **named):
+        launched.append(kernel.fn.__name__)
+        kernels.launch.run(kernel, *args, **named)
+
+    shape = *rig.router.weight.shape, rig.experts.gate_up.format, kernels.launch.card
+    tuned = {tile_name(lone_top_k, *shape): Tile(form="per_token")}
+    return replace(kernels, launch=replace(kernels.launch, tuned=tuned, run=run))
+
+
+@pytest.mark.parametrize(
+    ("op", "num_experts", "k", "renormalize"),
+    [("experts", 40, 3, True), ("mixed experts", 5, 2, False)],
+)
+def test_a_lone_tokens_expert_kernels_choose_as_the_twin_does(
+    op, num_experts, k, renormalize, triton_kernels, triton_device
+):
+    torch.manual_seed(0)
+    sizes = {"num_experts": num_experts, "top_k": k, "renormalize": renormalize}
+    shape = hybrid(shape_of(32, 2, 1, 16, expert_width=32, vocab_size=16, **sizes), 1, 1, 16)
+    rig, launched = Rig(shape, triton_device, FORMATS["fp8"]), []
+    kernels, run = choosing_alone(triton_kernels, rig, launched), rig.ops(Step((0,)))[op]
+    assert row_error(*run(kernels), *run(rig.model.kernels)) <= TOLERANCE
+    assert launched == ["_matvec_kernel", "_per_token_gate_up_kernel", "_per_token_down_kernel"]
+    x, batch = (
+        torch.full((1, 32), math.nan, device=triton_device),
+        Step((0,)).blank_batch(triton_device),
+    )
+    routing = kernels.route(x, rig.norm, rig.router, batch, rig.experts.gate_up)
+    kernels.experts_add(x := torch.zeros_like(x), routing, rig.experts, batch, 1.0)
+    assert x.isnan().all()

@@ -57,6 +57,7 @@ def comparisons(runner: Runner, max_step_tokens: int) -> Iterator[Result]:
         attention=list(_attention_steps(runner, max_step_tokens)),
         deltanet=list(_deltanet_steps(runner, max_step_tokens)),
         head=[Step.prompt(size) for size in _ragged_sizes(most_head_rows(runner, max_step_tokens))],
+        draft=[Step((0,) * size) for size in _ragged_sizes(runner.max_rows_with_drafts // 2)],
     )
     return compare(runner.model, steps, at_start_up=True)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from warpdecode.kernels.gemm import mma
 from warpdecode.kernels.gemm.dequant import packed, scale_rows
 from warpdecode.kernels.gemm.loops import dot_rows, load_inputs, load_rows, narrow, row_tile, swiglu
+from warpdecode.kernels.moe import top_k
 from warpdecode.kernels.ops import Experts, Routing
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
 from warpdecode.kernels.runtime.tiles import cdiv
@@ -25,7 +26,7 @@ def _neurons(
     gate_rows = load_rows(gate_up, rows, H, TILE_K, _EVICT)
     up_rows = load_rows(gate_up, rows + I, H, TILE_K, _EVICT)
     wait(PDL)
-    pair_gate = tl.load(gates + pair)
+    pair_gate = 1.0 if gates is None else tl.load(gates + pair)
     gate, up = scale_rows(gate_up, rows, 1.0), scale_rows(gate_up, rows + I, 1.0)
     inputs = load_inputs(hidden + tl.full((1, 1), H, tl.int32) * (pair // K), H, TILE_K)
     gate, up = gate * dot_rows(gate_up, gate_rows, inputs), up * dot_rows(gate_up, up_rows, inputs)
@@ -51,9 +52,9 @@ def _neurons_by_mma(hidden, gate_up, ids, gates, act, pair, H, I, K, DEPTH, W, P
 
 @triton.jit
 def _per_token_gate_up_kernel(
-    hidden, gate_up, shared, ids, gates, act, H: tl.constexpr, I: tl.constexpr, K: tl.constexpr,
-    SHARED: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, W: tl.constexpr,
-    PDL: tl.constexpr,
+    hidden, gate_up, shared, ids, gates, choice, act,
+    H: tl.constexpr, I: tl.constexpr, K: tl.constexpr, SHARED: tl.constexpr,
+    TILE_N: tl.constexpr, TILE_K: tl.constexpr, W: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Program (pair, j) owns TILE_N neurons of one (token, expert) pair. With W, it uses MMAs.
 
@@ -61,6 +62,7 @@ def _per_token_gate_up_kernel(
     A SHARED expert's rows load while the router still runs. They must wait in registers, so its
     pair takes TILE_N places on that axis, of one neuron each.
     Never `release` here: the down kernel reads `ids` early, and relies on this wait for them.
+    With a `choice` in place of ids and gates, both kernels choose, and the second one gates.
     """
     pair = tl.program_id(0)
     if SHARED:
@@ -76,7 +78,8 @@ def _per_token_gate_up_kernel(
     else:
         n, safe_n = row_tile(tl.program_id(1), I, TILE_N)
         wait(PDL)
-        rows = tl.load(ids + pair).to(tl.int64) * 2 * I + safe_n
+        expert = tl.load(ids + pair) if choice is None else top_k.expert_at(choice, pair)
+        rows = expert.to(tl.int64) * 2 * I + safe_n
         _neurons(hidden, gate_up, rows, gates, act, pair, n, H, I, K, TILE_K, 0)
 
 
@@ -97,7 +100,7 @@ def _load_part(down, pair, rows, scale, I: tl.constexpr, TILE_K: tl.constexpr):
 
 @triton.jit
 def _per_token_down_kernel(
-    act, down, shared, ids, x, scale, H: tl.constexpr, I: tl.constexpr, K: tl.constexpr,
+    act, down, shared, ids, choice, x, scale, H: tl.constexpr, I: tl.constexpr, K: tl.constexpr,
     SHARED: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Program (t, j) owns TILE_N outputs of token t. It sums K experts, and writes once.
@@ -112,9 +115,16 @@ def _per_token_down_kernel(
     for bit in tl.static_range(16):
         if ROUTED >> bit & 1:
             pair = t * K + ROUTED % 2**bit + tl.arange(0, 2**bit)[:, None]
-            rows = tl.load(ids + pair).to(tl.int64) * H + safe_n[None, :]
-            parts += (_load_part(down, pair, rows, scale, I, TILE_K),)
+            if choice is None:
+                experts, factor = tl.load(ids + pair), scale
+            else:
+                experts, gates = top_k.choose(choice, 0, pair, 32)
+                factor = (scale * gates).broadcast_to(2**bit, TILE_N)
+            rows = experts.to(tl.int64) * H + safe_n[None, :]
+            parts += (_load_part(down, pair, rows, factor, I, TILE_K),)
     if SHARED:
+        if choice is not None:
+            scale *= top_k.shared_gate(choice, 0)
         pair = t * K + tl.full((1, 1), ROUTED, tl.int32)
         parts += (_load_part(shared, pair, safe_n[None, :], scale, I, TILE_K),)
     wait(PDL)
@@ -142,15 +152,16 @@ def experts_add(
     few, format, fits_mma = min(T, 2), experts.gate_up.format, not shared and I % 8 == 0
     tile = launch.tile(tiles.per_token_gate_up, few, H, format, launch.card, is_stacked, fits_mma)
     num_places = K - 1 + tile.rows if shared else K
+    ids, gates = (None, None) if routing.choice else (routing.ids, routing.gates)
     launch(
         _per_token_gate_up_kernel, (T * num_places, cdiv(I, tile.rows)), tile,
         routing.hidden, packed(launch, experts.gate_up), shared and packed(launch, shared.gate_up),
-        routing.ids, routing.gates, act, **sizes, TILE_N=tile.rows, TILE_K=tile.depth,
+        ids, gates, routing.choice, act, **sizes, TILE_N=tile.rows, TILE_K=tile.depth,
         W=tile.warps if tile.form == "mma" else 0,
     )  # fmt: skip
     tile = launch.tile(tiles.per_token_down, few, I, K, experts.down.format, launch.card)
     launch(
         _per_token_down_kernel, (T, cdiv(H, tile.rows)), tile,
-        act, packed(launch, experts.down), shared and packed(launch, shared.down), routing.ids, x,
-        scale, **sizes, TILE_N=tile.rows, TILE_K=tile.depth,
+        act, packed(launch, experts.down), shared and packed(launch, shared.down), ids,
+        routing.choice, x, scale, **sizes, TILE_N=tile.rows, TILE_K=tile.depth,
     )  # fmt: skip

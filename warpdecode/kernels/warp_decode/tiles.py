@@ -24,6 +24,15 @@ def warp_form(num_tokens: int, width: int, format: Format, num_experts: int) -> 
     return Tile(form="per_token" if num_tokens <= few or width % 8 else "mma")
 
 
+def lone_top_k(num_experts: int, hidden_size: int, format: Format, card: Card) -> Tile:
+    """In the per-token form a lone token's expert kernels choose, and top-k has no launch.
+
+    Each of their programs then ranks the logits. At other shapes that costs more than a launch.
+    """
+    gains = card.is_hopper and (num_experts, hidden_size, format.bits) == (257, 2048, 8)
+    return Tile(form="per_token" if gains else "tiled")
+
+
 def per_token_gate_up(
     num_tokens: int, hidden_size: int, format: Format, card: Card, has_shared: bool, fits_mma: bool
 ) -> Tile:
