@@ -160,7 +160,9 @@ def test_remembering_writes_what_the_whole_layer_would_and_no_more(saved, fp8_ca
     draft.forward(x, ids, batch, whole, depth=0)
     assert torch.equal(x, before) and few[-1].float().any() and not few[:-1].float().any()
     torch.testing.assert_close(few.float(), whole.float())
-    assert [weight.shape[0] for weight in draft.kv_inputs] == [3 * 2 * 16]
+    assert [weight.shape[0] for weight in draft.kv_model.weights.layers[0].mixer.inputs] == [
+        3 * 2 * 16
+    ]
 
 
 @pytest.mark.parametrize("family", HYBRIDS)

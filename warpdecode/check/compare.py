@@ -16,10 +16,10 @@ from torch import Tensor
 from warpdecode.check.deltanet import DeltaNetCase
 from warpdecode.check.inputs import RandomInputs, SamplingCase
 from warpdecode.check.steps import Step, Steps
-from warpdecode.kernels.ops import Experts, Kernels, Norm, Router
+from warpdecode.kernels.ops import Experts, Kernels, Router
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.draft import DraftModel
-from warpdecode.model.transformer import Attention, DeltaNet, DraftHead, MoE, Transformer
+from warpdecode.model.transformer import Attention, DeltaNet, DraftHead, MoE, Transformer, Weights
 from warpdecode.weights.formats import E4M3, Weight
 
 # The worst row's relative error against the FP32 twin. One rounding to BF16 costs about 2e-3, an op
@@ -93,7 +93,7 @@ class Cases:
         yield from map(self._attention, steps.attention)
         for step in steps.deltanet if self._model.config.deltanet else ():
             yield Case("deltanet", step, DeltaNetCase(self._inputs, self._model, step))
-        yield from self._norm_project("head", weights.final_norm, weights.head, steps.head)
+        yield from self._head(weights, steps.head)
         if any(step.num_rows == 1 for step in steps.head):  # Its kernels have no other variant.
             sample = SamplingCase(self._model.config.vocab_size, self._device)
             yield Case("sampling", Step((0,) * 3, num_drafts=1), sample)
@@ -124,39 +124,37 @@ class Cases:
             return kernels.join(weights.embedding, ids[tokens], x, norm, head.join)
 
         yield from self._by_token("join", join, steps.dense)
-        for weight in draft.kv_inputs:
-            yield from self._norm_project("kv", draft.mixer.norm, weight, steps.dense)
-        num_columns = sum(weight.shape[0] for weight in draft.kv_inputs)
+        yield from self._mixer_inputs(draft.kv_model, 0, steps.dense, "kv")
+        num_columns = sum(w.shape[0] for w in draft.kv_model.weights.layers[0].mixer.inputs)
         yield from (self._store(step, num_columns) for step in steps.attention[:_STORE_STEPS])
         if steps.draft:
             yield from self._layers(draft.model, Steps.alike(*steps.draft))
-            yield from self._norm_project("head", head.final_norm, head.head, steps.draft)
+            yield from self._head(draft.model.weights, steps.draft)
 
-    def _mixer_inputs(self, model: Transformer, index: int, steps: list[Step]) -> Iterator[Case]:
+    def _mixer_inputs(
+        self, model: Transformer, index: int, steps: Sequence[Step], name: str = "qkv"
+    ) -> Iterator[Case]:
         def run(part: int, tokens: Tensor, step: Step, kernels: Kernels) -> Tensor:
             return replace(model, kernels=kernels).start_layer(index, self._x[tokens])[part]
 
         mixer = model.weights.layers[index].mixer
-        parts = {"qkv": mixer.inputs[0]}
+        parts = {name: mixer.inputs[0]}
         if isinstance(mixer, DeltaNet):
             parts = {"qkvz": mixer.inputs[0], "ba": mixer.ba}
-        for part, (name, weight) in enumerate(parts.items()):
-            op = f"norm + {name} in {weight.format.name}"
+        for part, (label, weight) in enumerate(parts.items()):
+            op = f"norm + {label} in {weight.format.name}"
             yield from self._by_token(op, partial(run, part), steps)
 
-    def _norm_project(
-        self, name: str, norm: Norm, weight: Weight, steps: Sequence[Step]
-    ) -> Iterator[Case]:
-        dtype = torch.float32 if name == "head" else torch.bfloat16
-        scale = self._model.config.logit_scale if name == "head" else 1.0
+    def _head(self, weights: Weights, steps: Sequence[Step]) -> Iterator[Case]:
+        norm, weight, scale = weights.final_norm, weights.head, self._model.config.logit_scale
         count = math.lcm(_DEQUANTIZED_ROWS, weight.format.block_rows)
         pieces = (weight.rows(start, count) for start in range(0, weight.shape[0], count))
         parts = [_TWIN.norm_project(self._x, norm, w, torch.float32, scale) for w in pieces]
 
         def run(tokens: Tensor, step: Step, kernels: Kernels) -> Tensor:
-            return kernels.norm_project(self._x[tokens], norm, weight, dtype, scale)
+            return kernels.norm_project(self._x[tokens], norm, weight, torch.float32, scale)
 
-        op = f"norm + {name} in {weight.format.name}"
+        op = f"norm + head in {weight.format.name}"
         return self._by_token(op, run, steps, torch.cat(parts, dim=1))
 
     def _project_add(self, weight: Weight, upcoming: Weight, steps: list[Step]) -> Iterator[Case]:

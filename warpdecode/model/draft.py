@@ -11,36 +11,33 @@ Hidden states pass as residual streams, [T, H] fp32: the op that reads one appli
 import math
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
-from warpdecode.kernels.ops import Batch, Cache, Rope
-from warpdecode.model.transformer import Attention, Transformer, Weights
+from warpdecode.kernels.ops import Batch, Rope
+from warpdecode.model.transformer import Attention, Layer, Transformer, Weights
 
 
 class DraftModel:
     def __init__(self, target: Transformer) -> None:
         weights, head = target.weights, target.weights.draft
         assert head and isinstance(head.layer.mixer, Attention)
-        self._join, self._target_norm, self.mixer = head.join, weights.final_norm, head.layer.mixer
+        self._join, self._target_norm, self._mixer = head.join, weights.final_norm, head.layer.mixer
         own = Weights(weights.embedding, [head.layer], head.final_norm, head.head)
         self.model = replace(target, weights=own)
         # Queries and gates are most of the projection. `store` needs rows for one to each KV head.
-        (first, *others), config = self.mixer.inputs, target.config
+        (first, *others), config = self._mixer.inputs, target.config
         kv_rows = len(target.rank.shard(config.num_kv_heads, config.head_dim))
-        spare = sum(weight.shape[0] for weight in self.mixer.inputs) - 3 * kv_rows
+        spare = sum(weight.shape[0] for weight in self._mixer.inputs) - 3 * kv_rows
         start = spare - spare % math.lcm(kv_rows, first.format.block_rows)
-        self.kv_inputs = [first.rows(start, first.shape[0] - start), *others]
+        mixer = replace(self._mixer, inputs=[first.rows(start, first.shape[0] - start), *others])
+        self.kv_model = replace(target, weights=replace(own, layers=[Layer(mixer, head.layer.ffn)]))
 
     def remember(self, x: Tensor, next_ids: Tensor, batch: Batch, cache: Tensor) -> None:
         """Only cache the head's keys and values, for any batch, from the target's stream x."""
-        model, mixer, embedding = self.model, self.mixer, self.model.weights.embedding
-        y = model.kernels.join(embedding, next_ids, x, self._target_norm, self._join)
-        project = model.kernels.norm_project
-        parts = [project(y, mixer.norm, weight, embedding.dtype) for weight in self.kv_inputs]
-        qkv = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-        kv = Cache(cache[-1], mixer.kv_scales) if model.fp8_cache else Cache(cache[-1])
-        model.kernels.store(qkv, Rope(model.rotary, mixer.qk_norms), kv, batch)
+        model = self.kv_model
+        y = model.kernels.join(model.weights.embedding, next_ids, x, self._target_norm, self._join)
+        [qkv], rope = model.start_layer(0, y), Rope(model.rotary, self._mixer.qk_norms)
+        model.kernels.store(qkv, rope, model.cache_of(self._mixer, cache[-1]), batch)
 
     def forward(
         self, x: Tensor, next_ids: Tensor, batch: Batch, cache: Tensor, depth: int

@@ -173,14 +173,16 @@ class Transformer:
         entries, first_row = iter(cache), 0
         for layer in self.weights.layers:
             if isinstance(mixer := layer.mixer, Attention):
-                yield partial(self._attend, mixer, next(entries), batch)
+                yield partial(self._attend, mixer, self.cache_of(mixer, next(entries)), batch)
             else:
                 state = State.within(cache, batch.page_size, mixer.rule.sizes[2], first_row)
                 yield partial(self._deltanet, mixer.rule, state, batch, updates)
                 first_row += mixer.rule.num_state_rows
 
-    def _attend(self, mixer: Attention, entries: Tensor, batch: Batch, qkv: Tensor) -> Tensor:
-        kv = Cache(entries, mixer.kv_scales) if self.fp8_cache else Cache(entries)
+    def cache_of(self, mixer: Attention, entries: Tensor) -> Cache:
+        return Cache(entries, mixer.kv_scales) if self.fp8_cache else Cache(entries)
+
+    def _attend(self, mixer: Attention, kv: Cache, batch: Batch, qkv: Tensor) -> Tensor:
         rope = Rope(self.rotary, mixer.qk_norms, gated=self.config.deltanet is not None)
         return self.kernels.attend(qkv, rope, kv, batch, self.config.attention_scale)
 

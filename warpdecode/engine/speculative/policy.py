@@ -19,7 +19,7 @@ from warpdecode.model.transformer import Transformer
 _MARGIN = 1.05  # Odds and costs are estimates, so drafts must promise this much of a gain.
 _MIN_CHANCE = 0.02
 _COMPARED_DRAFTS = 4  # A sequence takes the source that promises more from this many.
-_HEAD_LAYERS = 6.3  # A pass of the head has the overhead of this many layers, on an H100.
+_HEAD_LAYERS = 6.3  # The overhead of a pass of the head, with its share of the cycle's, in layers.
 
 Guess = tuple[list[int], list[float]]  # Tokens, and the chance that all up to each are right.
 
