@@ -37,8 +37,8 @@ class Case(NamedTuple):
 
 
 def experts_as(form: Form) -> Swap:
-    rule = "warpdecode.kernels.triton_ops.warp_form"
-    return partial(patch, rule, lambda *_: Tile(form=form))
+    rules = dict.fromkeys(["warp_form", "lone_top_k"], lambda *_: Tile(form=form))
+    return partial(patch.multiple, "warpdecode.kernels.triton_ops", **rules)
 
 
 def projections_as(old: Form, num_tokens: int | None) -> Swap:

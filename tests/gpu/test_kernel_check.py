@@ -18,7 +18,11 @@ from warpdecode.protocol import StartupError
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("options", [{}, PACKED, HYBRID], ids=["bf16", "packed", "hybrid"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, PACKED, HYBRID, HYBRID | {"quantization": "fp8"}],
+    ids=["bf16", "packed", "hybrid", "hybrid-fp8"],
+)
 def test_the_check_runs_the_variants_that_serving_does_and_no_other(options, monkeypatch, caplog):
     import triton
 

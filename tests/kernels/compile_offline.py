@@ -4,7 +4,8 @@ Usage, without TRITON_INTERPRET: python -m tests.kernels.compile_offline ARCH:SH
 
 An extent of `all` takes every step, `few` enough steps to reach each kernel, and `once` only the
 first variant of each kernel in those. `mixers` and `experts` take only the kernels of those, whose
-code differs in a hybrid shape, and `draft` only what its draft head launches after every step.
+code differs in a hybrid shape, `lone` those of one token's projections and experts, and `draft`
+only what its draft head launches after every step.
 """
 
 import gc
@@ -59,9 +60,14 @@ STEPS_BY_EXTENT = {
         *(Step((0,), num_drafts=n) for n in (3, 7)),
     ],
     "experts": [Step((0,) * count) for count in (1, 8, 32)],
+    "lone": [Step((0,))],
     "draft": [*(Step((0,) * count) for count in (1, 4, 32)), Step.prompt(600)],
 }
-KERNELS_BY_EXTENT = {"mixers": "attend|merge|rope|fold|deltanet", "experts": "top_k|_per_"}
+KERNELS_BY_EXTENT = {
+    "mixers": "attend|merge|rope|fold|deltanet",
+    "experts": "top_k|_per_",
+    "lone": "_per_|matvec",
+}
 
 
 def launch_everything(kernels, rig, step):

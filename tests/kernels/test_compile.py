@@ -29,6 +29,7 @@ USUAL_CASES = [
         *(f"89:30B:{format}:once" for format in reversed(FORMATS)),
         "90:30B:bf16:mixers",
         "90:3.6:fp8:mixers",
+        "90:3.6:fp8:lone",
         *(f"90:3.6:{case}" for case in HYBRID_CASES),
         *(f"{arch}:3.6:bf16:once" for arch in OLDER_ARCHITECTURES),
     ],

@@ -2,7 +2,7 @@
 
 The projections and the experts use the model's own weights, on random inputs. They treat each token
 on its own, so the slow twin runs once, on a few hundred tokens that steps of every size then reuse.
-Attention, DeltaNet, routing and sampling use random values throughout.
+Attention, DeltaNet, routing and sampling use random values, though a lone row's experts are routed.
 """
 
 import math
@@ -22,13 +22,14 @@ from warpdecode.model.draft import DraftModel
 from warpdecode.model.transformer import Attention, DeltaNet, DraftHead, MoE, Transformer, Weights
 from warpdecode.weights.formats import E4M3, Weight
 
-# The worst row's relative error against the FP32 twin. One rounding to BF16 costs about 2e-3, an op
+# The worst row's relative error against the twin. One rounding to BF16 costs about 2e-3, an op
 # has at most two, and the worst of many short rows comes to three times the mean.
 TOLERANCE = 1e-2
 _TWIN = ReferenceKernels()
 _NUM_TOKENS = 251  # A prime, so that no tile's size is a multiple of it.
-_DEQUANTIZED_ROWS = 8192  # Of a weight at a time, which bounds the twin's memory.
+_DEQUANTIZED_ROWS = 8192  # Of a head at a time, which bounds the twin's memory.
 _START_UP_ROWS = 16  # Of a step's attention. The twin takes its sequences in turn, on the host.
+_ROUNDED_AWAY = 1e-3  # Of the residual: FP32 would round a smaller sum into it.
 _STORE_STEPS = 3  # That kernel has one variant for any number of rows.
 
 Outputs = tuple[Tensor, ...]
@@ -177,9 +178,11 @@ class Cases:
             return x.sub_(self._x[tokens])
 
         name = "mixed experts" if experts.shared else "experts"
+        least = _ROUNDED_AWAY * self._x.shape[1] ** 0.5
         for case in self._by_token(f"{name} in {experts.down.format.name}", run, steps):
-            is_lone = case.step.decode and case.step.num_rows == 1
-            yield replace(case, run=self._routed(ffn), expected=None) if is_lone else case
+            if case.step.decode and case.step.num_rows == 1:
+                case = Case(case.op, case.step, self._routed(ffn), floor=min(case.floor, least))
+            yield case
 
     def _routed(self, ffn: MoE) -> Callable[[Kernels], Outputs]:
         """A lone row's expert kernels may choose for themselves. This row is far from a tie."""
@@ -192,6 +195,8 @@ class Cases:
         def run(kernels: Kernels) -> Outputs:
             x, batch = row.clone(), Step((0,)).blank_batch(self._device)
             routing = kernels.route(x, ffn.norm, router, batch, ffn.experts.gate_up)
+            # Trained experts would magnify this rounding, if the twin did without it.
+            routing = replace(routing, hidden=routing.hidden.bfloat16())
             kernels.experts_add(x, routing, ffn.experts, batch, self._model.config.residual_scale)
             return (x.sub_(row),)
 
@@ -200,14 +205,11 @@ class Cases:
     def _by_token(
         self, op: str, run: ByToken, steps: Sequence[Step], expected: Tensor | None = None
     ) -> Iterator[Case]:
-        """With trained weights a row's terms may cancel, so it counts as the typical one at least.
-
-        It also counts as a thousandth of the residual, which FP32 would round a tiny sum into.
-        """
+        """With trained weights a row's terms may cancel, so it counts as at least the median."""
         if expected is None:
             every = torch.arange(_NUM_TOKENS, device=self._device)
             expected = run(every, Step.prompt(_NUM_TOKENS), _TWIN)
-        floor = max(float(expected.norm(dim=1).median()), 1e-3 * expected.shape[1] ** 0.5)
+        floor = max(float(expected.norm(dim=1).median()), _ROUNDED_AWAY * expected.shape[1] ** 0.5)
 
         def case(step: Step) -> Case:
             # Each step starts at another token, so what the last left in memory is no answer.

@@ -165,6 +165,7 @@ class Routing:
     choice: object = None  # If set, ids and gates are unwritten: `experts_add` chooses from this.
 
     def rows(self, part: slice | Tensor) -> "Routing":
+        assert not self.choice
         return Routing(self.hidden[part], self.ids[part], self.gates[part], self.has_shared)
 
 

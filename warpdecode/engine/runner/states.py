@@ -41,6 +41,7 @@ class States:
 
     def accept(self, depths: Tensor, lead: Tensor) -> None:
         """Say which rows `update` is to take. This op also makes it wait for the step's end."""
+        assert len(depths) <= len(self._accepted)  # A larger `out` would leave the graphs behind.
         torch.le(depths, lead, out=self._accepted[: len(depths)])
 
     def update(self) -> None:
