@@ -3,8 +3,8 @@
 import codecs
 import re
 import uuid
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Callable, Collection, Iterable
+from itertools import accumulate
 
 import tokenizers
 
@@ -102,9 +102,6 @@ class Tokenizer:
     def decode(self, token_ids: list[int]) -> str:
         return self._backend.decode(token_ids, skip_special_tokens=False)
 
-    def new_decode_stream(self) -> Callable[[int], str | None]:
-        return partial(tokenizers.decoders.DecodeStream().step, self._backend)
-
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
 
@@ -136,14 +133,18 @@ class Detokenizer:
         skipped = tokenizer.special if skip_special_tokens else {}
         self._skipped = {token_id for marker, token_id in skipped.items() if marker not in keep}
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._stream = None if tokenizer.is_byte_level else tokenizer.new_decode_stream()
+        self._stream = None if tokenizer.is_byte_level else tokenizers.decoders.DecodeStream()
 
     def add(self, token_id: int, *, may_skip: bool = True) -> str:
         if may_skip and token_id in self._skipped:
             return ""
         if self._stream:
-            return self._stream(token_id) or ""
+            return self._stream.step(self._tokenizer._backend, token_id) or ""
         return self._utf8.decode(self._tokenizer.token_bytes(token_id))
+
+    def offsets(self, token_ids: Iterable[int], start: int) -> list[int]:
+        """Add the tokens. Return the character at which each starts, and then where they end."""
+        return list(accumulate(map(len, map(self.add, token_ids)), initial=start))
 
     def flush(self) -> str:
         """U+FFFD if the sequence ended inside a character."""

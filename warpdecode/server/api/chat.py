@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from itertools import groupby
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import AliasChoices, Field, model_validator
 
@@ -11,15 +11,7 @@ from warpdecode.server.api.choices_writer import ChoicesWriter, blank_choice
 from warpdecode.server.body import Fields
 from warpdecode.server.conversation import Chat, Json, Tool, ToolChoice
 from warpdecode.server.errors import invalid
-from warpdecode.server.events import (
-    Part,
-    Reasoning,
-    Text,
-    ToolArguments,
-    ToolStart,
-    Writer,
-    text_of,
-)
+from warpdecode.server.events import Part, Reasoning, Text, ToolArguments, ToolStart, text_of
 from warpdecode.server.fields.common import ChoicesFields
 from warpdecode.server.fields.content import AnyText
 from warpdecode.server.fields.history import Arguments, tool_call
@@ -117,7 +109,7 @@ class ChatBody(ChoicesFields, ChatFields, ToolFields):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
 
-def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Writer]:
+def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, ChoicesWriter]:
     body = validate_supported(ChatBody, payload)
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true.")
@@ -130,14 +122,11 @@ def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Wr
 
 
 class _ChatWriter(ChoicesWriter):
-    id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-    empty_content: ClassVar[Json] = {"delta": {}}
     counts_reasoning = True
 
     def __init__(self, body: ChatBody, job: Job) -> None:
-        super().__init__(body, job)
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(body, job, "chatcmpl", kind, {"delta": {}})
         self._shows_tokens = body.logprobs or body.return_token_ids
         self._kind: tuple[int, type, int] | None = None  # The last chunk's choice, event and call.
 

@@ -3,7 +3,6 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from typing import ClassVar
 
 from warpdecode.server.conversation import Json
 from warpdecode.server.errors import ApiError
@@ -16,19 +15,15 @@ from warpdecode.server.respond import to_json
 class ChoicesWriter(ABC):
     """A `Writer` that leaves an API only the inside of a choice to fill in."""
 
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-    empty_content: ClassVar[Json]
-    counts_reasoning: ClassVar[bool] = False
+    counts_reasoning = False
 
-    def __init__(self, body: ChoicesFields, job: Job) -> None:
-        self._body = body
-        self._job = job
+    def __init__(self, body: ChoicesFields, job: Job, prefix: str, kind: str, empty: Json) -> None:
+        """`prefix` starts the reply's id, and `empty` is the content of a choice with no news."""
+        self._body, self._job, self._empty = body, job, empty
         self._tokenizer = job.model.tokenizer
         self._envelope = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "object": self.chunk_object if body.stream else self.whole_object,
+            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "object": kind,
             "created": int(time.time()),
             "model": job.model.name,
         }
@@ -54,7 +49,7 @@ class ChoicesWriter(ABC):
         The extra field tells it from a token without text, for a client that times tokens.
         """
         unfinished = min(set(range(len(self._job.requests))) - self._done.keys())
-        return self._chunk([blank_choice(unfinished) | self.empty_content], keep_alive=True)
+        return self._chunk([blank_choice(unfinished) | self._empty], keep_alive=True)
 
     def closing(self) -> str:
         wants_usage = self._body.stream_options.include_usage

@@ -1,7 +1,7 @@
 """OpenAI's Completions API, which continues raw text or token ids."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import Field, SkipValidation, field_validator
 
@@ -9,13 +9,13 @@ from warpdecode.protocol import MAX_TOP_LOGPROBS, EngineInfo, Logprobs
 from warpdecode.server.api.choices_writer import ChoicesWriter
 from warpdecode.server.conversation import Json, RawPrompt
 from warpdecode.server.errors import invalid
-from warpdecode.server.events import Part, Text, Writer, text_of
+from warpdecode.server.events import Part, Text, text_of
 from warpdecode.server.fields.common import MAX_TOKENS_NAMES, ChoicesFields
 from warpdecode.server.fields.unsupported import validate_supported
 from warpdecode.server.prompt.fim import fim_prompt
 from warpdecode.server.prompt.prepare import Job, prepare, with_choices
 from warpdecode.server.prompt.served_model import ServedModel
-from warpdecode.server.tokenizer import Detokenizer, Tokenizer
+from warpdecode.server.tokenizer import Detokenizer
 
 MAX_CHOICES = 1024
 
@@ -35,7 +35,7 @@ class CompletionsBody(ChoicesFields):
         return None if value is False else value  # It would otherwise be read as 0, which is on.
 
 
-def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Writer]:
+def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, ChoicesWriter]:
     body = validate_supported(CompletionsBody, payload)
     prompts = _prompts(body.prompt)
     if len(prompts) * body.num_choices() > MAX_CHOICES:
@@ -47,7 +47,8 @@ def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Wr
     job = prepare(body, prompts, model, info)
     score_prompt = body.echo and body.logprobs is not None
     job = with_choices(job, body.n, body.logprobs, score_prompt=score_prompt)
-    echoes = [_echo(prompt, model.tokenizer) if body.echo else "" for prompt in prompts]
+    shown = prompts if body.echo else [""] * len(prompts)
+    echoes = [raw if isinstance(raw, str) else model.tokenizer.decode(raw) for raw in shown]
     return job, _CompletionWriter(body, job, echoes)
 
 
@@ -65,19 +66,12 @@ def _is_prompt(value: Any) -> bool:
     return isinstance(value, str)
 
 
-def _echo(prompt: RawPrompt, tokenizer: Tokenizer) -> str:
-    return prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
-
-
 class _CompletionWriter(ChoicesWriter):
-    id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
-    empty_content: ClassVar[Json] = {"text": ""}
-
     def __init__(self, body: CompletionsBody, job: Job, echoes: list[str]) -> None:
-        super().__init__(body, job)
+        super().__init__(body, job, "cmpl", "text_completion", {"text": ""})
         self._echoes = echoes
-        self._cursors: dict[int, _Cursor] = {}  # For each choice that has begun.
+        # For each choice that has begun, its decoder and how many characters its text has.
+        self._cursors: dict[int, tuple[Detokenizer, int]] = {}
 
     def _content(self, part: Part) -> Json:
         body, request = self._body, self._job.requests[part.choice]
@@ -86,19 +80,20 @@ class _CompletionWriter(ChoicesWriter):
         if is_first:
             echo = self._echoes[part.choice // body.n]
             content["text"] = echo + content["text"]
-            self._cursors[part.choice] = _Cursor(
-                self._tokenizer, len(echo), skip_special_tokens=body.skip_special_tokens
-            )
+            decoder = Detokenizer(self._tokenizer, skip_special_tokens=body.skip_special_tokens)
+            self._cursors[part.choice] = decoder, len(echo)
             if body.return_token_ids:
                 content["prompt_token_ids"] = list(request.prompt)
         if request.num_logprobs is not None:
             token_ids = part.token_ids
             logprobs: Sequence[Logprobs | None] = part.logprobs
-            offsets = self._cursors[part.choice].advance(token_ids)
+            decoder, start = self._cursors[part.choice]
+            *offsets, end = decoder.offsets(token_ids, start)
+            self._cursors[part.choice] = decoder, end
             if is_first and request.score_prompt:
-                cursor = _Cursor(self._tokenizer, 0, skip_special_tokens=False)
+                decoder = Detokenizer(self._tokenizer, skip_special_tokens=False)
                 token_ids = [*request.prompt, *token_ids]
-                offsets = cursor.advance(list(request.prompt)) + offsets
+                offsets = decoder.offsets(request.prompt, 0)[:-1] + offsets
                 logprobs = [None, *part.prompt_logprobs, *logprobs]  # Nothing predicts the first.
             content["logprobs"] = self._logprobs(token_ids, logprobs) | {"text_offset": offsets}
         return content
@@ -126,18 +121,3 @@ class _CompletionWriter(ChoicesWriter):
             return raw.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
-
-
-class _Cursor:
-    """Counts characters, to say where in a choice's text each token starts."""
-
-    def __init__(self, tokenizer: Tokenizer, start: int, *, skip_special_tokens: bool) -> None:
-        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=skip_special_tokens)
-        self._offset = start
-
-    def advance(self, token_ids: list[int]) -> list[int]:
-        offsets = []
-        for token_id in token_ids:
-            offsets.append(self._offset)
-            self._offset += len(self._detokenizer.add(token_id))
-        return offsets
