@@ -1,7 +1,7 @@
 """The routes: each reads its body and gives it to a handler in `api/`, on a worker thread."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -60,9 +60,26 @@ def create_app(
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
-    for path, (handler, _) in _POST_ROUTES.items():
-        admit = preparing if path in _GENERATING_ROUTES else nullcontext
-        app.post(path, summary=path)(_endpoint(handler, model, engine, admit, uploads))
+
+    async def post(request: Request) -> Response:
+        path = request.scope["route"].path
+        (handler, _), info = _POST_ROUTES[path], _ready(engine, request)
+        keyed = replace(model, key_index=request.scope.get(KEY_INDEX))
+        try:
+            async with uploads.body(request) as raw:
+                with preparing() if path in _GENERATING_ROUTES else nullcontext():
+                    result = await asyncio.get_running_loop().run_in_executor(
+                        uploads.pool_for(raw), lambda: handler(parse_body(raw), keyed, info)
+                    )
+        except asyncio.CancelledError:
+            raise respond.shutting_down() from None
+        if isinstance(result, dict):
+            return respond.json_response(result)
+        job, writer = result
+        return respond.GenerationResponse(Generation(job, engine), writer)
+
+    for path in _POST_ROUTES:
+        app.post(path, summary=path)(post)
 
     @app.get("/openapi.json", include_in_schema=False)
     def openapi() -> Response:
@@ -120,28 +137,6 @@ def _model_card(name: str, created: datetime, info: EngineInfo) -> Json:
         "max_input_tokens": info.max_model_len,
     }
     return {"id": name, "max_model_len": info.max_model_len} | openai | anthropic
-
-
-def _endpoint(
-    handler: Handler, model: ServedModel, engine: EngineClient, admit: Admit, uploads: Uploads
-) -> Callable[[Request], Awaitable[Response]]:
-    async def post(request: Request) -> Response:
-        info = _ready(engine, request)
-        keyed = replace(model, key_index=request.scope.get(KEY_INDEX))
-        try:
-            async with uploads.body(request) as raw:
-                with admit():
-                    result = await asyncio.get_running_loop().run_in_executor(
-                        uploads.pool_for(raw), lambda: handler(parse_body(raw), keyed, info)
-                    )
-        except asyncio.CancelledError:
-            raise respond.shutting_down() from None
-        if isinstance(result, dict):
-            return respond.json_response(result)
-        job, writer = result
-        return respond.GenerationResponse(Generation(job, engine), writer)
-
-    return post
 
 
 def _ready(engine: EngineClient, request: Request) -> EngineInfo:
