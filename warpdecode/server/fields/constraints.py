@@ -1,13 +1,15 @@
 """The request fields that constrain an answer: those of OpenAI, vLLM, SGLang and llama.cpp."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AliasChoices, AliasPath, BeforeValidator, ConfigDict, Field
 
 from warpdecode.server.body import Fields, parse_json
 from warpdecode.server.conversation import Constraint, ConstraintKind, Json
 from warpdecode.server.errors import invalid
+
+T = TypeVar("T")
 
 
 def _parsed(schema: Any) -> Any:
@@ -68,14 +70,22 @@ class ConstraintFields(Fields):
 
     def constraint(self, own: Constraint | None) -> Constraint | None:
         """The one constraint that the request has, if any. `own` is from the API's own field."""
-        self._refuse_options()
+        nested = self.structured_outputs
+        if nested.disable_additional_properties:
+            problem = 'this server does not support it; use "additionalProperties": false.'
+            raise invalid("structured_outputs.disable_additional_properties", problem)
+        if self.grammar_lazy:
+            raise invalid("grammar_lazy", "this server does not support it; leave it out.")
         openai = self.response_format.output_schema("response_format")
-        given = [*filter(None, [own, openai]), *self._given()]
-        _refuse_several([constraint.param for constraint in given])
-        whitespace = self._whitespace()
-        if given and given[0].kind == "json":
-            return replace(given[0], whitespace=whitespace)
-        return given[0] if given else None
+        chosen = _only_one({c.param: c for c in [own, openai, *self._given()] if c})
+        no_gaps = "" if nested.disable_any_whitespace else None
+        patterns = {
+            "structured_outputs.disable_any_whitespace": no_gaps,
+            "structured_outputs.whitespace_pattern": nested.whitespace_pattern,
+            "guided_whitespace_pattern": self.guided_whitespace_pattern,
+        }
+        gaps = _only_one(patterns)
+        return replace(chosen, whitespace=gaps) if chosen and chosen.kind == "json" else chosen
 
     def _given(self) -> list[Constraint]:
         nested = self.structured_outputs
@@ -97,29 +107,11 @@ class ConstraintFields(Fields):
         ]
         return [Constraint(kind, value, param) for kind, value, param in rows if value is not None]
 
-    def _whitespace(self) -> str | None:
-        nested = self.structured_outputs
-        patterns = {
-            "structured_outputs.disable_any_whitespace": (
-                "" if nested.disable_any_whitespace else None
-            ),
-            "structured_outputs.whitespace_pattern": nested.whitespace_pattern,
-            "guided_whitespace_pattern": self.guided_whitespace_pattern,
-        }
-        given = [param for param, pattern in patterns.items() if pattern is not None]
-        _refuse_several(given)
-        return patterns[given[0]] if given else None
 
-    def _refuse_options(self) -> None:
-        if self.structured_outputs.disable_additional_properties:
-            problem = 'this server does not support it; use "additionalProperties": false.'
-            raise invalid("structured_outputs.disable_additional_properties", problem)
-        if self.grammar_lazy:
-            raise invalid("grammar_lazy", "this server does not support it; leave it out.")
-
-
-def _refuse_several(params: list[str]) -> None:
+def _only_one(given: dict[str, T | None]) -> T | None:
+    """The value of the one field that is set, or None."""
+    params = [param for param, value in given.items() if value is not None]
     if len(params) > 1:
-        raise invalid(
-            params[1], f"cannot be used together with {params[0]}; leave one of them out."
-        )
+        problem = f"cannot be used together with {params[0]}; leave one of them out."
+        raise invalid(params[1], problem)
+    return given[params[0]] if params else None

@@ -18,12 +18,10 @@ _NAME = re.compile(r"[\w-]+")
 _ESCAPES = {r"\n": "\n", r"\r": "\r", r"\t": "\t"}
 
 
-def is_gbnf(text: str) -> bool:
-    return bool(_FIRST_RULE.match(text))
-
-
 def to_lark(text: str) -> str:
-    """Raises ValueError for a grammar that is not well formed."""
+    """Raises ValueError for GBNF that is not well formed. Other text is taken to be Lark."""
+    if not _FIRST_RULE.match(text):
+        return text
     rules = _rules(text)
     uses = {name: set(filter(_NAME.fullmatch, body)) for name, body in rules.items()}
     if missing := {"root"}.union(*uses.values()) - rules.keys():

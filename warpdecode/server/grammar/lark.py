@@ -63,16 +63,12 @@ class Lark:
         return f"<[{','.join(ids)}]>" if ids else None
 
     def check(self, start: str) -> None:
-        check_walks(self._with_embedded(_TOKENS.sub(_SOME_TOKEN, self._text(start))))
+        check_walks(self.grammar(start, is_over_bytes=True))
 
-    def grammar(self, start: str) -> str:
-        return self._with_embedded(self._text(start))
-
-    def _text(self, start: str) -> str:
+    def grammar(self, start: str, *, is_over_bytes: bool = False) -> str:
         rules = (name + definition for definition, name in self._rules.items())
-        return "\n".join([_SETTINGS, f"start: {start}", *rules])
-
-    def _with_embedded(self, text: str) -> str:
+        text = "\n".join([_SETTINGS, f"start: {start}", *rules])
+        text = _TOKENS.sub(_SOME_TOKEN, text) if is_over_bytes else text
         grammars = [{"lark_grammar": text}, *self._embedded]
         return json.dumps({"grammars": grammars}) if self._embedded else text
 

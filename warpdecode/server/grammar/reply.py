@@ -64,7 +64,7 @@ def _answer(lark: Lark, output: Constraint) -> str:
         case "choice":  # A terminal is one lexeme, however many choices it has.
             return lark.embed(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, source))}")
         case "grammar":
-            return lark.embed(gbnf.to_lark(source) if gbnf.is_gbnf(source) else source)
+            return lark.embed(gbnf.to_lark(source))
 
 
 def _regex(regex: str) -> str:

@@ -45,17 +45,17 @@ def prepare(
     chat = source if isinstance(source, Chat) else None
     if model.seeds and body.seed in (None, -1):
         body = body.model_copy(update={"seed": model.seeds.getrandbits(63)})
-    sampling = _without_calls(body.sampling(model.default_sampling), chat, model)
-    sampling = _engine_sampling(sampling, info.vocab_size)
+    sampling = _sampling(body, chat, model, info)
     stop_ids = _stop_ids(body, model, info.vocab_size)
-    raw_prompts, reply = _raw_prompts(source, model)
+    text = render(chat, model) if chat else ""
+    reply = reply_format(chat, text, model) if chat else ReplyFormat()
     if (constraint := body.constraint(schema)) and chat and chat.continues_last_message:
         raise invalid(constraint.param, "cannot be used when the reply's start is given.")
     grammar = _grammar(body, constraint, reply, model)
     prediction = _prediction(body, chat, model, info)
     may_fill = not chat and not body.ignore_eos
     requests = []
-    for raw in raw_prompts:
+    for raw in [text] if isinstance(source, Chat) else source:
         prompt = _tokenize("messages" if chat else "prompt", raw, body, model, info)
         max_tokens = _fit(body.max_tokens, len(prompt), info.max_model_len)
         request = Request(
@@ -101,15 +101,6 @@ def _salt(body: ReplyFields, model: ServedModel) -> str | None:
     """A cache hit would tell the holder of one key what the holder of another has sent."""
     salt = body.cache_salt
     return salt if model.key_index is None else f"key {model.key_index}, salt {salt!r}"
-
-
-def _raw_prompts(
-    source: Chat | list[RawPrompt], model: ServedModel
-) -> tuple[list[RawPrompt], ReplyFormat]:
-    if isinstance(source, Chat):
-        text = render(source, model)
-        return [text], reply_format(source, text, model)
-    return source, ReplyFormat()
 
 
 def _grammar(
@@ -164,15 +155,6 @@ def _thinking_budget(chat: Chat, reply: ReplyFormat, model: ServedModel) -> Thin
     return ThinkingBudget(budget, open_id, added[THINK_CLOSE])
 
 
-def _without_calls(sampling: Sampling, chat: Chat | None, model: ServedModel) -> Sampling:
-    """With a `tool_choice` of none, the tools stay in the prompt so that its cache still hits."""
-    if not (chat and chat.tools and chat.tool_choice.mode == "none"):
-        return sampling
-    added = model.tokenizer.added
-    bans = {added[opener]: _BANNED for opener in added.keys() & {CALL_OPEN, GRANITE_CALLS}}
-    return replace(sampling, logit_bias=sampling.logit_bias | bans)
-
-
 def check_ids(param: str, token_ids: Collection[int], vocab_size: int) -> None:
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < vocab_size:
@@ -189,11 +171,18 @@ def _fit(max_tokens: int | None, num_prompt_tokens: int, max_model_len: int) -> 
     return room if max_tokens is None else min(max_tokens, room)
 
 
-def _engine_sampling(sampling: Sampling, vocab_size: int) -> Sampling:
-    check_ids("logit_bias", sampling.logit_bias, vocab_size)
+def _sampling(
+    body: ReplyFields, chat: Chat | None, model: ServedModel, info: EngineInfo
+) -> Sampling:
+    """With a `tool_choice` of none, the tools stay in the prompt so that its cache still hits."""
+    sampling, added = body.sampling(model.default_sampling), model.tokenizer.added
+    if chat and chat.tools and chat.tool_choice.mode == "none":
+        bans = {added[opener]: _BANNED for opener in added.keys() & {CALL_OPEN, GRANITE_CALLS}}
+        sampling = replace(sampling, logit_bias=sampling.logit_bias | bans)
+    check_ids("logit_bias", sampling.logit_bias, info.vocab_size)
     if min(sampling.temperature, sampling.top_p) < GREEDY_BELOW:
         sampling = replace(sampling, temperature=0.0, top_p=1.0)
-    top_k = sampling.top_k if 0 < sampling.top_k < vocab_size else 0
+    top_k = sampling.top_k if 0 < sampling.top_k < info.vocab_size else 0
     return replace(sampling, top_k=top_k, seed=_choice_seed(sampling.seed, 0))
 
 
