@@ -14,13 +14,6 @@ _LONG_TEXT = 2**15  # Characters. Tokenizing so many takes about 10 ms and 2 MiB
 _TAG = re.compile(r"<\S+>")
 
 
-def _byte_alphabet() -> dict[int, int]:
-    """Byte-level BPE spells printable bytes as themselves and the rest, in order, from U+0100."""
-    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    others = [byte for byte in range(0x100) if byte not in printable]
-    return {0x100 + place: byte for place, byte in enumerate(others)}
-
-
 class Tokenizer:
     """Under byte-level BPE, which Qwen and Granite use, a token is fixed bytes in any context."""
 
@@ -36,7 +29,9 @@ class Tokenizer:
             self._backend.model._resize_cache(0)
         added = self._backend.get_added_tokens_decoder()
         self._added: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
-        self._alphabet = _byte_alphabet()
+        # Byte-level BPE spells printable bytes as themselves and the rest, in order, from U+0100.
+        printable = map(ord, tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        self._alphabet = dict(enumerate(sorted({*range(0x100)}.difference(printable)), 0x100))
         self.added: dict[str, int] = {token.content: i for i, token in added.items()}
         self.special: dict[str, int] = {t.content: i for i, t in added.items() if t.special}
         # Qwen does not flag all of its control tokens as special.

@@ -49,13 +49,13 @@ def connect(address: str, api_key: str | None) -> httpx.AsyncClient:
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
         timeout=httpx.Timeout(_SILENCE_TIMEOUT_S, connect=_CONNECT_TIMEOUT_S),
         limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
+        event_hooks={"response": [_check_status]},
         trust_env=False,  # A proxy's delays are not the server's.
     )
 
 
 async def first_model(client: httpx.AsyncClient) -> str:
     response = await client.get("models")
-    await _check_status(response)
     try:
         return str(response.json()["data"][0]["id"])
     except (ValueError, LookupError, TypeError):
@@ -106,7 +106,7 @@ class Load:
     async def _draft_counts(self) -> Counter[str]:
         """The counters of speculation, summed over engines. Empty if they cannot be read."""
         counts, url = Counter[str](), self._client.base_url.join("../metrics")
-        with suppress(httpx.HTTPError, ValueError, OverflowError):
+        with suppress(BenchError, httpx.HTTPError, ValueError, OverflowError):
             response = await self._client.get(url, timeout=_CONNECT_TIMEOUT_S)
             for name, value in _DRAFT_COUNTER.findall(response.text):
                 counts[name] += int(float(value))
@@ -120,7 +120,6 @@ class Load:
         route = "chat/completions" if "messages" in body else "completions"
         start = time.perf_counter()
         async with self._client.stream("POST", route, json=self._fields | body) as response:
-            await _check_status(response)
             async for chunk in _chunks(response):
                 usage = chunk.get("usage") or usage
                 if chunk.get("choices") and _is_output(chunk) and not finish_reason:
@@ -163,15 +162,12 @@ async def _chunks(response: httpx.Response) -> AsyncIterator[Body]:
 
 
 def _parse_chunk(data: bytes) -> Body:
-    try:
-        chunk = json.loads(data)
-    except ValueError:
-        chunk = None
-    match chunk:
-        case {"error": {"message": message}} | {"error": str(message)}:
-            raise BenchError(f"The stream failed: {message}")
-        case dict():
-            return chunk
+    with suppress(ValueError):
+        match json.loads(data):
+            case {"error": {"message": message}} | {"error": str(message)}:
+                raise BenchError(f"The stream failed: {message}")
+            case dict(chunk):
+                return chunk
     raise BenchError("The stream held an event that is not a JSON object.")
 
 
