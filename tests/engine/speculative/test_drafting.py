@@ -92,7 +92,7 @@ class ScriptedRunner:
 def play(outputs, predictions=(), prompt=(1, 2, 3), head=None, batch=None):
     """Return the speed-up over plain decode, and what the engine did. `batch` run at a time."""
     runner, batch = ScriptedRunner(outputs, head), batch or len(outputs)
-    scheduler, own = Scheduler(KVCacheManager(8192), 128, 2**17, bool(head)), runner.costs
+    scheduler, own = Scheduler(KVCacheManager(8192, True, 0), 128, 2**17, bool(head)), runner.costs
     info = EngineInfo(2**17, VOCAB_SIZE, 2**17, "", "")
     grammars = Grammars(CONFIGS / "no tokenizer", VOCAB_SIZE)
     engine = Engine(info, scheduler, runner, grammars, Speculator(own, 63, 128))

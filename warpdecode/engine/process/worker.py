@@ -58,7 +58,7 @@ def run_worker(
         pipe.send(_report(engine, []))
         pipe.send(engine.info)
         while True:
-            pipe.send(_report(engine, _take_messages(engine, inbox) + _timed_step(engine)))
+            pipe.send(_report(engine, _step(engine, inbox)))
     except StartupError as error:
         pipe.send(str(error))
     except (BrokenPipeError, EOFError):  # The server or a rank has gone, which is the real news.
@@ -66,12 +66,6 @@ def run_worker(
     except Exception as error:
         logger.exception("The engine failed.")
         pipe.send(f"The engine failed: {type(error).__name__}: {error}")
-
-
-def _timed_step(engine: "Engine") -> list[TokenDelta]:
-    """Only the engine knows when a request leaves the queue. An empty delta tells the server."""
-    start_s, deltas = time.monotonic(), engine.step()
-    return [TokenDelta(id, [], admitted_s=start_s) for id in engine.admitted] + deltas
 
 
 def _report(engine: "Engine", deltas: list[TokenDelta]) -> Report:
@@ -87,8 +81,8 @@ def _receive(pipe: Connection, inbox: SimpleQueue[Request | str]) -> None:
         os._exit(1)
 
 
-def _take_messages(engine: "Engine", inbox: SimpleQueue[Request | str]) -> list[TokenDelta]:
-    """Apply what has arrived, waiting only while idle, and return any refusals."""
+def _step(engine: "Engine", inbox: SimpleQueue[Request | str]) -> list[TokenDelta]:
+    """Apply what has arrived, waiting only while idle, and run a step. Refusals come first."""
     refusals: list[TokenDelta] = []
     for _ in range(max(inbox.qsize(), 0 if engine.has_work else 1)):
         message = inbox.get()
@@ -99,4 +93,6 @@ def _take_messages(engine: "Engine", inbox: SimpleQueue[Request | str]) -> list[
             engine.add(message)
         except ValueError as error:
             refusals.append(TokenDelta(message.id, [], error=str(error)))
-    return refusals
+    start_s, deltas = time.monotonic(), engine.step()
+    # Only the engine knows when a request leaves the queue. An empty delta tells the server.
+    return refusals + [TokenDelta(id, [], admitted_s=start_s) for id in engine.admitted] + deltas

@@ -24,11 +24,7 @@ class KVCacheManager:
     """Owns pages 1 to `num_pages`. A page that it gives to a sequence is listed in the plan."""
 
     def __init__(
-        self,
-        num_pages: int,
-        caches_prefixes: bool = True,
-        state_size: int = 0,
-        host: HostCache | None = None,
+        self, num_pages: int, caches_prefixes: bool, state_size: int, host: HostCache | None = None
     ) -> None:
         self.num_pages, self.caches_prefixes = num_pages, caches_prefixes
         self.state_size = state_size  # The pages of a running sequence's recurrent state.

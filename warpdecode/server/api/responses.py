@@ -1,7 +1,6 @@
 """OpenAI's Responses API, without stored state. `responses_writer.py` writes the reply."""
 
 from collections import Counter
-from itertools import chain
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -178,10 +177,6 @@ class ResponsesBody(ReplyFields, ToolFields, ThinkingFields):
     text: _TextOptions = _TextOptions()
     include: list[str] = Field([], fail_fast=True)
 
-    def all_tools(self) -> list[_AnyTool]:
-        added = (item.tools for item in self.input if isinstance(item, _ToolsItem))
-        return list(chain(self.tools, *added))
-
     def history(self, names: dict[tuple[str, str], str]) -> list[Json]:
         """Templates give the tools to the first system message, so leading ones are merged."""
         history, is_leading = History(), True
@@ -215,7 +210,8 @@ def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Wr
     body = validate_supported(ResponsesBody, payload)
     if "message.output_text.logprobs" in body.include:
         raise invalid("include", "this route has no log-probabilities; use /v1/chat/completions.")
-    tools, origins = _for_model(body.all_tools())
+    added = [tool for item in body.input if isinstance(item, _ToolsItem) for tool in item.tools]
+    tools, origins = _for_model(body.tools + added)
     messages = body.history({(o.namespace, o.name): name for name, o in origins.items()})
     if not messages:
         raise invalid("input", "must hold a message.")

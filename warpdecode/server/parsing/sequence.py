@@ -112,9 +112,10 @@ class StopScanner:
         """Return what can be delivered. Only a match that ends within `text` counts."""
         if not self._stops or not text:
             return text
-        window = self._held + text
-        if may_stop and (found := self._earliest_match(window)):
-            start, self.match = found
+        window, first_end = self._held + text, len(self._held) + 1
+        found = ((window.find(stop, max(0, first_end - len(stop))), stop) for stop in self._stops)
+        if may_stop and (matches := [match for match in found if match[0] >= 0]):
+            start, self.match = min(matches)
             self._held = ""
             return window[:start]
         start = self._earliest_partial_match(window)
@@ -124,11 +125,6 @@ class StopScanner:
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
-
-    def _earliest_match(self, window: str) -> tuple[int, str] | None:
-        first_end = len(self._held) + 1
-        found = ((window.find(stop, max(0, first_end - len(stop))), stop) for stop in self._stops)
-        return min((match for match in found if match[0] >= 0), default=None)
 
     def _earliest_partial_match(self, window: str) -> int:
         for start, character in enumerate(window):
