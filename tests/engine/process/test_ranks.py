@@ -116,8 +116,10 @@ def on_ranks():
         yield start
 
 
-def leading(scenario, options, peers):
+def leading(scenario, options, peers, with_graphs=False):
     engine = start_engine(options, peers=peers)
+    if with_graphs:
+        replay_on_cpu(engine)
     return engine.runner.follow(peers) if peers.rank else scenario(engine)
 
 
@@ -193,27 +195,15 @@ def predicted_replies(engine):
     return plain, tokens_of(predicted), engine.scheduler.stats
 
 
-def speculating(with_graphs, options, peers):
-    engine = start_engine(options, peers=peers)
-    if with_graphs:
-        replay_on_cpu(engine)
-    return engine.runner.follow(peers) if peers.rank else predicted_replies(engine)
-
-
 @pytest.mark.parametrize("with_graphs", [False, True])
 def test_ranks_verify_drafts_as_one_does(on_ranks, qwen, with_graphs):
-    job = partial(speculating, with_graphs)
+    job = partial(leading, predicted_replies, with_graphs=with_graphs)
     (plain, predicted, stats), (alone, *_) = (on_ranks(n, job, qwen)[0] for n in (2, 1))
     assert predicted == plain == alone
     assert 20 <= stats.num_accepted_tokens < stats.num_draft_tokens
 
 
-def hybrid_turns(with_graphs, options, peers):
-    engine = start_engine(options, peers=peers)
-    if with_graphs:
-        replay_on_cpu(engine)
-    if peers.rank:
-        return engine.runner.follow(peers)
+def hybrid_turns(engine):
     request = asking(random_tokens(70), 14, Sampling(1e6, seed=1))
     [plain] = run(engine, request)
     prediction = [token ^ (i == 8) for i, token in enumerate(tokens_of(plain))]
@@ -223,7 +213,8 @@ def hybrid_turns(with_graphs, options, peers):
 
 @pytest.mark.parametrize(("family", "with_graphs"), [*zip(HYBRIDS, [False, True], strict=True)])
 def test_ranks_load_snapshots_and_verify_drafts_on_states(on_ranks, tmp_path, family, with_graphs):
-    folder, job = write_tiny(tmp_path, family), partial(hybrid_turns, with_graphs)
+    folder = write_tiny(tmp_path, family)
+    job = partial(leading, hybrid_turns, with_graphs=with_graphs)
     request, plain, again, stats = on_ranks(2, job, folder, max_num_batched_tokens=27)[0]
     assert_matches_transformers(folder, request, plain)
     assert_matches_transformers(folder, request, again)
@@ -231,12 +222,7 @@ def test_ranks_load_snapshots_and_verify_drafts_on_states(on_ranks, tmp_path, fa
     assert 0 < stats.num_accepted_tokens < stats.num_draft_tokens
 
 
-def drafted_replies(with_graphs, options, peers):
-    engine = start_engine(options, peers=peers)
-    if with_graphs:
-        replay_on_cpu(engine)
-    if peers.rank:
-        return engine.runner.follow(peers)
+def drafted_replies(engine):
     plans = always_drafting(engine) if engine.runner.head else []
     replies = run(
         engine,
@@ -251,7 +237,7 @@ def drafted_replies(with_graphs, options, peers):
 @pytest.mark.parametrize("with_graphs", [False, True])
 def test_ranks_plan_ahead_of_the_heads_drafts(on_ranks, tmp_path, with_graphs):
     folder = write_tiny(tmp_path, HYBRIDS[0], draft_head="right")
-    job = partial(drafted_replies, with_graphs)
+    job = partial(leading, drafted_replies, with_graphs=with_graphs)
     replies, late, stats = on_ranks(2, job, folder, max_num_batched_tokens=27)[0]
     [(plain, *_)] = on_ranks(1, job, folder, max_draft_tokens=0)
     for deltas, expected in zip(replies, plain, strict=True):
