@@ -80,10 +80,7 @@ def create_app(
 
     for path in _POST_ROUTES:
         app.post(path, summary=path)(post)
-
-    @app.get("/openapi.json", include_in_schema=False)
-    def openapi() -> Response:
-        return respond.json_response(_openapi(app))
+    app.get("/openapi.json", include_in_schema=False)(_openapi)
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
@@ -112,18 +109,18 @@ def create_app(
     return app
 
 
-def _openapi(app: FastAPI) -> Json:
+def _openapi(request: Request) -> Response:
     """The routes read their own bodies, so FastAPI has to be told what they are."""
     references, schemas = models_json_schema(
         [(form, "validation") for _, forms in _POST_ROUTES.values() for form in forms],
         ref_template="#/components/schemas/{model}",
     )
-    document = get_openapi(title="warpdecode", version="1", routes=app.routes)
+    document = get_openapi(title="warpdecode", version="1", routes=request.app.routes)
     for path, (_, forms) in _POST_ROUTES.items():
         schema = {"anyOf": [references[form, "validation"] for form in forms]}
         content = {"application/json": {"schema": schema}}
         document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
-    return document | {"components": {"schemas": schemas["$defs"]}}
+    return respond.json_response(document | {"components": {"schemas": schemas["$defs"]}})
 
 
 def _model_card(name: str, created: datetime, info: EngineInfo) -> Json:

@@ -98,10 +98,9 @@ class Load:
 
         before, start = await self._draft_counts(), time.perf_counter()
         await asyncio.gather(*map(client, queues))
-        run, after = Run(timings, errors, time.perf_counter() - start), await self._draft_counts()
-        if not (before and (new := after - before)["drafts"]):
-            return run
-        return run._replace(tokens_per_step=1 + new["accepted_tokens"] / new["drafts"])
+        duration_s, new = time.perf_counter() - start, await self._draft_counts() - before
+        per_step = 1 + new["accepted_tokens"] / new["drafts"] if before and new["drafts"] else None
+        return Run(timings, errors, duration_s, per_step)
 
     async def _draft_counts(self) -> Counter[str]:
         """The counters of speculation, summed over engines. Empty if they cannot be read."""

@@ -171,8 +171,7 @@ class MessagesBody(CountBody, ReplyFields):
 
 def count_tokens(payload: Json, model: ServedModel, info: EngineInfo) -> Json:
     text = render(validate(CountBody, payload).chat(), model)
-    ids = encode(text, model, info, add_special_tokens=False)
-    return {"input_tokens": len(ids)}
+    return {"input_tokens": len(encode(text, model, info, add_special_tokens=False))}
 
 
 def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Writer]:

@@ -64,12 +64,13 @@ class ResponseWriter(BlocksWriter):
             yield _about(block, "response.content_part.added", part=_part(block))
 
     def _extended(self, block: Block, text: str) -> Iterator[Json]:
-        if not self._is_custom(block):  # Its input has to be taken out of the whole arguments.
+        origin = self._origins.get(block.first.name) if isinstance(block.first, ToolStart) else None
+        if not (origin and origin.is_custom):  # Its input is taken out of the whole arguments.
             yield _about(block, f"{_STREAM_NAMES[type(block.first)]}.delta", delta=text)
 
     def _closed(self, block: Block) -> Iterator[Json]:
         item, done = self._item(block), f"{_STREAM_NAMES[type(block.first)]}.done"
-        if self._is_custom(block):
+        if item["type"] == "custom_tool_call":
             yield _about(block, "response.custom_tool_call_input.delta", delta=item["input"])
             yield _about(block, "response.custom_tool_call_input.done", input=item["input"])
         elif isinstance(block.first, ToolStart):
@@ -94,10 +95,6 @@ class ResponseWriter(BlocksWriter):
             case Reasoning():
                 return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
-
-    def _is_custom(self, block: Block) -> bool:
-        origin = self._origins.get(block.first.name) if isinstance(block.first, ToolStart) else None
-        return origin is not None and origin.is_custom
 
     def _envelope(self) -> Json:
         return {

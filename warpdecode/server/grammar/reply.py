@@ -48,9 +48,8 @@ def _blaming(param: str) -> Iterator[None]:
 
 def _check_size(source: object) -> None:
     if len(json.dumps(source, ensure_ascii=False).encode()) > MAX_SCHEMA_BYTES:
-        raise ValueError(
-            f"it is larger than {MAX_SCHEMA_BYTES // 2**10} KiB, the limit for a grammar"
-        )
+        limit_kib = MAX_SCHEMA_BYTES // 2**10
+        raise ValueError(f"it is larger than {limit_kib} KiB, the limit for a grammar")
 
 
 def _answer(lark: Lark, output: Constraint) -> str:

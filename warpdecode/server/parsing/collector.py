@@ -3,7 +3,7 @@
 import uuid
 
 from warpdecode.server.conversation import ReplyFormat
-from warpdecode.server.events import Event, Reasoning, Text, ToolArguments, ToolStart
+from warpdecode.server.events import Event, Text, ToolArguments, ToolStart
 from warpdecode.server.parsing.reader import Reader, Reading, Trimmed
 
 
@@ -40,9 +40,6 @@ class Collector:
     def add_arguments(self, text: str) -> None:
         if text:
             self.events.append(ToolArguments(self.num_calls - 1, text))
-
-    def add_reasoning(self, text: str) -> None:
-        self.events.append(Reasoning(text))
 
     def add_text(self, text: str) -> None:
         if text:

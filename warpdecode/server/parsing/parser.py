@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import islice
 
 from warpdecode.server.conversation import CallSyntax, ReplyFormat, Thinking
-from warpdecode.server.events import Event, Text
+from warpdecode.server.events import Event, Reasoning, Text
 from warpdecode.server.parsing import json_calls, syntax, xml_calls
 from warpdecode.server.parsing.collector import Collector
 from warpdecode.server.parsing.reader import Reading, Sink, Trimmed
@@ -73,7 +73,7 @@ class Parser:
         else:
             self.found.text(space)
             return
-        reasoning = Trimmed(self.found.add_reasoning, "\n")
+        reasoning = Trimmed(lambda text: self.found.events.append(Reasoning(text)), "\n")
         if not (yield from self._read_to_reasoning_end(reasoning, self._openers)):
             # The model may have forgotten to close its reasoning, so this could be a real call.
             self.is_in_call = True

@@ -14,7 +14,6 @@ Sink = Callable[[str], object]
 
 _SPACE = re.compile(r"\s*")
 _PLAIN = re.compile(r"[^<]*")
-_ANYTHING = re.compile(r".*", re.DOTALL)
 
 
 class Reader:
@@ -78,10 +77,6 @@ class Reader:
 
     def space(self) -> Reading[str]:
         return self.read_run(_SPACE)
-
-    def rest(self) -> Reading[str]:
-        """Wait for the end of the text."""
-        return self.read_run(_ANYTHING)
 
     def until(self, tags: tuple[str, ...], sink: Sink) -> Reading[str]:
         """Pass text on up to a tag, which begins with <. Return it unread, or "" at the end."""

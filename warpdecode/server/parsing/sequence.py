@@ -67,9 +67,8 @@ class SequenceParser:
             part.events += self._until_stop(rest)
         part.events += _text(self._stops.flush())
         # A partial call always counts as cut, or some clients would run what they can make of it.
-        is_cut = (
-            is_cut and not self._stops.match
-        ) or parser.found.num_whole_calls < self._num_calls
+        has_partial_call = parser.found.num_whole_calls < self._num_calls
+        is_cut = has_partial_call or (is_cut and not self._stops.match)
         self._done.reason = "length" if is_cut else "tool_calls" if self._num_calls else "stop"
         self._done.stop_string = self._stops.match or self._spelled_stop(delta)
         part.done = self._done

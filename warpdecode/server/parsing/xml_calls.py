@@ -28,6 +28,7 @@ from warpdecode.server.parsing.xml_value_end import OpenValue
 
 _NAME = re.compile(r"[^<>\n]*")
 _KEY = re.compile(r"[^<>=\n]*")
+_REST = re.compile(r".*", re.DOTALL)
 _CALL_ENDS = (FUNCTION_CLOSE, "</function_invocation>")
 _AFTER_VALUE = (PARAMETER_OPEN, FUNCTION_CLOSE, CALL_CLOSE)
 _TAGS = (PARAMETER_OPEN, "</parameter", FUNCTION_OPEN, "</function", CALL_OPEN, CALL_CLOSE)
@@ -144,7 +145,7 @@ def _read_value(reader: Reader, value: OpenValue, sink: Sink) -> Reading[tuple[s
         return "".join(pieces), True
     # Only the rest of the output can tell whether this tag is the call's own.
     sent = "".join(pieces)
-    output = sent + held + (yield from reader.rest())
+    output = sent + held + (yield from reader.read_run(_REST))
     end = xml_value_end.find_end(output, value, is_cut=reader.is_cut)
     if end is None:
         add(output[len(sent) :])

@@ -14,9 +14,8 @@ LEADING_REASONING = re.compile(rf"(\s*{THINK_OPEN})(.*?)({THINK_CLOSE})", re.DOT
 class Markers:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.escape = tokenizer.escaper(tokenizer.markers)
-        self._escape_but_calls = tokenizer.escaper(
-            tokenizer.markers - {*CALL_TOKENS, *RESULT_TOKENS}
-        )
+        all_but_calls = tokenizer.markers - {*CALL_TOKENS, *RESULT_TOKENS}
+        self._escape_but_calls = tokenizer.escaper(all_but_calls)
 
     def escaped(self, chat: Chat) -> Chat:
         return replace(
