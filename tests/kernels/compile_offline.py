@@ -22,6 +22,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
+from triton.runtime.cache import FileCacheManager
 
 from tests.kernels.rig import Rig
 from warpdecode.check.models import SHAPES, SHARDS
@@ -187,7 +188,16 @@ def compile_case(variants, arch, name, format, extent):
         dequant.decode_every_byte(torch.device("cpu"), card.has_native_fp4)
 
 
+class CacheWithoutIR(FileCacheManager):
+    """Printing each stage's IR takes time, and nothing reads those before the PTX."""
+
+    def put(self, data, filename, binary=True):
+        is_read = not filename.endswith((".source", ".ttir", ".ttgir", ".llir"))
+        return super().put(data if is_read else "", filename, binary)
+
+
 def main(cases):
+    triton.knobs.cache.manager_class = CacheWithoutIR
     gc.freeze()  # Or the compiler's garbage would have Python walk all of torch, again and again.
     gc.set_threshold(20_000)
     by_arch = {}

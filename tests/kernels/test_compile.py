@@ -47,6 +47,11 @@ EVERY_CASE = [
     [f"{arch}:{shape}:{format}:all" for shape in SHAPES for format in formats]
     for arch, formats in (dict.fromkeys(CARDS, FORMATS) | {80: ["bf16"]}).items()
 ]
+# The compiler allocates a lot, so malloc keeps what is freed, and takes huge pages.
+MALLOC = [
+    *("tcache_count=4000", "hugetlb=1", f"top_pad={2**24}"),
+    *(f"mmap_threshold={2**25}", f"trim_threshold={2**28}"),
+]
 SOURCE = "".join(p.read_text() for p in Path(warpdecode.kernels.__file__).parent.rglob("*.py"))
 KERNELS = set(re.findall(r"def (_\w+_kernel)\(", SOURCE))
 
@@ -55,9 +60,7 @@ KERNELS = set(re.findall(r"def (_\w+_kernel)\(", SOURCE))
 def variants(request):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # The same code, a little sooner.
-    environment["GLIBC_TUNABLES"] = (
-        "glibc.malloc.tcache_count=4000"  # The compiler allocates a lot.
-    )
+    environment["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{setting}" for setting in MALLOC)
 
     def compile_cases(cases):
         command = [sys.executable, "-m", "tests.kernels.compile_offline", *cases]
