@@ -3,11 +3,11 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 import pytest
 import torch
-import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
 from support.checkpoints import (
@@ -18,6 +18,7 @@ from support.checkpoints import (
     edit_config,
     write_tiny,
 )
+from tests.engine.process.test_ranks import on_ranks  # noqa: F401
 from tests.model.test_hybrid import (
     CPU,
     IDS,
@@ -30,6 +31,7 @@ from tests.model.test_hybrid import (
     publish,
     values_of,
 )
+from warpdecode.engine.process.group import join_group
 from warpdecode.files import INDEX, WEIGHTS
 from warpdecode.kernels.ops import Batch
 from warpdecode.model import load
@@ -124,23 +126,19 @@ def test_a_release_matches_transformers_on_its_dequantized_twin(wide, tmp_path, 
     assert_drafts_match(draft_logits(model), twin)
 
 
-def run_rank(index, folders, results):
-    store = dist.FileStore(str(results / "store"), 2)
-    dist.init_process_group("gloo", store=store, rank=index, world_size=2)
-    rank = Rank(index, 2)
+def logits_of_each(folders, options, peers):
+    join_group(CPU, rank := Rank(peers.rank, 2), peers)
     models = (replace(load_model(folder, rank=rank), rank=rank) for folder in folders)
-    torch.save(list(map(draft_logits, models)), results / str(index))
-    dist.destroy_process_group()
+    return [draft_logits(model).numpy() for model in models]
 
 
-def test_two_ranks_match_transformers_in_each_layout(saved, wide, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def test_two_ranks_match_transformers_in_each_layout(saved, wide, tmp_path, on_ranks):  # noqa: F811
     pairs = [(saved, saved)]
     for index, (experts, formats, _) in enumerate(LAYOUTS.values()):
         pairs.append(publish(wide[experts], tmp_path / f"layout{index}", formats))
     folders, twins = zip(*pairs, strict=True)
-    torch.multiprocessing.spawn(run_rank, (folders, tmp_path), nprocs=2)
-    first, second = (torch.load(tmp_path / str(index)) for index in range(2))
+    ranks = on_ranks(2, partial(logits_of_each, folders), saved)
+    first, second = (map(torch.tensor, each) for each in ranks)
     for logits, again, twin in zip(first, second, twins, strict=True):
         assert_drafts_match(logits, twin)
         assert torch.equal(logits, again)

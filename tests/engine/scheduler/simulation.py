@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import islice, product
 
 from warpdecode.engine.plan import FROM_HEAD, PADDING_PAGE, PAGE_SIZE, ChunkResult, pages_for
 from warpdecode.engine.runner.pending import accepted
@@ -81,7 +82,8 @@ class Device:
 
     def compute(self, chunk):
         ids, start = chunk.ids or [self.last[chunk.slot], *chunk.drafts], chunk.positions.start
-        context = [self.cache[self.locate(chunk.slot, at)] for at in range(start)]
+        pages = [self.locate(chunk.slot, at)[0] for at in range(0, start, PAGE_SIZE)]
+        context = list(map(self.cache.__getitem__, islice(product(pages, range(PAGE_SIZE)), start)))
         failed = NAN_TOKEN in ids or None in context
         for at, token in zip(chunk.positions, ids, strict=True):
             context.append(None if failed else absorb(context[-1] if at else 0, token))
