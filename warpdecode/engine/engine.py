@@ -63,18 +63,17 @@ class Engine:
     def abort(self, request_id: str) -> None:
         self.scheduler.abort(request_id)
         self._grammars.remove(request_id)
-        self._budgets.remove(request_id)
 
     def step(self) -> list[TokenDelta]:
         """Queue step N + 1 on the device, then wait for step N and return what it produced.
 
         It waits first around the host's drafts, which follow N's tokens, and seldom otherwise.
         """
-        previous, cache = self._pending, self.scheduler.cache
+        previous, cache, grammars = self._pending, self.scheduler.cache, self._grammars
         wait_s = _IDLE_WAIT_S if self._is_stuck else 0
-        deltas = self._start_compiled(wait_s) if self._grammars.compiling else []
-        if self._grammars.late:
-            for request_id in self._grammars.take_late(wait_s):
+        deltas = grammars.start_compiled(self._start, wait_s) if grammars.compiling else []
+        if grammars.late:
+            for request_id in grammars.take_late(wait_s):
                 self.scheduler.resume(request_id)
         if cache.is_transferring and self.runner.transfers.has_ended(wait_s):
             cache.end_transfer()
@@ -99,7 +98,6 @@ class Engine:
     def _start(self, request: Request) -> None:
         drafter = Drafter(request.packed_prompt, request.prediction) if self.speculator else None
         self.scheduler.add(request, drafter)
-        self._budgets.add(request)
         self._is_stuck = False
 
     def _drafts(self) -> Drafts:
@@ -125,18 +123,16 @@ class Engine:
         if self.speculator:
             self.speculator.record(step.plan, results)
         deltas = self.scheduler.commit(step.plan, results, following)
-        self._grammars.advance(deltas)
-        self._budgets.advance(deltas)
         for delta in deltas:
-            if not delta.is_final and self.scheduler.sequences[delta.id].awaits_masks:
-                self._grammars.start_mask(delta.id)
+            if delta.is_final:
+                self._grammars.remove(delta.id)
+                continue
+            seq = self.scheduler.sequences[delta.id]
+            if seq.reasoning:
+                self._budgets.advance(seq, delta.token_ids)
+            if seq.request.grammar is not None:
+                self._grammars.advance(seq, delta.token_ids)
         return deltas
-
-    def _start_compiled(self, wait_s: float) -> list[TokenDelta]:
-        ready, failed = self._grammars.take_compiled(wait_s)
-        for request in ready:
-            self._start(request)
-        return failed
 
     def _sample_masked(self, step: PendingStep) -> list[TokenDelta]:
         """The masks need step N's tokens, and are computed while the forward pass of N + 1 runs."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from warpdecode.engine.speculative.acceptance import Acceptance
 from warpdecode.engine.speculative.ngram import Drafter
-from warpdecode.protocol import Logprobs, Request
+from warpdecode.protocol import Logprobs, Request, ThinkingBudget
 
 PAGE_SIZE = 16  # Tokens in a page of the KV cache.
 PADDING_PAGE = 0  # Padding and warm-up rows write here. No sequence ever owns it.
@@ -15,6 +15,14 @@ FROM_HEAD = -2  # Stands for a draft that the head will make on the device.
 
 def pages_for(num_tokens: int) -> int:
     return -(-num_tokens // PAGE_SIZE)
+
+
+class Reasoning(NamedTuple):
+    """Reasoning that is open, or that may still open."""
+
+    budget: ThinkingBudget
+    is_open: bool
+    num_tokens: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -41,6 +49,7 @@ class Sequence:
     num_unsure: int = 0  # Drafts in flight. The lengths above count them once they are accepted.
     acceptance: Acceptance = field(default_factory=Acceptance)  # Of the head's drafts.
     lookahead: int = 0  # How many tokens after its end a page depends on.
+    reasoning: Reasoning | None = None  # While a budget bounds it.
     # The rest is for models with recurrent states.
     state: list[int] = field(default_factory=list)  # Its pages, while the sequence runs.
     resumed_at: int = 0  # The position of the last snapshot that it loaded.

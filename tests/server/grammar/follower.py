@@ -9,7 +9,8 @@ import numpy as np
 from support.harness import ScriptedEngine
 from tests.server.calls import CHAT_TOOLS
 from warpdecode.engine.masks.grammar import Grammars
-from warpdecode.protocol import Request, TokenDelta
+from warpdecode.engine.plan import Sequence
+from warpdecode.protocol import Request
 from warpdecode.server.api import chat
 from warpdecode.server.body import validate
 from warpdecode.server.conversation import ReplyFormat, Thinking
@@ -49,7 +50,8 @@ class Follower:
 
     def _follow(self, request):
         self.grammars.add(request)
-        [self.request], _ = self.grammars.take_compiled(60)
+        self.grammars.start_compiled((started := []).append, 60)
+        [self.request] = started
 
     def allowed(self):
         [mask] = self.grammars.masks(self.request, (), time.monotonic() + 60)  # Never late.
@@ -57,7 +59,7 @@ class Follower:
         return np.flatnonzero(np.unpackbits(bits, bitorder="little"))
 
     def take(self, token):
-        self.grammars.advance([TokenDelta(self.request.id, [token])])
+        self.grammars.advance(Sequence(self.request, [], 0), [token])
 
     def accepts(self, text, fields, api=chat, **changes):
         self.start(fields, api, **changes)

@@ -2,12 +2,14 @@
 
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warpdecode.engine.masks.matcher import GrammarError, Matcher, compile_grammar
+from warpdecode.engine.plan import Sequence
 from warpdecode.protocol import Request, TokenDelta
 
 if TYPE_CHECKING:
@@ -53,18 +55,18 @@ class Grammars:
         if entry := self.compiling.pop(request_id, None):
             entry[1].cancel()
 
-    def take_compiled(self, timeout_s: float) -> tuple[list[Request], list[TokenDelta]]:
-        """Return the requests that can start now, and the final deltas of those that never can."""
-        wait([future for _, future in self.compiling.values()], timeout_s, FIRST_COMPLETED)
-        ready, failed = [], []
+    def start_compiled(self, start: Callable[[Request], None], wait_s: float) -> list[TokenDelta]:
+        """Start the requests that now can, and return the final deltas of those that never can."""
+        wait([future for _, future in self.compiling.values()], wait_s, FIRST_COMPLETED)
+        failed = []
         for request, future in [entry for entry in self.compiling.values() if entry[1].done()]:
             del self.compiling[request.id]
             if error := future.exception():
                 failed.append(failure(request.id, error))
             else:
                 self._matchers[request.id] = future.result()
-                ready.append(request)
-        return ready, failed
+                start(request)
+        return failed
 
     def take_late(self, timeout_s: float) -> list[str]:
         """Return the requests whose late mask is ready."""
@@ -74,12 +76,11 @@ class Grammars:
             del self.late[request_id]
         return ready
 
-    def advance(self, deltas: list[TokenDelta]) -> None:
-        for delta in deltas:
-            if delta.is_final:
-                self.remove(delta.id)
-            elif matcher := self._matchers.get(delta.id):
-                matcher.output += delta.token_ids
+    def advance(self, seq: Sequence, tokens: list[int]) -> None:
+        matcher = self._matchers[seq.request.id]
+        matcher.output += tokens
+        if seq.awaits_masks:  # Compute the next ahead of its row. `take_late` reports it.
+            self.late[seq.request.id] = self._on_thread(matcher)
 
     def masks(self, request: Request, drafts: tuple[int, ...], start_s: float) -> list[bytearray]:
         """The masks of a request's rows, as `Matcher.masks` has them.
@@ -100,10 +101,6 @@ class Grammars:
         matcher.future = None
         [mask] = future.result()
         return [mask, *(bytearray(len(mask)) for _ in drafts)]
-
-    def start_mask(self, request_id: str) -> None:
-        """Compute the next mask ahead of its row. `take_late` tells when it is ready."""
-        self.late[request_id] = self._on_thread(self._matchers[request_id])
 
     def _on_thread(self, matcher: Matcher) -> Future[list[bytearray]]:
         threads = self._slow_threads if matcher.is_slow else self._compiler

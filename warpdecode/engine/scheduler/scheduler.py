@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import count
 from operator import attrgetter
 
-from warpdecode.engine.plan import Chunk, ChunkResult, Drafts, Sequence, StepPlan
+from warpdecode.engine.plan import Chunk, ChunkResult, Drafts, Reasoning, Sequence, StepPlan
 from warpdecode.engine.scheduler.prefix_cache import KVCacheManager
 from warpdecode.engine.speculative.ngram import Drafter
 from warpdecode.protocol import EngineStats, FinishReason, Request, TokenDelta
@@ -61,6 +61,8 @@ class Scheduler:
         tokens = list(request.prompt)
         seq = Sequence(request, tokens, len(tokens), arrival=next(self._arrivals), drafter=drafter)
         seq.lookahead = int(self._has_head)
+        if budget := request.thinking_budget:
+            seq.reasoning = Reasoning(budget, is_open=budget.open_id is None)
         self.sequences[request.id] = seq
         self.waiting.append(seq)
         self._may_admit = True
