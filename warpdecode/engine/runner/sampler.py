@@ -8,7 +8,7 @@ a copy of the logits.
 import hashlib
 import math
 import secrets
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ class Sampler:
     def __init__(self, num_slots: int, vocab_size: int, device: torch.device) -> None:
         self.device, self.vocab_size = device, vocab_size
         self.state = SamplerState.empty(num_slots, vocab_size, device)
+        self._upload = partial(upload, dtype=torch.int64, device=device)
 
     def admit(self, seq: Sequence) -> None:
         """Give a slot its new owner's settings, and the tokens so far that the penalties need."""
@@ -54,9 +55,6 @@ class Sampler:
         """Return each row's token, or FAILED. `logits` is left as it is."""
         logits = self._truncate(self._bias(logits, chunks), chunks, samples)
         return kernels.sample(logits, samples, self.state)
-
-    def _upload(self, values: list[Any], dtype: torch.dtype = torch.int64) -> Tensor:
-        return upload(values, dtype, self.device)
 
     def _top_k(self, sampling: Sampling) -> float:
         return sampling.top_k if 0 < sampling.top_k < self.vocab_size else math.inf
@@ -87,8 +85,8 @@ class Sampler:
                 biases |= {offset + token: -math.inf for token in request.stop_ids}
         if not biases:
             return logits
-        places, values = self._upload(list(biases)), self._upload([*biases.values()], torch.float32)
-        return logits.flatten().index_add(0, places, values).view_as(logits)
+        values = upload(list(biases.values()), torch.float32, self.device)
+        return logits.flatten().index_add(0, self._upload(list(biases)), values).view_as(logits)
 
     def _num_to_sort(self, sampling: Sampling) -> int:
         """How many of its best tokens a row must sort here, or 0 if the kernels can do without."""
