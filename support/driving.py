@@ -42,6 +42,10 @@ def run(engine, *requests):
     return [deltas[request.id] for request in requests]
 
 
+def has_drafts(plan):
+    return any(chunk.drafts for chunk in plan.chunks)
+
+
 def tokens_of(deltas):
     return [token for delta in deltas for token in delta.token_ids]
 

@@ -8,7 +8,16 @@ import pytest
 import torch
 
 from support.checkpoints import HYBRIDS, oracle, write_tiny
-from support.driving import GREEDY, cpu_engine, drain, random_tokens, replay_on_cpu, run, tokens_of
+from support.driving import (
+    GREEDY,
+    cpu_engine,
+    drain,
+    has_drafts,
+    random_tokens,
+    replay_on_cpu,
+    run,
+    tokens_of,
+)
 from tests.engine.masks.test_grammar import constrained, gate  # noqa: F401
 from tests.engine.test_engine import SAMPLINGS, assert_idle
 from warpdecode.engine.scheduler import snapshots
@@ -115,7 +124,7 @@ def test_drafts_beside_a_prefill_leave_both_states_and_its_snapshots_right(hybri
     first = replace(first, prediction=tokens_of(run(engine, first)[0]))
     engine.runner.launch = lambda plan: plans.append(plan) or launch(plan)
     checked_run(hybrid, engine, first, asking(TEXT[:70], 2))
-    assert any(plan.has_drafts and plan.states.saves for plan in plans)
+    assert any(has_drafts(plan) and plan.states.saves for plan in plans)
     [[again, _]] = checked_run(hybrid, engine, asking(TEXT[:80], 2))
     assert again.num_cached_tokens == 32
 

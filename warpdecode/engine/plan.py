@@ -131,10 +131,6 @@ class StepPlan:
     after: Transfer | None = None  # It runs beside the next steps, which leave its pages alone.
 
     @property
-    def has_drafts(self) -> bool:
-        return any(chunk.drafts for chunk in self.chunks)
-
-    @property
     def num_decode_rows(self) -> int:
         return sum(len(chunk.positions) for chunk in self.chunks if chunk.ids is None)
 

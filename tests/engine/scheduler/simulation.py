@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import islice, product
 
+from support.driving import has_drafts
 from warpdecode.engine.plan import FROM_HEAD, PADDING_PAGE, PAGE_SIZE, ChunkResult, pages_for
 from warpdecode.engine.runner.pending import accepted
 from warpdecode.engine.scheduler.host_cache import HostCache
@@ -216,7 +217,7 @@ class Simulation:
             assert not self.has_ended(delta.id)
             self.deltas[delta.id].append(delta)
         self.check_state()
-        if step and step[0].has_drafts and not following:
+        if step and has_drafts(step[0]) and not following:
             running = [seq for seq in self.scheduler.running if not seq.is_paused]
             ends = [seq.num_planned + seq.num_to_prefill for seq in running]
             assert [len(seq.pages) for seq in running] == list(map(pages_for, ends))

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 
+from support.driving import has_drafts
 from tests.engine.scheduler.simulation import NAN_TOKEN, Simulation, continuation
 from warpdecode.engine.plan import PAGE_SIZE, Sequence
 from warpdecode.engine.runner.graphs import padded_draft_sizes, padded_sizes
@@ -73,7 +74,7 @@ def random_traffic(seed, draft_rate=0.0, pause_rate=0.0, state_size=0, host_rows
         if sim.scheduler.sequences and rng.random() < 0.03:
             victim = rng.choice([*sim.scheduler.sequences.values()][:6])
             seen[f"abort when {state_of(victim)}"] += 1
-            seen["abort among drafts"] += bool(sim.pending and sim.pending[0].has_drafts)
+            seen["abort among drafts"] += bool(sim.pending and has_drafts(sim.pending[0]))
             seen["abort in a transfer"] += sim.cache.is_transferring and victim is sim.cache._served
             aborted.add(victim.request.id)
             sim.scheduler.abort(victim.request.id)

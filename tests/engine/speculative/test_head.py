@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from support.checkpoints import END_TOKEN, HYBRIDS, DraftOracle, write_tiny
-from support.driving import GREEDY, cpu_engine, drain, random_tokens, run, tokens_of
+from support.driving import GREEDY, cpu_engine, drain, has_drafts, random_tokens, run, tokens_of
 from tests.engine.masks.test_grammar import constrained
 from tests.engine.speculative.test_speculation import assert_same_reply
 from tests.engine.test_engine import SAMPLINGS, assert_idle
@@ -175,7 +175,7 @@ def test_greedy_and_seeded_replies_are_those_of_plain_decode(folder, options):
     assert bool(engine.scheduler.num_preemptions) == ("is_tight" in options)
     assert any(plan.is_ahead for plan in plans) or "is_tight" in options
     if "max_num_batched_tokens" in options:
-        assert any(plan.has_drafts and plan.chunks[-1].ids for plan in plans)
+        assert any(has_drafts(plan) and plan.chunks[-1].ids for plan in plans)
 
 
 def test_a_head_that_is_right_drafts_with_no_flag_and_seldom_waits_for_the_host(tiny, monkeypatch):

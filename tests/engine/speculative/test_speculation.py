@@ -148,7 +148,7 @@ def test_an_abort_during_a_draft_leaves_nothing_to_the_next_request(qwen, plain)
     engine = cpu_engine(qwen, max_num_seqs=1)
     engine.add(predicting(REQUESTS[2], plain[2]))
     engine.step(), engine.step()
-    assert engine._pending.plan.has_drafts
+    assert any(chunk.drafts for chunk in engine._pending.plan.chunks)
     engine.abort(REQUESTS[2].id)
     engine.add(REQUESTS[3])
     [deltas] = drain(engine).values()
