@@ -19,14 +19,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.decode import head_commit
 from benchmarks.table import peer_setup, results, servers, turns
 from benchmarks.table.turns import Row
 from warpdecode.cli.bench.client import BenchError, Body, Load, connect
-from warpdecode.cli.bench.results import LevelResult, summarize_turns
+from warpdecode.cli.bench.results import LevelResult, SessionsResult
 from warpdecode.cli.bench.run import BenchOptions, run_bench
 
 MODEL, TEMPERATURE = "random", 0.7
@@ -54,7 +53,7 @@ async def _one_at_a_time(url: str, scripts: list[list[Body]]) -> LevelResult:
         cold = await load.run([[body | {"max_tokens": 8} for body in first]])
         if cold.errors:
             raise BenchError(next(iter(cold.errors)))
-        return summarize_turns(cold, await load.run([[body for turn in later for body in turn]]))
+        return SessionsResult(cold, await load.run([[body for turn in later for body in turn]]))
 
 
 def warm_up(url: str, engine: str) -> None:
@@ -114,7 +113,7 @@ def measure(url: str, args: argparse.Namespace, common: results.Record) -> None:
             raise BenchError(f"{row.name}: {next(iter(result.errors))}")
         logged = args.log.read_bytes()[num_logged:]
         compiled = {"num_compiled": logged.count(b" during inference: ")}  # vLLM's words.
-        record = common | {"row": row.name, "seed": seed} | asdict(result) | compiled
+        record = common | {"row": row.name, "seed": seed} | vars(result) | compiled
         results.store(args.out, record)
         print(f"{turns.summary(record)} ({time.time() - start_s:.0f} s)", flush=True)
 

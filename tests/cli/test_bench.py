@@ -17,7 +17,7 @@ from tests.cli.test_operations import served as monitored
 from warpdecode.cli import main
 from warpdecode.cli.bench import sessions
 from warpdecode.cli.bench.client import BenchError, Run, Timing, _is_output
-from warpdecode.cli.bench.results import format_json, format_table, summarize_turns
+from warpdecode.cli.bench.results import SessionsResult, format_json, format_table
 from warpdecode.cli.bench.run import BenchOptions, run_bench
 from warpdecode.protocol import EngineStats
 from warpdecode.server import respond
@@ -254,7 +254,7 @@ def test_json_counts_only_the_turns_after_every_cold_one(coder):
 def test_turn_figures_follow_from_the_chunks():
     cold = Run([Timing([9.0, 19.0], 1000, 2, 0, False)], Counter(), 19)
     turns = [Timing([1, 1.5, 3], 1500, 3, 1000, False), Timing([5], 2500, 4, 2000, True)]
-    result = summarize_turns(cold, Run(turns, Counter(), 8))
+    result = SessionsResult(cold, Run(turns, Counter(), 8))
     assert (result.turn_mean_ms, result.longest_pause_ms, result.hit_rate) == (4000, 1500, 0.75)
     assert (result.ttft_median_ms, result.tpot_median_ms) == (3000, 1000)
     _, row, short, bundled = format_table([result]).splitlines()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import httpx
 
 from warpdecode.cli.bench.client import BenchError, Body, Load, connect, describe, first_model
-from warpdecode.cli.bench.results import LevelResult, summarize, summarize_turns
+from warpdecode.cli.bench.results import LevelResult, SessionsResult
 from warpdecode.cli.bench.sessions import SYSTEM_TOKENS, Sessions
 from warpdecode.options import flag
 
@@ -78,7 +78,7 @@ async def _run_prompts(load: Load, options: BenchOptions) -> list[LevelResult]:
     for level in options.concurrency:  # Its clients share one queue.
         await load.run([bodies(level, min(options.max_tokens, _WARM_UP_TOKENS))] * level)
         queue = bodies(options.num_requests or max(8, 4 * level), options.max_tokens)
-        results.append(summarize(level, await load.run([queue] * level)))
+        results.append(LevelResult(level, await load.run([queue] * level)))
     return results
 
 
@@ -92,5 +92,5 @@ async def _run_sessions(load: Load, options: BenchOptions) -> list[LevelResult]:
         cold = await load.run([[q.pop(0) | {"max_tokens": _WARM_UP_TOKENS}] for q in queues])
         if cold.errors:
             raise BenchError(next(iter(cold.errors)))
-        results.append(summarize_turns(cold, await load.run(queues)))
+        results.append(SessionsResult(cold, await load.run(queues)))
     return results
