@@ -10,11 +10,16 @@ def load_decay(layer, head):
 
 
 @triton.jit
-def load_gates(layer, head, decay, t, mask):
+def load_ba(layer, head, t, mask):
+    at = layer.ba + t * (2 * layer.HEADS) + head
+    return tl.load(at, mask, 0.0), tl.load(at + layer.HEADS, mask, 0.0)
+
+
+@triton.jit
+def gates(ba, decay):
     """Return how strongly tokens write, and the logarithm of what they leave of the state."""
     rate, bias = decay
-    at = layer.ba + t * (2 * layer.HEADS) + head
-    b, a = tl.load(at, mask, 0.0), tl.load(at + layer.HEADS, mask, 0.0) + bias
+    b, a = ba[0], ba[1] + bias
     return tl.sigmoid(b), -rate * tl.where(a > 20, a, tl.log(1 + tl.exp(tl.minimum(a, 20))))
 
 

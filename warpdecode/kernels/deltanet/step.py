@@ -32,10 +32,16 @@ def _by_run(vector, S):
 
 
 @triton.jit
-def _mix(layer, head, t, past, taps, gain):
-    """Return q, k, v and the gate as the rows of a small tile, and the next token's past."""
+def _load_token(layer, head, t):
     part, d = tl.arange(0, 4)[:, None], tl.arange(0, layer.D)[None, :]
-    now = tl.load(inputs_of(layer, t) + channel_of(layer, head, part) + d).to(tl.float32)
+    qkvz = tl.load(inputs_of(layer, t) + channel_of(layer, head, part) + d)
+    return qkvz, formulas.load_ba(layer, head, t, True)
+
+
+@triton.jit
+def _mix(qkvz, past, taps, gain):
+    """Return q, k, v and the gate as the rows of a small tile, and the next token's past."""
+    part, now = tl.arange(0, 4)[:, None], qkvz.to(tl.float32)
     mixed, past = formulas.convolve(past, now, taps)
     mixed = formulas.silu(tl.where(part < 3, mixed, now))
     return mixed * tl.where(part < 2, formulas.inverse_length(mixed, 1), gain), past
@@ -85,9 +91,13 @@ def _deltanet_step_kernel(
         decay = formulas.load_decay(layer, head)
         gain = tl.load(layer.gain + d + 0 * part, part == 3, 1.0).to(tl.float32)
         wait(0 if IS_UPDATE else PDL)
+        token = _load_token(layer, head, t)
         for i in range(count if DRAFTS else 1):
-            beta, g = formulas.load_gates(layer, head, decay, t + i, True)
-            mixed, past = _mix(layer, head, t + i, past, taps, gain)
+            qkvz, ba = token
+            if DRAFTS:  # The next token loads while this one computes.
+                token = _load_token(layer, head, t + tl.minimum(i + 1, count - 1))
+            beta, g = formulas.gates(ba, decay)
+            mixed, past = _mix(qkvz, past, taps, gain)
             if WRITES:  # Not last, when it would have held registers that S needs.
                 for age in tl.static_range(3):
                     tl.store(places[age], past[age], part < 3)
