@@ -131,7 +131,7 @@ class TritonKernels:
     ) -> Routing:
         launch, form = self.launch, None
         is_lone = len(x) == 1 and not batch.prefills and self.moe_kernel == "warp"
-        if is_lone and upcoming and router.has_shared:
+        if is_lone and upcoming:
             form = launch.tile(lone_top_k, *router.weight.shape, upcoming.format, launch.card).form
         return top_k.route(launch, x, norm, router, batch, upcoming, form == "per_token")
 

@@ -61,15 +61,20 @@ def choosing_alone(kernels, rig, launched):
 
 
 @pytest.mark.parametrize(
-    ("op", "num_experts", "k", "renormalize"),
-    [("experts", 40, 3, True), ("mixed experts", 5, 2, False)],
+    ("op", "num_experts", "k", "renormalize", "has_shared"),
+    [
+        ("experts", 40, 3, True, True),
+        ("mixed experts", 5, 2, False, True),
+        ("experts", 6, 4, True, False),
+    ],
 )
 def test_a_lone_tokens_expert_kernels_choose_as_the_twin_does(
-    op, num_experts, k, renormalize, triton_kernels, triton_device
+    op, num_experts, k, renormalize, has_shared, triton_kernels, triton_device
 ):
     torch.manual_seed(0)
     sizes = {"num_experts": num_experts, "top_k": k, "renormalize": renormalize}
-    shape = hybrid(shape_of(32, 2, 1, 16, expert_width=32, vocab_size=16, **sizes), 1, 1, 16)
+    shape = shape_of(32, 2, 1, 16, expert_width=32, vocab_size=16, **sizes)
+    shape = hybrid(shape, 1, 1, 16) if has_shared else shape
     rig, launched = Rig(shape, triton_device, FORMATS["fp8"]), []
     kernels, run = choosing_alone(triton_kernels, rig, launched), rig.ops(Step((0,)))[op]
     assert row_error(*run(kernels), *run(rig.model.kernels)) <= TOLERANCE

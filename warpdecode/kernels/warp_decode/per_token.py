@@ -149,7 +149,8 @@ def experts_add(
         last = E - 1
         shared = Experts(experts.gate_up.rows(last * 2 * I, 2 * I), experts.down.rows(last * H, H))
     sizes = {"H": H, "I": I, "K": K, "SHARED": int(shared is not None)}
-    few, format, fits_mma = min(T, 2), experts.gate_up.format, not shared and I % 8 == 0
+    few, format = min(T, 2), experts.gate_up.format
+    fits_mma = not (shared or routing.choice) and I % 8 == 0
     tile = launch.tile(tiles.per_token_gate_up, few, H, format, launch.card, is_stacked, fits_mma)
     num_places = K - 1 + tile.rows if shared else K
     ids, gates = (None, None) if routing.choice else (routing.ids, routing.gates)

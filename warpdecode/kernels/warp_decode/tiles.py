@@ -27,9 +27,9 @@ def warp_form(num_tokens: int, width: int, format: Format, num_experts: int) -> 
 def lone_top_k(num_experts: int, hidden_size: int, format: Format, card: Card) -> Tile:
     """In the per-token form a lone token's expert kernels choose, and top-k has no launch.
 
-    Each of their programs then ranks the logits. At other shapes that costs more than a launch.
+    Each of their programs then ranks the logits, which in FP4 costs more than a launch.
     """
-    gains = card.is_hopper and (num_experts, hidden_size, format.bits) == (257, 2048, 8)
+    gains = card.is_hopper and hidden_size == 2048 and num_experts <= 257 and format.bits > 4
     return Tile(form="per_token" if gains else "tiled")
 
 
