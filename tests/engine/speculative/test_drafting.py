@@ -46,7 +46,7 @@ def costs(has_head=False):
     config = load_config(CONFIGS / ("Qwen3.6-35B-A3B" if has_head else "Qwen3-30B-A3B"))
     format = FORMATS["fp8"] if has_head else PLAIN
     weights = load.Loader(config, torch.bfloat16, format).dummy_weights(torch.device("meta"))
-    return StepCosts.of(Transformer(config, weights, None, None), SPEEDS["cuda"])
+    return StepCosts(Transformer(config, weights, None, None), SPEEDS["cuda"])
 
 
 class ScriptedRunner:

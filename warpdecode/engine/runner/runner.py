@@ -113,7 +113,7 @@ class Runner:
         """
         rows, chunks, step.unsampled = step.unsampled, step.sampling, None
         if rows is None:
-            step.tokens = Download(self._decode_inputs[:0])
+            step.tokens = Download(self._decode_inputs[:0])  # Only to mark the step's end.
             return
         allowed = self.sampler.mask(rows.logits, masks) if masks else rows.logits
         tokens = self.sampler.sample(self.model.kernels, allowed, chunks, rows.samples)

@@ -8,7 +8,6 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import NamedTuple
 
@@ -37,47 +36,33 @@ class Speeds(NamedTuple):
 SPEEDS = {"cuda": Speeds(3.2e12, 6e14, 12e-6, 300e-6), "cpu": Speeds(1e10, 5e10, 1e-3, 0.0)}
 
 
-@dataclass(frozen=True, slots=True)
 class StepCosts:
-    """The time of a decode step."""
+    """The time of a decode step. A context's costs are for each of its tokens."""
 
-    dense_s: float  # Paid once a step.
-    experts_s: float  # For reading every expert.
-    active_fraction: float  # Of the experts, for one row.
-    row_s: float
-    idle_s: float
-    state_s: float  # For reading or writing one sequence's recurrent state.
-    context_s: float  # For reading a token's KV, once for all of its sequence's rows.
-    attention_s: float  # For one further row to attend to it.
-    head_s: float | None  # For one pass of the draft head, if there is one.
-    head_context_s: float  # For that pass to read a token's KV in its own layer.
-
-    @classmethod
-    def of(cls, model: Transformer, speeds: Speeds) -> "StepCosts":
-        dense, experts = model.weights.matrices()
+    def __init__(self, model: Transformer, speeds: Speeds) -> None:
+        config, (dense, experts) = model.config, model.weights.matrices()
         dense_bytes, expert_bytes = sum(w.nbytes for w in dense), sum(w.nbytes for w in experts)
         dense_size, expert_size = (sum(math.prod(w.shape) for w in ws) for ws in (dense, experts))
-        fraction = model.config.top_k / model.config.num_experts
+        self.active_fraction = config.top_k / config.num_experts  # For one row.
+        self.dense_s = dense_bytes / speeds.bytes_per_s + config.num_layers * speeds.layer_s
+        self.experts_s = expert_bytes / speeds.bytes_per_s  # For reading every expert.
+        self.row_s = 2 * (dense_size + self.active_fraction * expert_size) / speeds.flops_per_s
+        self.idle_s = speeds.idle_s
+
         page = model.new_cache(PAGE_SIZE)
-        query_size = len(model.rank.shard(model.config.num_heads)) * model.config.head_dim
-        num_layers, head_s = len(page) - bool(model.weights.draft), None
-        layer_context_s = page[0].nbytes / PAGE_SIZE / speeds.bytes_per_s
+        num_layers = len(page) - bool(model.weights.draft)
+        query_size = len(model.rank.shard(config.num_heads)) * config.head_dim
+        # For reading or writing one sequence's recurrent state.
+        self.state_s = model.num_state_pages(PAGE_SIZE) * page.nbytes / speeds.bytes_per_s
+        self.head_context_s = page[0].nbytes / PAGE_SIZE / speeds.bytes_per_s  # One layer's KV.
+        self.context_s = num_layers * self.head_context_s  # Once for all of a sequence's rows.
+        self.attention_s = 4 * num_layers * query_size / speeds.flops_per_s  # For each further row.
+
+        self.head_s: float | None = None  # For one pass of the draft head, if there is one.
         if head := model.weights.draft:
             own_dense, own_experts = (sum(w.nbytes for w in ws) for ws in head.matrices())
-            head_s = (own_dense + fraction * own_experts) / speeds.bytes_per_s
-            head_s += _HEAD_LAYERS * speeds.layer_s
-        return cls(
-            dense_s=dense_bytes / speeds.bytes_per_s + model.config.num_layers * speeds.layer_s,
-            experts_s=expert_bytes / speeds.bytes_per_s,
-            active_fraction=fraction,
-            row_s=2 * (dense_size + fraction * expert_size) / speeds.flops_per_s,
-            idle_s=speeds.idle_s,
-            state_s=model.num_state_pages(PAGE_SIZE) * page.nbytes / speeds.bytes_per_s,
-            context_s=num_layers * layer_context_s,
-            attention_s=4 * num_layers * query_size / speeds.flops_per_s,
-            head_s=head_s,
-            head_context_s=layer_context_s,
-        )
+            num_bytes = own_dense + self.active_fraction * own_experts
+            self.head_s = num_bytes / speeds.bytes_per_s + _HEAD_LAYERS * speeds.layer_s
 
     def seconds(self, num_rows: int) -> float:
         """With no context, and under uniform routing, which activates the most experts."""

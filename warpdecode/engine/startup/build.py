@@ -104,7 +104,7 @@ def start_engine(
     scheduler = Scheduler(cache, num_slots, max_step_tokens, has_head=bool(runner.head))
     speculator = None
     if max_rows_with_drafts:
-        costs = StepCosts.of(model, SPEEDS[device.type])
+        costs = StepCosts(model, SPEEDS[device.type])
         speculator = Speculator(costs, options.max_draft_tokens, max_rows_with_drafts)
     return Engine(info, scheduler, runner, grammars, speculator)
 
