@@ -21,7 +21,8 @@ _MODELOPT_FORMATS = {
 }
 _SMALLEST_FIRST = ("mxfp4", "nvfp4", "fp8", "fp8-channel", "mxfp8")
 
-Scheme = tuple[str, Any]  # A format's name, and for FP8 in blocks their shape.
+# A format's name, for FP8 in blocks their shape, and whether activations take the weights' type.
+Scheme = tuple[str, Any, bool]
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,7 @@ class StoredQuantization:
     format: str = "bf16"  # The smallest, where a config mixes several.
     fp8_blocks: tuple[tuple[int, int], ...] = ()
     modules: tuple[tuple[str, str], ...] = ()  # Patterns of modules' names, each with its format.
+    quantized_inputs: frozenset[str] = frozenset()  # Formats that all modules declare them for.
 
     def format_of(self, tensor: str) -> str | None:
         """The format of a tensor whose module the config singles out."""
@@ -45,15 +47,17 @@ def parse_quantization(config: dict[str, Any]) -> StoredQuantization:
         modules = _modelopt_modules(config) if schemes and config.get("quant_algo") else ()
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"the quantisation settings are malformed ({error!r})") from None
-    blocks = [block for name, block in schemes if name == "fp8"]
+    blocks = [block for name, block, _ in schemes if name == "fp8"]
     for block in blocks:
         match block:
             case [1 | 16 | 32 | 64 | 128, 32 | 64 | 128]:
                 continue
         raise _unsupported(f"FP8 in blocks of {block}")
-    smallest = min((name for name, _ in schemes), key=_SMALLEST_FIRST.index, default="bf16")
+    smallest = min((name for name, *_ in schemes), key=_SMALLEST_FIRST.index, default="bf16")
     fp8_blocks = tuple((int(rows), int(columns)) for rows, columns in blocks)
-    return StoredQuantization(smallest, fp8_blocks, modules)
+    weight_only = {name for name, _, has_inputs in schemes if not has_inputs}
+    declared = frozenset(name for name, *_ in schemes) - weight_only
+    return StoredQuantization(smallest, fp8_blocks, modules, declared)
 
 
 def _unsupported(layout: str) -> ValueError:
@@ -63,11 +67,12 @@ def _unsupported(layout: str) -> ValueError:
 def _schemes(config: dict[str, Any]) -> list[Scheme]:
     implied = "modelopt" if "quant_algo" in config else "an unnamed method"
     method = config.get("quant_method", implied)
+    has_inputs = config.get("activation_scheme") in ("dynamic", "static")
     if method == "fp8":
         block = config.get("weight_block_size")
-        return [("fp8", block) if block else ("fp8-channel", None)]
+        return [("fp8" if block else "fp8-channel", block, has_inputs)]
     if method == "mxfp8":
-        return [("mxfp8", None)]
+        return [("mxfp8", None, has_inputs)]
     if method == "modelopt":
         mixed = config.get("quant_algo") == "MIXED_PRECISION"
         modules = config["quantized_layers"].values() if mixed else [config]
@@ -77,7 +82,11 @@ def _schemes(config: dict[str, Any]) -> list[Scheme]:
             if config.get(key):
                 raise _unsupported(f"compressed-tensors with a {key}")
         groups = (config.get("config_groups") or {}).values()
-        return [_compressed_tensors(group["weights"]) for group in groups if group.get("weights")]
+        return [
+            (*_compressed_tensors(group["weights"]), _has_inputs(group))
+            for group in groups
+            if group.get("weights")
+        ]
     titles = {"awq": "AWQ", "gptq": "GPTQ", "mxfp4": "gpt-oss's MXFP4"}
     raise _unsupported(titles.get(method, method))
 
@@ -85,7 +94,11 @@ def _schemes(config: dict[str, Any]) -> list[Scheme]:
 def _modelopt(algorithm: str) -> Scheme:
     if algorithm not in _MODELOPT_FORMATS:
         raise _unsupported(f"ModelOpt's {algorithm}")
-    return _MODELOPT_FORMATS[algorithm], [128, 128]
+    return (
+        _MODELOPT_FORMATS[algorithm],
+        [128, 128],
+        not (algorithm.startswith("W4") or algorithm.endswith("_WO")),
+    )
 
 
 def _modelopt_modules(config: dict[str, Any]) -> tuple[tuple[str, str], ...]:
@@ -95,7 +108,12 @@ def _modelopt_modules(config: dict[str, Any]) -> tuple[tuple[str, str], ...]:
     return tuple((name.replace(".language_model", ""), format) for name, format in formats.items())
 
 
-def _compressed_tensors(weights: dict[str, Any]) -> Scheme:
+def _has_inputs(group: dict[str, Any]) -> bool:
+    inputs = group.get("input_activations") or {}
+    return all(inputs.get(key) == group["weights"][key] for key in ("type", "num_bits"))
+
+
+def _compressed_tensors(weights: dict[str, Any]) -> tuple[str, Any]:
     bits, group = weights["num_bits"], weights.get("group_size")
     if weights["type"] != "float" or bits not in (4, 8):
         raise _unsupported(f"compressed-tensors {weights['type']}{bits}")

@@ -23,9 +23,11 @@ from warpdecode.kernels.ops import (
 )
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.parallel import ALONE, Rank
-from warpdecode.weights.formats import E4M3, Weight
+from warpdecode.weights.formats import E4M3, Format, Weight
 
 StateUpdate = Callable[[Batch], Tensor]  # Runs one DeltaNet layer again, on the same inputs.
+# A prefill of more rows may quantise activations. Padding for a graph crosses no power of two.
+SHORT_PREFILL = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +122,7 @@ class Transformer:
     kernels: Kernels
     fp8_cache: bool = False
     rank: Rank = ALONE
+    quantized: frozenset[Format] = frozenset()  # Those whose inputs a long prefill quantises.
 
     def new_cache(self, num_tokens: int) -> Tensor:
         """Return the KV of each attention layer, whose pages hold the DeltaNet states too.
@@ -147,24 +150,34 @@ class Transformer:
         """
         x = self.embed(ids)
         for index, mix in enumerate(self.mixers(batch, cache, updates)):
-            self.finish_layer(index, x, mix(*self.start_layer(index, x)), batch)
+            self.finish_layer(index, x, mix(*self.start_layer(index, x, batch)), batch)
         return x
 
     def embed(self, ids: Tensor) -> Tensor:
         x = self.weights.embedding.index_select(0, ids).float()
         return x if self.config.embedding_scale == 1 else x.mul_(self.config.embedding_scale)
 
-    def start_layer(self, index: int, x: Tensor) -> list[Tensor]:
+    def _quantizes(self, x: Tensor, batch: Batch | None, *weights: Weight) -> bool:
+        is_long = batch is not None and bool(batch.prefills) and len(x) > SHORT_PREFILL
+        return is_long and all(weight.format in self.quantized for weight in weights)
+
+    def start_layer(self, index: int, x: Tensor, batch: Batch | None = None) -> list[Tensor]:
         """Return the mixer's inputs."""
         mixer, project = self.weights.layers[index].mixer, self.kernels.norm_project
-        ba, dtype = [], self.weights.embedding.dtype
-        norm: Norm | None = mixer.norm
-        if isinstance(mixer, DeltaNet):  # Its small projection norms x for the large one too.
-            normed = torch.empty_like(x, dtype=dtype)
-            ba.append(project(x, norm, mixer.ba, torch.float32, 1.0, mixer.inputs[0], normed))
-            x, norm = normed, None
-        parts = [project(x, norm, weight, dtype, 1.0, mixer.output) for weight in mixer.inputs]
-        return [parts[0] if len(parts) == 1 else torch.cat(parts, dim=1), *ba]
+        dtype, quantize = self.weights.embedding.dtype, self._quantizes(x, batch, *mixer.inputs)
+
+        def inputs(x: Tensor, norm: Norm | None, normed: Tensor | None = None) -> Tensor:
+            rest = dtype, 1.0, mixer.output, normed, quantize
+            parts = [project(x, norm, weight, *rest) for weight in mixer.inputs]
+            return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+        if isinstance(mixer, Attention):
+            return [inputs(x, mixer.norm)]
+        normed = torch.empty_like(x, dtype=dtype)  # The first projection norms x for the other too.
+        if quantize:
+            return [inputs(x, mixer.norm, normed), project(normed, None, mixer.ba, torch.float32)]
+        ba = project(x, mixer.norm, mixer.ba, torch.float32, 1.0, mixer.inputs[0], normed)
+        return [inputs(normed, None), ba]
 
     def mixers(
         self, batch: Batch, cache: Tensor, updates: list[StateUpdate] | None = None
@@ -201,13 +214,16 @@ class Transformer:
     def finish_layer(self, index: int, x: Tensor, mixed: Tensor, batch: Batch) -> None:
         """Add the mixer's result to x, and then the experts'."""
         layer, scale = self.weights.layers[index], self.config.residual_scale
+        output, ffn, upcoming = layer.mixer.output, layer.ffn, self.weights.upcoming(index)
         self.rank.start_sum(x)
-        self.kernels.project_add(x, mixed, layer.mixer.output, scale, self.weights.upcoming(index))
+        self.kernels.project_add(
+            x, mixed, output, scale, upcoming, self._quantizes(x, batch, output)
+        )
         self.rank.finish_sum(x)
-        ffn = layer.ffn
-        routing = self.kernels.route(x, ffn.norm, ffn.router, batch, ffn.experts.gate_up)
+        quantize = self._quantizes(x, batch, ffn.experts.gate_up, ffn.experts.down)
+        routing = self.kernels.route(x, ffn.norm, ffn.router, batch, ffn.experts.gate_up, quantize)
         self.rank.start_sum(x)
-        self.kernels.experts_add(x, routing, ffn.experts, batch, scale)
+        self.kernels.experts_add(x, routing, ffn.experts, batch, scale, quantize)
         self.rank.finish_sum(x)
 
     def logits(self, x: Tensor) -> Tensor:

@@ -21,6 +21,12 @@ class Format:
     block_rows: int = 1
     block_columns: int = 1
     has_row_scales: bool = False  # They also carry a scale for a whole matrix, repeated.
+    quantized_inputs: bool = False  # Whether the checkpoint declares that activations may be too.
+
+    @property
+    def is_block_scaled(self) -> bool:
+        """Whether its scales are bytes, which Blackwell's tensor cores apply themselves."""
+        return self.scale_dtype in (torch.uint8, E4M3)
 
     def splitting_at(self, row_counts: list[int]) -> "Format":
         """Shrink the blocks until none crosses from one part of a fused matrix into the next."""
@@ -41,6 +47,16 @@ FORMATS = {
 }
 
 
+def input_format(format: Format, block_columns: int) -> Format:
+    """How the inputs of a matrix in `format` are quantised. Only FP8 takes any `block_columns`.
+
+    Its scales are powers of two, so a value rounds alike in any block, unless it is subnormal.
+    """
+    if format.is_block_scaled:
+        return replace(format, has_row_scales=False, quantized_inputs=False)
+    return replace(FORMATS["mxfp8"], block_columns=block_columns)
+
+
 @dataclass(frozen=True, slots=True)
 class Weight:
     """[rows, width]. A layer's experts are one matrix, with each expert's rows together."""
@@ -49,6 +65,7 @@ class Weight:
     format: Format = PLAIN
     scales: Tensor | None = None
     row_scales: Tensor | None = None  # fp32
+    input_scale: Tensor | None = None  # [1] fp32. NVFP4 inputs are divided by it, then quantised.
 
     @classmethod
     def empty(
@@ -63,7 +80,9 @@ class Weight:
         row_scales = (
             data.new_empty(num_rows, dtype=torch.float32) if format.has_row_scales else None
         )
-        return cls(data, format, scales, row_scales)
+        needs_scale = format.quantized_inputs and format.scale_dtype == E4M3
+        input_scale = data.new_zeros(1, dtype=torch.float32) if needs_scale else None
+        return cls(data, format, scales, row_scales, input_scale)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -87,6 +106,7 @@ class Weight:
             self.format,
             None if self.scales is None else self.scales[blocks],
             None if self.row_scales is None else self.row_scales[rows],
+            self.input_scale,
         )
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:

@@ -67,6 +67,18 @@ class Layout:
         window.copy_row_scales(weight, values.expand(-1, rows_for_each).flatten())
 
 
+def input_scale_fills(entries: Mapping[str, Entry], name: str, largest: Tensor) -> dict[str, Fill]:
+    """The parts of a matrix share their inputs, so it takes the scale that clips none of them."""
+
+    def fill(scales: Tensor) -> None:  # An expert that calibration never reached has no number.
+        largest.clamp_(min=float(scales.float().nan_to_num(0, 0).max()))
+
+    module = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
+    fills: dict[str, Fill] = {f"{module}input_scale": fill}
+    fills[f"{module}input_global_scale"] = lambda divisors: fill(1 / divisors.float())
+    return {name: each for name, each in fills.items() if name in entries}
+
+
 def find(entries: Mapping[str, Entry], names: Sequence[str], dtypes: Sequence[str]) -> str:
     """Return the first of these spellings that the checkpoint has."""
     name = next((name for name in names if name in entries), None)

@@ -1,4 +1,4 @@
-"""Rounds plain weights to the nearest values of a packed format."""
+"""Rounds plain weights, or activations, to the nearest values of a packed format."""
 
 from itertools import pairwise
 
@@ -6,11 +6,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warpdecode.weights.formats import E2M1_MAGNITUDES, E4M3, E8M0_NAN, Weight, spread_scales
+from warpdecode.weights.formats import (
+    E2M1_MAGNITUDES,
+    E4M3,
+    E8M0_NAN,
+    Weight,
+    input_format,
+    spread_scales,
+)
 
 _LARGEST = {8: 448.0, 4: 6.0}
 _TINY = 2.0**-100  # The least peak, so that a block of zeros still has a scale to divide by.
 _PIECE = 2**20  # Elements rounded at a time, which bounds the FP32 copies.
+# It suits inputs of about 1, and puts no BF16 value halfway between two NVFP4 ones.
+RANDOM_INPUT_SCALE = 0.00731
 
 
 def quantize_into(weight: Weight, values: Tensor, matrix_rows: int | None = None) -> None:
@@ -34,11 +43,21 @@ def requantize(weight: Weight, source: Weight) -> None:
         quantize_into(weight.rows(start, len(piece)), piece, matrix_rows=1)
 
 
+def rounded_inputs(values: Tensor, weight: Weight, block_columns: int) -> Tensor:
+    """Return in FP32 what is left of `values` once they are quantised as inputs of `weight`."""
+    format, scale = input_format(weight.format, block_columns), weight.input_scale
+    inputs = Weight.empty(format, len(values), weight.shape[1], values.dtype, values.device)
+    _quantize(inputs, values.float() if scale is None else values / scale, 1)
+    return inputs.dequantize(torch.float32) * (1 if scale is None else scale)
+
+
 def fill_random(weight: Weight, std: float, generator: torch.Generator | None = None) -> None:
     """Fill with normally distributed values, never holding more than a piece unpacked."""
     if weight.format.bits == 16:
         weight.data.normal_(0, std, generator=generator)
         return
+    if weight.input_scale is not None:
+        weight.input_scale.fill_(RANDOM_INPUT_SCALE)
     num_rows, width = weight.shape
     step = max(8 * _PIECE // (128 * width), 1) * 128
     for start in range(0, num_rows, step):

@@ -49,11 +49,11 @@ class PrefillGraphs:
     def _piece(self, size: int, index: int) -> None:
         """All that lies between the mixers of layers `index - 1` and `index`."""
         x, none = self._x[:size], self._num_live[:0]
+        batch = Batch(none, none, none, 0, self._num_live, prefills=(range(size),))
         if index:
-            batch = Batch(none, none, none, 0, self._num_live, prefills=(range(size),))
             self._model.finish_layer(index - 1, x, self._mixed[index - 1][:size], batch)
         if index < len(self._model.weights.layers):
-            parts = self._model.start_layer(index, x)
+            parts = self._model.start_layer(index, x, batch)
             buffers = [self._buffer(i, part.shape[1], part.dtype) for i, part in enumerate(parts)]
             for buffer, part in zip(buffers, parts, strict=True):
                 buffer[:size] = part

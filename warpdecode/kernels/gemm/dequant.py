@@ -136,7 +136,7 @@ def decode_codes(weight, codes):
 
 
 @triton.jit
-def _scale_values(scales):
+def scale_values(scales):
     if scales.dtype == tl.uint8:  # Byte 0, which means 2^-127, comes out as 0.
         return (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif scales.dtype == tl.float8e4nv:
@@ -153,7 +153,7 @@ def _defers_bias(scales, native_fp4):
 
 @triton.jit
 def decode_scales(weight, scales):
-    values = _scale_values(scales)
+    values = scale_values(scales)
     IS_SMALL: tl.constexpr = weight.data.dtype.element_ty == tl.int32 and not weight.NATIVE_FP4
     if IS_SMALL and not _defers_bias(weight.scales, weight.NATIVE_FP4):
         values *= 2.0**14
@@ -182,7 +182,7 @@ def decode_bf16(weight, codes, scales):
             upcast.e2m1_bf16(codes) if codes.dtype == tl.int32 else upcast.e4m3_bf16(codes, WORDS)
         )
         if scales is not None:
-            factors = _scale_values(scales)
+            factors = scale_values(scales)
             if _defers_bias(weight.scales, False):
                 factors *= 2.0**112
             elif codes.dtype == tl.int32:  # An E8M0 scale has no room for the bias.

@@ -14,8 +14,9 @@ from warpdecode.kernels.runtime.card import Card
 from warpdecode.weights.formats import Format
 
 # How a kernel multiplies: one token by whole rows on CUDA cores, `mma.sync` straight from memory,
-# tiles in shared memory, the same fetched by the Tensor Memory Accelerator (TMA), or cuBLAS.
-Form = Literal["per_token", "mma", "tiled", "tma", "cublas"]
+# tiles in shared memory, the same fetched by the Tensor Memory Accelerator (TMA), cuBLAS, or
+# tiles of codes that stay packed, on the FP8 and FP4 tensor cores.
+Form = Literal["per_token", "mma", "tiled", "tma", "cublas", "scaled"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +37,12 @@ class Tile:
     alone: bool = False
     ahead: int = 0  # MiB of weights to prefetch into L2.
     form: Form = "tiled"
+    per_sm: int = 0  # Persistent programs, which take the tiles in turn. With 0, each has its own.
+    in_place: bool = False  # Whether FP8's blocks share one accumulator, rescaled between them.
 
     def within(self, shared_bytes: int) -> "Tile":
-        stage_bytes = 2 * self.depth * (self.matrices * self.rows + self.tokens)
+        itemsize = 1 if self.form == "scaled" else 2
+        stage_bytes = itemsize * self.depth * (self.matrices * self.rows + self.tokens)
         return replace(self, stages=min(self.stages, max(shared_bytes // stage_bytes, 2)))
 
 

@@ -1,0 +1,177 @@
+"""Multiplies quantised activations by packed weights, on the FP8 and FP4 tensor cores.
+
+Tokens are on the M axis, and the codes go from shared memory to the tensor cores as they are.
+MXFP8, MXFP4 and NVFP4 take Blackwell's block-scaled MMA. FP8's scales multiply the sums.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from warpdecode.kernels.gemm.dequant import packed, scale_values
+from warpdecode.kernels.gemm.loops import dot, narrow
+from warpdecode.kernels.gemm.quantize import quantize_inputs
+from warpdecode.kernels.ops import Norm
+from warpdecode.kernels.runtime.card import Card
+from warpdecode.kernels.runtime.launch import Launcher, wait
+from warpdecode.kernels.runtime.tiles import Tile, bucket, cdiv
+from warpdecode.weights.formats import Format, Weight
+
+
+@triton.jit
+def _blocks(matrix, rows, WIDTH: tl.constexpr):
+    """Point to the first scale of each numbered row."""
+    return matrix.scales + rows // matrix.BLOCK_ROWS * ((WIDTH - 1) // matrix.BLOCK_COLUMNS + 1)
+
+
+@triton.jit
+def _slice_scales(matrix, rows, start, WIDTH: tl.constexpr, TILE_K: tl.constexpr):
+    block = start // matrix.BLOCK_COLUMNS + tl.arange(0, TILE_K // matrix.BLOCK_COLUMNS)
+    return tl.load(_blocks(matrix, rows, WIDTH)[:, None] + block[None, :])
+
+
+@triton.jit
+def _unit(matrix, rows, start, WIDTH: tl.constexpr):
+    """The scale at a column, large enough to divide by, or past the last column 1."""
+    block = tl.minimum(start, WIDTH - 1) // matrix.BLOCK_COLUMNS
+    scale = scale_values(tl.load(_blocks(matrix, rows, WIDTH) + block))
+    return tl.where(start < WIDTH, tl.where(tl.abs(scale) < 2.0**-60, 2.0**-60, scale), 1.0)
+
+
+@triton.jit
+def _factor(matrix, rows, start, WIDTH: tl.constexpr, TILE_K: tl.constexpr, IN_PLACE: tl.constexpr):
+    tl.static_assert(matrix.BLOCK_COLUMNS % TILE_K == 0)
+    unit = _unit(matrix, rows, start, WIDTH)
+    return unit / _unit(matrix, rows, start + TILE_K, WIDTH) if IN_PLACE else unit
+
+
+@triton.jit
+def dot_quantized(
+    x, x_boxes, first, t, weight, boxes, input_scale, matrix, row,
+    WIDTH: tl.constexpr, HEIGHT: tl.constexpr, IN_PLACE: tl.constexpr,
+):  # fmt: skip
+    """Return [tokens, rows]: the rows t of x, times the weight's box at (`matrix`, `row`).
+
+    `boxes` is as in `dot_tma`. TMA fetches x too if `x_boxes` is given, from row `first` on.
+    """
+    PER_BYTE: tl.constexpr = 2 if weight.data.dtype.element_ty == tl.int32 else 1
+    ROWS: tl.constexpr = boxes.block_shape[1]
+    TILE_N: tl.constexpr = boxes.block_shape[0] * ROWS
+    BYTES: tl.constexpr = boxes.block_shape[2]
+    TILE_K: tl.constexpr = BYTES * PER_BYTE
+    tl.static_assert(HEIGHT % ROWS == 0 and WIDTH % TILE_K == 0)
+    IS_FP8: tl.constexpr = weight.scales is None or weight.scales.dtype.element_ty == tl.float32
+    n = tl.arange(0, TILE_N)
+    rows = (matrix + n // ROWS) * HEIGHT + row + n % ROWS
+    if x.BLOCK_COLUMNS >= WIDTH:
+        token_scales = tl.load(x.scales + t)
+    sums = tl.zeros((t.shape[0], TILE_N), tl.float32)
+    for start in range(0, WIDTH, TILE_K):
+        if x_boxes is None:
+            at = x.data.to(tl.pointer_type(boxes.dtype)) + t[:, None] * (WIDTH // PER_BYTE)
+            inputs = tl.load(at + start // PER_BYTE + tl.arange(0, BYTES)[None, :])
+        else:
+            inputs = x_boxes.load([first, start // PER_BYTE])
+        codes = boxes.load([matrix, row, start // PER_BYTE]).reshape(TILE_N, BYTES).T
+        if not IS_FP8:
+            KIND: tl.constexpr = "e2m1" if PER_BYTE == 2 else "e4m3"
+            x_scales = _slice_scales(x, t, start, WIDTH, TILE_K)
+            scales = _slice_scales(weight, rows, start, WIDTH, TILE_K)
+            sums = tl.dot_scaled(inputs, x_scales, KIND, codes, scales, KIND, sums)
+        else:
+            product = dot(inputs, codes, sums if IN_PLACE else None)  # The scales load meanwhile.
+            factors = 1.0
+            if weight.scales is not None:  # Each block's scale is one number for all threads.
+                for i in tl.static_range(0, TILE_N, min(ROWS, weight.BLOCK_ROWS)):
+                    top = (matrix + i // ROWS) * HEIGHT + row + i % ROWS
+                    factor = _factor(weight, top, start, WIDTH, TILE_K, IN_PLACE)
+                    factors = factor if i == 0 else tl.where(n[None, :] >= i, factor, factors)
+            if x.BLOCK_COLUMNS < WIDTH:
+                factors *= _factor(x, t, start, WIDTH, TILE_K, IN_PLACE)[:, None]
+            # In place, the sums count in units of the next slice's scales, as in `_dot_block`.
+            sums = product * factors if IN_PLACE else sums + product * factors
+    if x.BLOCK_COLUMNS >= WIDTH:
+        sums *= scale_values(token_scales)[:, None]
+    if weight.row_scales is not None:
+        sums *= tl.load(weight.row_scales + rows)[None, :]
+    return sums if input_scale is None else sums * tl.load(input_scale)
+
+
+@triton.jit
+def store_rows(rows, live, sums, ADD: tl.constexpr):
+    """Write or add the sums at the pointers [T, 1], in pieces that fit beside them."""
+    N: tl.constexpr = sums.shape[1]
+    if (32 if ADD else 128) < N:
+        halves = sums.reshape(sums.shape[0], 2, N // 2).permute(0, 2, 1).split()
+        for i in tl.static_range(2):
+            store_rows(rows + i * (N // 2), live, halves[i], ADD)
+    else:
+        at = rows + tl.arange(0, N)[None, :]
+        tl.store(at, narrow(sums + tl.load(at, live) if ADD else sums, at), live)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _scaled_matmul_kernel(
+    x, x_boxes, weight, boxes, input_scale, out, scale, num_tokens,
+    N: tl.constexpr, H: tl.constexpr, ADD: tl.constexpr, IN_PLACE: tl.constexpr,
+    FLATTEN: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Project x [T, H] by weight [N, H] to out [T, N]. The programs take the tiles in turn."""
+    TILE_T: tl.constexpr = x_boxes.block_shape[0]
+    TILE_N: tl.constexpr = boxes.block_shape[1]
+    ACROSS: tl.constexpr = N // TILE_N
+    down = tl.cdiv(num_tokens, TILE_T)
+    wait(PDL)
+    for tile in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=FLATTEN):
+        i, j = tl.swizzle2d(tile // ACROSS, tile % ACROSS, down, ACROSS, 8)  # For L2.
+        t = i * TILE_T + tl.arange(0, TILE_T)
+        sums = dot_quantized(
+            x, x_boxes, i * TILE_T, tl.minimum(t, num_tokens - 1), weight, boxes, input_scale,
+            0, j * TILE_N, H, N, IN_PLACE,
+        )  # fmt: skip
+        rows = out + t[:, None].to(tl.int64) * N + j * TILE_N
+        store_rows(rows, t[:, None] < num_tokens, sums * scale, ADD)
+
+
+def scaled_tile(num_rows: int, width: int, format: Format, card: Card) -> Tile:
+    """Two programs share an SM, so that one multiplies while the other scales or stores."""
+    is_blocked = format.scale_dtype == torch.float32  # Then a slice is one block.
+    depth = math.gcd(width, format.block_columns if is_blocked else 1024 // format.bits)
+    tile = Tile(math.gcd(num_rows, 128), depth, tokens=128, stages=3, registers=255, form="scaled")
+    return replace(tile, in_place=True, tail=64 if card.is_hopper else 0)
+
+
+def scaled_projection(
+    num_tokens: int, num_rows: int, width: int, format: Format, card: Card
+) -> Tile:
+    return replace(scaled_tile(num_rows, width, format, card), per_sm=2)
+
+
+def boxes_of(matrix: Weight, depth: int, *box: int, height: int | None = None) -> Any:
+    """Describe a matrix's codes to TMA, or those of a stack of matrices of `height` rows."""
+    data = matrix.data.unflatten(0, (-1, height)) if height else matrix.data
+    return TensorDescriptor.from_tensor(data, [*box, depth * matrix.format.bits // 8])
+
+
+def project(
+    launch: Launcher, x: Tensor, weight: Weight, out: Tensor, scale: float,
+    norm: Norm | None = None, normed: Tensor | None = None, add: bool = False,
+) -> None:  # fmt: skip
+    """As `linear.project`, with its inputs quantised."""
+    (T, H), N, inputs = x.shape, weight.shape[0], quantize_inputs(launch, x, weight, norm, normed)
+    tile = launch.tile(scaled_projection, bucket(T), N, H, weight.format, launch.card)
+    num_tiles = cdiv(T, tile.tokens) * (N // tile.rows)
+    grid = (min(num_tiles, tile.per_sm * launch.card.num_sms or num_tiles),)
+    launch(
+        _scaled_matmul_kernel, grid, tile,
+        packed(launch, inputs), boxes_of(inputs, tile.depth, tile.tokens),
+        packed(launch, weight), boxes_of(weight, tile.depth, 1, tile.rows, height=N),
+        weight.input_scale, out, scale, T,
+        N=N, H=H, ADD=add, IN_PLACE=tile.in_place, FLATTEN=tile.per_sm == 1,
+    )  # fmt: skip
