@@ -121,7 +121,7 @@ def measure(url: str, args: argparse.Namespace, common: results.Record) -> None:
 
 def run(args: argparse.Namespace, folder: Path) -> None:
     shape = servers.Shape(json.loads((args.model / "config.json").read_text()))
-    servers.write_model(folder, shape, args.engine)
+    servers.write_model(folder, shape)
     program, flags = launch_settings(args, shape)
     flags += shlex.split(args.flags)
     common, start_s = provenance(args) | {"flags": shlex.join(flags)}, time.time()

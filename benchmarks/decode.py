@@ -57,7 +57,8 @@ def plan(args: argparse.Namespace) -> Iterator[tuple[str, Job]]:
     for module, engine, format, names in parts:
         if names and engine in args.engines:
             profiled = [name for name in names if any(fnmatch(name, p) for p in patterns)]
-            yield module, Job(engine, format, names, profiled, *common)
+            job = Job(engine, format, names, profiled, *common)
+            yield module, replace(job, prefill_activations=args.prefill_activations)
 
 
 def environment(job: Job, vllm_path: Path | None, caches: Path | None) -> dict[str, str]:
@@ -110,6 +111,7 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     add("--out", type=Path, default=Path("decode.json"), help="is added to, if it exists")
     add("--engines", nargs="+", choices=ENGINES, help="grouped is --moe-kernel grouped")
     add("--formats", nargs="+", choices=[*TARGETS, "mxfp8", "mxfp4"], default=[*TARGETS])
+    add("--prefill-activations", choices=["auto", "bf16"], default="auto", help="ours, in fp8")
     add("--rows", nargs="+", default=["*"], help="'decode-*', prefill-512+32k, 'start-*' and so on")
     add("--profile", nargs="*", metavar="ROW", help="time each kernel of these rows, or of all")
     add("--vllm-path", type=Path, help="a folder of packages, for vLLM's process alone")

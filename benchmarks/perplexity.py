@@ -1,15 +1,22 @@
 """A real checkpoint's perplexity on a text: in BF16, each load-time format and with an FP8 cache.
 
 python -m benchmarks.perplexity ibm-granite/granite-3.1-1b-a400m-instruct TEXT_FILE
+
+`fp8-activations` writes an FP8 checkpoint that declares them, and `fp8-weights` scores that one
+with `--prefill-activations bf16`. On a CPU, the kernels' twins quantise the activations.
 """
 
 import argparse
 import gc
 import math
+import sys
+import tempfile
+from functools import cache, partial
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from support.fp8 import quantizing, write_fp8
 from warpdecode.cli.hub import find_model
 from warpdecode.engine.engine import Engine
 from warpdecode.engine.startup.build import start_engine
@@ -21,6 +28,8 @@ VARIANTS = {
     "bf16": {},
     **{name: {"quantization": name} for name in ("fp8", "mxfp8", "nvfp4", "mxfp4")},
     "fp8-cache": {"kv_cache_dtype": "fp8"},
+    "fp8-weights": {"prefill_activations": "bf16"},
+    "fp8-activations": {"prefill_activations": "auto"},
 }
 
 
@@ -36,6 +45,15 @@ def perplexity(engine: Engine, tokens: list[int]) -> float:
     return math.exp(-sum(scores) / len(scores))
 
 
+def score(folder: Path, variant: dict[str, str], tokens: list[int]) -> float:
+    engine = start_engine(EngineOptions(folder, max_num_seqs=1, max_total_tokens=WINDOW, **variant))
+    if variant.get("prefill_activations") == "auto" and engine.runner.device.type == "cpu":
+        engine.runner.model = quantizing(engine.runner.model)
+    if bool(engine.runner.model.quantized) != (variant.get("prefill_activations") == "auto"):
+        sys.exit("Start-up kept BF16 activations on this GPU. `warpdecode check` says why.")
+    return perplexity(engine, tokens)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -44,12 +62,14 @@ def main() -> None:
     args = parser.parse_args()
     folder, fetch = find_model(args.model, None)
     tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(args.text.read_text()).ids
-    for name in args.variants:
-        options = EngineOptions(folder, max_num_seqs=1, max_total_tokens=WINDOW, **VARIANTS[name])
-        engine = start_engine(options, fetch)
-        print(f"{name}: {perplexity(engine, tokens):.3f} on {len(tokens)} tokens")
-        del engine
-        gc.collect()
+    if fetch:
+        fetch()
+    with tempfile.TemporaryDirectory() as scratch:
+        declared = cache(partial(write_fp8, folder, Path(scratch)))
+        for name in args.variants:
+            own = declared() if "prefill_activations" in VARIANTS[name] else folder
+            print(f"{name}: {score(own, VARIANTS[name], tokens):.3f} on {len(tokens)} tokens")
+            gc.collect()
 
 
 if __name__ == "__main__":

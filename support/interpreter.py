@@ -145,6 +145,19 @@ def _match_each_pair_of_operands_once(monkeypatch):
     monkeypatch.setattr(semantic, "binary_op_type_checking_impl", match_once)
 
 
+def _read_nvfp4_scales(monkeypatch):
+    """Unlike the rest, this changes results: Triton 3.8 takes every block scale for E8M0."""
+    prepare = interpreter._prepare_dot_scaled_operand
+
+    def with_e4m3(values, scales, format, k_pack, is_rhs):
+        if scales is None or scales.dtype != tl.float8e4nv:
+            return prepare(values, scales, format, k_pack, is_rhs)
+        spread = interpreter._mxfp_value_handle_to_float32(scales).repeat(16, -1)
+        return prepare(values, None, format, k_pack, is_rhs) * (spread.T if is_rhs else spread)
+
+    monkeypatch.setattr(interpreter, "_prepare_dot_scaled_operand", with_e4m3)
+
+
 @contextmanager
 def quickened():
     builder = interpreter.interpreter_builder
@@ -156,4 +169,6 @@ def quickened():
         _patch_the_language_once_a_launch(monkeypatch)
         _work_out_each_type_once(monkeypatch)
         _match_each_pair_of_operands_once(monkeypatch)
+        if hasattr(builder, "create_dot_scaled"):
+            _read_nvfp4_scales(monkeypatch)
         yield

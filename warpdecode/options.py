@@ -10,6 +10,7 @@ DType = Literal["auto", "bfloat16", "float32"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
 Quantization = Literal["fp8", "mxfp8", "nvfp4", "mxfp4"]
 KvCacheDType = Literal["auto", "fp8"]
+PrefillActivations = Literal["auto", "bf16"]
 MoeKernel = Literal["warp", "grouped"]
 
 # A CPU takes seconds over a prefill chunk that a GPU does in milliseconds, and streams wait for it.
@@ -45,6 +46,7 @@ class EngineOptions:
     enforce_eager: bool = flag(False, "Use no CUDA graphs.")
     enable_prefix_caching: bool = flag(True, "Reuse the KV of earlier prompts and replies.")
     quantization: Quantization | None = flag(None, "Quantise a BF16 checkpoint while loading.")
+    prefill_activations: PrefillActivations = flag("auto", "bf16 never quantises activations.")
     kv_cache_dtype: KvCacheDType = flag("auto", "fp8 halves the KV cache.")
     tensor_parallel_size: int = 1
     disable_custom_all_reduce: bool = flag(False, "Sum through NCCL alone.")

@@ -14,6 +14,7 @@ from benchmarks.table import floor, profiling
 from benchmarks.table.method import SHORT, Method, Reply
 from benchmarks.table.results import MEMORY_FRACTION, Job, Record
 from benchmarks.table.rows import Row
+from support.fp8 import SETTINGS
 from warpdecode.engine.engine import Engine
 from warpdecode.engine.startup.build import start_engine
 from warpdecode.kernels.ops import Kernels, Routing
@@ -115,10 +116,13 @@ def run(job: Job) -> bool:
     torch.cuda.empty_cache()
     options = EngineOptions(
         Path(job.model),
+        # FP8 declares its activations, as Qwen's checkpoints do, and as the config for vLLM does.
+        hf_overrides={"quantization_config": SETTINGS} if job.format == "fp8" else {},
         device=job.device,
         load_format="dummy",
         moe_kernel="grouped" if job.engine == "grouped" else "warp",
-        quantization=None if job.format == "bf16" else job.format,
+        quantization=None if job.format in ("bf16", "fp8") else job.format,
+        prefill_activations=job.prefill_activations,
         gpu_memory_utilization=MEMORY_FRACTION,
         host_cache_gib=0,  # Or a row could be timed while an earlier one is copied out.
         max_draft_tokens=0,

@@ -26,6 +26,7 @@ class Job:
     out: str
     launch_time_s: float = 0.0
     num_drafts: int = 0  # From vLLM's MTP head, in each step.
+    prefill_activations: str = "auto"
 
     def save(self, row: str, card: str, figures: Record) -> None:
         packages = ["torch", "triton", *["vllm"] * (self.engine == "vllm")]

@@ -46,11 +46,10 @@ class Shape:
         return 2 * 2 * num_layers * self.text["num_key_value_heads"] * self.text["head_dim"]
 
 
-def write_model(folder: Path, shape: Shape, engine: str) -> None:
+def write_model(folder: Path, shape: Shape) -> None:
     """There is no generation config, so neither server adds top-k, top-p or a penalty."""
     config = shape.config | {"max_position_embeddings": MAX_CONTEXT}
-    if engine == "vllm":
-        config["quantization_config"] = fp8_settings(config)
+    config["quantization_config"] = fp8_settings(config)
     (folder / "config.json").write_text(json.dumps(config))
     template = "qwen3_6_v2" if shape.is_hybrid else "qwen3_coder"
     settings = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|im_end|>"}
@@ -75,7 +74,7 @@ def tokenizer(vocab_size: int) -> dict[str, Any]:
 
 
 def our_flags(pool_tokens: int | None) -> list[str]:
-    flags = ["--quantization", "fp8", "--max-draft-tokens", "0"]
+    flags = ["--max-draft-tokens", "0"]
     flags += ["--max-model-len", min(pool_tokens or MAX_CONTEXT, MAX_CONTEXT)]
     flags += ["--max-total-tokens", pool_tokens] if pool_tokens else []
     return [*map(str, flags)]

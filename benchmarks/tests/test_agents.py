@@ -36,7 +36,7 @@ def test_a_rows_turns_are_typical_and_repeat():
 
 
 def test_each_token_is_streamed_and_a_row_is_kept_when_the_next_fails(tmp_path):
-    servers.write_model(tmp_path, shape_of("Qwen3-30B-A3B"), "warpdecode")
+    servers.write_model(tmp_path, shape_of("Qwen3-30B-A3B"))
     engine, rows = (
         harness.ScriptedEngine(),
         [turns.Row(2, 10_500, 1, True), turns.Row(1, 10_500, 1)],

@@ -5,6 +5,7 @@ Usage, without TRITON_INTERPRET: python -m tests.kernels.compile_offline ARCH:SH
 An extent of `all` takes every step, `few` enough steps to reach each kernel, and `once` only the
 first variant of each kernel in those. `mixers` and `experts` take only the kernels of those, whose
 code differs in a hybrid shape, and `draft` only what its draft head launches after every step.
+`scaled` takes the first variant of each kernel for quantised activations, and `scaled-all` all.
 """
 
 import gc
@@ -22,6 +23,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
+from support.fp8 import quantizing
 from tests.kernels.rig import Rig
 from warpdecode.check.models import SHAPES, SHARDS
 from warpdecode.check.steps import STEPS, Step
@@ -60,8 +62,11 @@ STEPS_BY_EXTENT = {
     ],
     "experts": [Step((0,) * count) for count in (1, 8, 32)],
     "draft": [*(Step((0,) * count) for count in (1, 4, 32)), Step.prompt(600)],
+    "scaled": [Step.prompt(8192)],
+    "scaled-all": [Step.prompt(512 << n) for n in range(5)],
 }
 KERNELS_BY_EXTENT = {"mixers": "attend|merge|rope|fold|deltanet", "experts": "top_k|_per_"}
+KERNELS_BY_EXTENT |= dict.fromkeys(["scaled", "scaled-all"], "scaled|quantize")
 
 
 def launch_everything(kernels, rig, step):
@@ -88,6 +93,15 @@ def launch_everything(kernels, rig, step):
     kernels.sample(
         logits, SampleRows(*[rows] * 4), SamplerState.empty(1, shape.vocab_size, x.device)
     )
+
+
+def launch_quantized(kernels, rig, step):
+    model = quantizing(replace(rig.model, kernels=kernels))
+    x, batch = torch.empty(step.num_rows, rig.config.hidden_size), step.blank_batch(rig.device)
+    for index, layer in enumerate(model.weights.layers[:2]):
+        mixed = torch.empty(len(x), layer.mixer.output.shape[1], dtype=torch.bfloat16)
+        model.finish_layer(index, x, mixed, batch)
+        model.start_layer(index, x, batch)
 
 
 def launch_draft_head(kernels, rig, step):
@@ -121,6 +135,9 @@ def describe(binary, cubin, options):
         "registers": registers,
         "spilled_bytes": stack,
         "shared_bytes": binary.metadata.shared,
+        "tensor_memory_columns": binary.metadata.tmem_size,
+        "mmas": sorted(set(re.findall(r"(?:wgmma\.mma_async|tcgen05\.mma)\S*", binary.asm["ptx"]))),
+        "has_tma": "cp.async.bulk.tensor" in binary.asm["ptx"],
         # A dot whose operand is in registers, and a wait that leaves dots running.
         "unfinished_dots": bool(
             re.search(r"wgmma\.mma_async[^;]*\}, \{", binary.asm["ptx"])
@@ -151,19 +168,20 @@ def assembled_for_103(binary):
 def add_variant(variants, arch, format, extent, kernel, grid, *args, **options):
     name, options = kernel.fn.__name__, options | {"launch_pdl": False}  # It changes no code.
     is_mma = bool(options.get("W") or options.get("BY_WARP"))
-    once = (name, format if name in IN_EACH_FORMAT else None, is_mma)
-    if extent == "once" and once in variants:
+    once = (name, format if name in IN_EACH_FORMAT or extent == "scaled" else None, is_mma)
+    takes_one = extent in ("once", "scaled")
+    if takes_one and once in variants:
         return
     if not re.search(KERNELS_BY_EXTENT.get(extent, ""), name):
         return
-    first = 100 if arch == 103 and extent != "all" else arch
+    first = 100 if arch == 103 and not extent.endswith("all") else arch
     binary = compile_for(first, kernel, grid, args, options)
     if arch == 103 and re.search(r"redux\.\S+\.f32", binary.asm["ptx"]):
         binary = compile_for(arch, kernel, grid, args, options)
-    if (key := once if extent == "once" else binary.hash) not in variants:
+    if (key := once if takes_one else binary.hash) not in variants:
         is_own = binary.metadata.target.arch == arch
         cubin = binary.asm["cubin"] if is_own else assembled_for_103(binary)
-        variants[key] = describe(binary, cubin, options)
+        variants[key] = describe(binary, cubin, options) | {"format": format}
 
 
 def compile_case(variants, arch, name, format, extent):
@@ -173,9 +191,12 @@ def compile_case(variants, arch, name, format, extent):
     shape = next(shape for whole, shape in (SHAPES | SHARDS).items() if name in whole)
     # cuBLAS has no meta twin.
     with torch.device("meta"), mock.patch.object(torch, "addmm", lambda *args, **named: None):
-        rig = Rig(shape, torch.device("meta"), FORMATS[format])
+        is_scaled = extent.startswith("scaled")
+        own = replace(FORMATS[format], quantized_inputs=True) if is_scaled else FORMATS[format]
+        rig = Rig(shape, torch.device("meta"), own)
+        launch = launch_draft_head if extent == "draft" else launch_everything
         for step in STEPS_BY_EXTENT.get(extent, FEW_STEPS):
-            (launch_draft_head if extent == "draft" else launch_everything)(kernels, rig, step)
+            (launch_quantized if is_scaled else launch)(kernels, rig, step)
     decode = {(1,): partial(add, dequant._decode_kernel, (1,))}
     with mock.patch.object(dequant, "_decode_kernel", decode):
         dequant.decode_every_byte(torch.device("cpu"), card.has_native_fp4)

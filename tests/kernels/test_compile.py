@@ -21,6 +21,14 @@ from warpdecode.weights.formats import FORMATS
 ARCHITECTURES = [90, 100, 103]
 OLDER_ARCHITECTURES = [80, 89]
 HYBRID_CASES = ["bf16:mixers", "nvfp4:experts", "fp8:draft"]  # NVFP4 has a BF16 shared expert.
+# The instruction that each format's quantised activations must reach, on Hopper and on Blackwell.
+SCALED_MMAS = {
+    "fp8": (r"wgmma.*\.e4m3\.e4m3", r"tcgen05.*::f8f6f4$"),
+    "fp8-channel": (r"wgmma.*\.e4m3\.e4m3", r"tcgen05.*::f8f6f4$"),
+    "mxfp8": (None, r"tcgen05.*::mxf8f6f4\.block_scale"),
+    "mxfp4": (None, r"tcgen05.*::mxf4\.block_scale"),
+    "nvfp4": (None, r"tcgen05.*::mxf4nvf4\.block_scale"),
+}
 # One process for each list. sm_103 starts from the PTX that sm_100 has left in its process.
 USUAL_CASES = [
     [
@@ -29,6 +37,7 @@ USUAL_CASES = [
         *(f"89:30B:{format}:once" for format in reversed(FORMATS)),
         "90:30B:bf16:mixers",
         "90:3.6:fp8:mixers",
+        "90:30B:fp8:scaled",
         *(f"90:3.6:{case}" for case in HYBRID_CASES),
         *(f"{arch}:3.6:bf16:once" for arch in OLDER_ARCHITECTURES),
     ],
@@ -39,15 +48,24 @@ USUAL_CASES = [
         *(f"100:30B:{format}:few" for format in FORMATS),
         *(f"103:30B:{format}:few" for format in ("bf16", "nvfp4")),
         "100:3.6:fp8:mixers",
+        *(f"100:30B:{format}:scaled" for format in ("fp8", "mxfp8", "mxfp4", "nvfp4")),
+        "103:30B:nvfp4:scaled",
         *(f"{arch}:3.6:{case}" for arch in (100, 103) for case in HYBRID_CASES),
     ],
 ]
 EVERY_CASE = [
     [f"{arch}:{shape}:{format}:all" for shape in SHAPES for format in formats]
+    + [
+        f"{arch}:{shape}:{format}:scaled-all"
+        for shape in SHAPES | SHARDS
+        for format, mmas in SCALED_MMAS.items()
+        if arch in ARCHITECTURES and mmas[arch > 90]
+    ]
     for arch, formats in (dict.fromkeys(CARDS, FORMATS) | {80: ["bf16"]}).items()
 ]
 SOURCE = "".join(p.read_text() for p in Path(warpdecode.kernels.__file__).parent.rglob("*.py"))
 KERNELS = set(re.findall(r"def (_\w+_kernel)\(", SOURCE))
+SCALED = {name for name in KERNELS if name.startswith("_scaled")}
 
 
 @pytest.fixture(scope="module")
@@ -74,12 +92,24 @@ def test_every_kernel_compiles_without_spills_or_atomics(variants, arch):
     assert {v["name"] for v in variants[arch]} == KERNELS
     assert not [v for v in variants[arch] if v["spilled_bytes"] or v["atomics"]]
     assert not [v for v in variants[arch] if v["shared_bytes"] > CARDS[arch][1]]
+    assert not [v for v in variants[arch] if (v["tensor_memory_columns"] or 0) > 512]
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_quantised_activations_reach_their_own_tensor_cores_through_tma(variants, arch):
+    for variant in (v for v in variants[arch] if v["name"] in SCALED):
+        wanted = SCALED_MMAS[variant["format"]][arch > 90]
+        assert variant["mmas"] and all(re.match(wanted, mma) for mma in variant["mmas"]), variant
+        assert variant["has_tma"]
+        if variant["options"]["num_warps"] == 4:  # Then two programs must fit on an SM.
+            assert variant["shared_bytes"] + 1024 <= (CARDS[arch][1] + 1024) // 2
+            assert variant["tensor_memory_columns"] <= 256
 
 
 @pytest.mark.parametrize("arch", OLDER_ARCHITECTURES)
-def test_older_cards_compile_and_fit_all_but_the_cudnn_kernels(variants, arch):
+def test_older_cards_compile_and_fit_all_but_the_kernels_of_newer_ones(variants, arch):
     cudnn = {"_copy_out_kernel", "_fold_kernel"}
-    assert {v["name"] for v in variants[arch]} == KERNELS - cudnn
+    assert {v["name"] for v in variants[arch]} == KERNELS - cudnn - SCALED - {"_quantize_kernel"}
     assert not [v for v in variants[arch] if v["shared_bytes"] > CARDS[arch][1] or v["atomics"]]
 
 

@@ -41,10 +41,15 @@ class Result:
     step: Step
     error: float
     repeatable: bool
+    tolerance: float = TOLERANCE
 
     @property
     def passed(self) -> bool:
-        return self.repeatable and self.error <= TOLERANCE  # NaN fails.
+        return self.repeatable and self.error <= self.tolerance  # NaN fails.
+
+    def __str__(self) -> str:
+        fault = "differs from its twin" if self.repeatable else "changes from run to run"
+        return f"{self.op} {fault}: {self.error:.1e} at {self.step}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -118,7 +118,7 @@ def dry_run(model: Transformer, steps: Iterable[Step], head_steps: Iterable[Step
     """Launch each variant of these steps on junk, for a model whose kernels only compile."""
     device, cache = model.rotary.device, model.new_cache(PAGE_SIZE)
     table = torch.zeros(1, model.num_state_pages(PAGE_SIZE), dtype=torch.int32, device=device)
-    short = replace(model, weights=replace(model.weights, layers=_distinct_layers(model.weights)))
+    short = replace(model, weights=replace(model.weights, layers=distinct_layers(model.weights)))
     draft = DraftModel(model) if model.weights.draft else None
     for step in steps:
         batch = replace(step.blank_batch(device), state_table=table)
@@ -137,7 +137,7 @@ def dry_run(model: Transformer, steps: Iterable[Step], head_steps: Iterable[Step
         model.kernels.sample(logits, SampleRows(rows, rows, rows, rows), sampler)
 
 
-def _distinct_layers(weights: Weights) -> list[Layer]:
+def distinct_layers(weights: Weights) -> list[Layer]:
     """A layer's kernels depend on how its matrices are stored, and the next layer's."""
     matrices = (replace(weights, layers=[layer]).matrices() for layer in weights.layers)
     forms = [tuple((w.shape, w.format) for w in dense + experts) for dense, experts in matrices]

@@ -1,5 +1,6 @@
 """`warpdecode check`: runs the kernel comparison on the GPU in hand, and prints its findings."""
 
+import logging
 import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ import torch
 from warpdecode.check.compare import TOLERANCE, Result, compare, row_error
 from warpdecode.check.models import SHAPES, SHARDS, dry_run, forward_inputs, random_model
 from warpdecode.check.steps import STEPS, Step, Steps
+from warpdecode.engine.startup.activations import choose_activations
 from warpdecode.engine.startup.device import choose_device, explaining_triton_errors, gpu_kernels
 from warpdecode.engine.startup.memory import gib
 from warpdecode.model.config import ModelConfig
@@ -63,9 +65,24 @@ def _report(
     failed = [result for result in worst if not result.passed]
     print("FAILED" if failed else f"ok  {max(result.error for result in worst):.1e}")
     for result in failed:
-        fault = "differs from its twin" if result.repeatable else "changes from run to run"
-        print(f"  {result.op} {fault}: {result.error:.1e} at {result.step}")
-    return not failed
+        print(f"  {result}")
+    return check_activations(kernels, _SHAPES[shape], format, device) and not failed
+
+
+def check_activations(
+    kernels: "TritonKernels", config: ModelConfig, format: Format, device: torch.device
+) -> bool:
+    """Print what start-up would choose if a checkpoint declared them. Return if all is right."""
+    if format is PLAIN:
+        return True
+    model = random_model(config, replace(format, quantized_inputs=True), kernels, device)
+    steps, findings = [step for step in STEPS if step.prefill], []
+    model = choose_activations(model, steps, lambda *finding: findings.append(finding))
+    overlapped = [_overlapped(kernels, model, step) for step in steps if model.quantized]
+    findings += [(logging.WARNING, str(result)) for result in overlapped if not result.passed]
+    for level, text in findings:
+        print(f"  {'FAILED: ' if level > logging.INFO else ''}{text}")
+    return all(level == logging.INFO for level, _ in findings)
 
 
 def _num_bytes(config: ModelConfig, format: Format) -> int:

@@ -220,8 +220,9 @@ def check(
 @app.command(cls=TranslatedCommand)
 def tune(
     model: Annotated[str, Argument(help="As for serve. Only its config is read.")],
-    revision: Annotated[str | None, Option(help="As for serve, like the next three.")] = None,
+    revision: Annotated[str | None, Option(help="As for serve, like the next four.")] = None,
     quantization: options.Quantization | None = None,
+    prefill_activations: options.PrefillActivations = EngineOptions.prefill_activations,
     kv_cache_dtype: options.KvCacheDType = EngineOptions.kv_cache_dtype,
     tensor_parallel_size: Annotated[int, _ranks("One GPU tunes a rank's shard.")] = 1,
     rows: Annotated[
@@ -243,6 +244,7 @@ def tune(
     engine_options = EngineOptions(
         find_model(model, revision)[0],
         quantization=quantization,
+        prefill_activations=prefill_activations,
         kv_cache_dtype=kv_cache_dtype,
         tensor_parallel_size=tensor_parallel_size,
     )

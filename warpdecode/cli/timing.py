@@ -25,6 +25,9 @@ class _LoneRank(Rank):
     def finish_sum(self, x: Tensor) -> None:
         pass
 
+    def minimum(self, value: int, device: torch.device) -> int:
+        return value
+
 
 def random_layers(
     config: ModelConfig, format: Format, kernels: Kernels, device: torch.device, num_ranks: int = 1

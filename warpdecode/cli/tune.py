@@ -8,8 +8,10 @@ import torch
 from triton.errors import TritonError
 
 from warpdecode.check.compare import compare
+from warpdecode.check.quantized import compare_quantized
 from warpdecode.check.steps import Step, Steps
 from warpdecode.cli import timing
+from warpdecode.engine.startup.activations import choose_activations
 from warpdecode.engine.startup.device import (
     choose_device,
     choose_kernels,
@@ -44,6 +46,7 @@ _SIZES = {
     **dict.fromkeys(["mma_gate_up", "mma_down"], ("depth", "warps")),
     **dict.fromkeys(["tiled_gate_up", "tiled_down"], ("rows", "depth", "warps", "stages")),
     **dict.fromkeys(["grouped_gate_up", "grouped_down"], ("rows", "tokens", "warps", "stages")),
+    "scaled": ("rows", "tokens", "warps", "stages"),
 }
 
 
@@ -55,7 +58,7 @@ def neighbours(name: str, tile: Tile) -> Iterator[Tile]:
         yield from (replace(tile, form=f) for f, fits in forms.items() if fits and f != tile.form)
     if rule == "lone_top_k":
         yield replace(tile, form="tiled" if tile.form == "per_token" else "per_token")
-    sizes = _SIZES.get(tile.form if rule == "projection" else rule, ())
+    sizes = _SIZES.get(tile.form if rule == "projection" or tile.form == "scaled" else rule, ())
     if tile.form == "mma" and (rule == "token_attention" or tile.tail):  # It needs its four warps.
         sizes = ("splits",) if rule == "token_attention" else ("depth",)
     for size in sizes:
@@ -133,6 +136,9 @@ def run_tune(options: EngineOptions, row_counts: list[int]) -> None:
     except torch.OutOfMemoryError:
         raise StartupError(f"The {describe(device)} has no room for the layers to time.") from None
     model = replace(model, fp8_cache=options.kv_cache_dtype == "fp8")
+    if options.prefill_activations == "auto":
+        steps = [timing.step_of(count, _CONTEXT) for count in row_counts]
+        model = choose_activations(model, steps, lambda _, finding: print(finding))
     tuned, settled = kernels.launch.tuned, set[str]()
     print(f"{describe(device)}, µs a layer:")
     for count in row_counts:
@@ -150,7 +156,8 @@ def run_tune(options: EngineOptions, row_counts: list[int]) -> None:
 
 def _verify(model: Transformer, step: Step) -> None:
     """No tile is kept until its kernel has matched the twin, on this rank's shapes."""
-    if failed := [result.op for result in compare(model, Steps.alike(step)) if not result.passed]:
+    results = [*compare(model, Steps.alike(step)), *compare_quantized(model, [step])]
+    if failed := [result.op for result in results if not result.passed]:
         raise StartupError(
             f"With the fastest tiles at {step}, {' and '.join(failed)} did not match the twin, so "
             "they were not saved. Run `warpdecode check`."

@@ -73,10 +73,10 @@ def input_scale_fills(entries: Mapping[str, Entry], name: str, largest: Tensor) 
     def fill(scales: Tensor) -> None:  # An expert that calibration never reached has no number.
         largest.clamp_(min=float(scales.float().nan_to_num(0, 0).max()))
 
-    module = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
-    fills: dict[str, Fill] = {f"{module}input_scale": fill}
-    fills[f"{module}input_global_scale"] = lambda divisors: fill(1 / divisors.float())
-    return {name: each for name, each in fills.items() if name in entries}
+    module = name.removesuffix(".weight")
+    if (divisor := f"{module}.input_global_scale") in entries:
+        return {divisor: lambda stored: fill(1 / stored.float())}
+    return {f"{module}.input_scale": fill}
 
 
 def find(entries: Mapping[str, Entry], names: Sequence[str], dtypes: Sequence[str]) -> str:

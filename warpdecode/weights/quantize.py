@@ -18,8 +18,6 @@ from warpdecode.weights.formats import (
 _LARGEST = {8: 448.0, 4: 6.0}
 _TINY = 2.0**-100  # The least peak, so that a block of zeros still has a scale to divide by.
 _PIECE = 2**20  # Elements rounded at a time, which bounds the FP32 copies.
-# It suits inputs of about 1, and puts no BF16 value halfway between two NVFP4 ones.
-RANDOM_INPUT_SCALE = 0.00731
 
 
 def quantize_into(weight: Weight, values: Tensor, matrix_rows: int | None = None) -> None:
@@ -56,8 +54,8 @@ def fill_random(weight: Weight, std: float, generator: torch.Generator | None = 
     if weight.format.bits == 16:
         weight.data.normal_(0, std, generator=generator)
         return
-    if weight.input_scale is not None:
-        weight.input_scale.fill_(RANDOM_INPUT_SCALE)
+    if weight.input_scale is not None:  # For inputs of about 1.
+        weight.input_scale.uniform_(0.005, 0.01, generator=generator)
     num_rows, width = weight.shape
     step = max(8 * _PIECE // (128 * width), 1) * 128
     for start in range(0, num_rows, step):

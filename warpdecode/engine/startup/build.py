@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from warpdecode.check.steps import Step
 from warpdecode.engine.engine import Engine
 from warpdecode.engine.masks.grammar import Grammars
 from warpdecode.engine.plan import PAGE_SIZE
@@ -17,6 +18,7 @@ from warpdecode.engine.scheduler.prefix_cache import KVCacheManager
 from warpdecode.engine.scheduler.scheduler import Scheduler
 from warpdecode.engine.scheduler.snapshots import HybridCacheManager
 from warpdecode.engine.speculative.policy import SPEEDS, Speculator, StepCosts
+from warpdecode.engine.startup.activations import choose_activations
 from warpdecode.engine.startup.all_reduce import choose_all_reduce
 from warpdecode.engine.startup.device import (
     choose_device,
@@ -25,7 +27,7 @@ from warpdecode.engine.startup.device import (
     describe,
     explaining_triton_errors,
 )
-from warpdecode.engine.startup.kernel_check import check_kernels
+from warpdecode.engine.startup.kernel_check import check_kernels, ragged_sizes
 from warpdecode.engine.startup.memory import MemoryBudget, gib
 from warpdecode.engine.startup.warmup import precompile, warm_up
 from warpdecode.model.config import ModelConfig, load_config, require_divisible
@@ -74,7 +76,7 @@ def start_engine(
         model = Transformer(config, weights, rotary, kernels, fp8_cache, rank)
         runner = Runner(model, num_slots, max_rows_with_drafts)
         if device.type == "cuda":
-            _prepare_kernels(runner, max_step_tokens)
+            _prepare_kernels(runner, max_step_tokens, options.prefill_activations == "auto")
         bytes_per_token = runner.cache.nbytes // PAGE_SIZE
         if state_tokens := runner.num_state_pages * PAGE_SIZE:
             logger.info("A state or a snapshot takes %d tokens of the KV cache.", state_tokens)
@@ -109,11 +111,14 @@ def start_engine(
     return Engine(info, scheduler, runner, grammars, speculator)
 
 
-def _prepare_kernels(runner: Runner, max_step_tokens: int) -> None:
+def _prepare_kernels(runner: Runner, max_step_tokens: int, may_quantize: bool) -> None:
     logger.info("Compiling, checking and warming up the kernels.")
     with explaining_triton_errors(runner.device):
         precompile(runner, max_step_tokens)
         check_kernels(runner, max_step_tokens)
+        if may_quantize:
+            prompts = [Step.prompt(size) for size in ragged_sizes(max_step_tokens)]
+            runner.model = choose_activations(runner.model, prompts)
         torch.cuda.empty_cache()  # The KV cache takes what is left after the warm-up's peak alone.
         warm_up(runner, max_step_tokens)
 
@@ -131,6 +136,7 @@ def _kernel_path(runner: Runner) -> str:
     path += ", CUDA graphs" if runner.graphs else ""
     if formats := model.weights.packed_formats():
         path += f", weights in {' and '.join(formats)}"
+    path += ", quantised activations in long prefills" if model.quantized else ""
     path += ", MTP drafts" if runner.head else ""
     path += ", FP8 KV cache" if model.fp8_cache else ""
     return path + (f", {model.rank.size} ranks" if model.rank.size > 1 else "")

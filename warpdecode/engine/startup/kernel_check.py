@@ -50,30 +50,30 @@ def check_kernels(runner: Runner, max_step_tokens: int) -> None:
 
 def comparisons(runner: Runner, max_step_tokens: int) -> Iterator[Result]:
     torch.manual_seed(0)
-    prompts = [Step.prompt(size) for size in _ragged_sizes(max_step_tokens)]
+    prompts = [Step.prompt(size) for size in ragged_sizes(max_step_tokens)]
     steps = Steps(
         dense=prompts,
-        experts=[Step((0,) * size) for size in _ragged_sizes(runner.max_decode_rows)] + prompts,
+        experts=[Step((0,) * size) for size in ragged_sizes(runner.max_decode_rows)] + prompts,
         attention=list(_attention_steps(runner, max_step_tokens)),
         deltanet=list(_deltanet_steps(runner, max_step_tokens)),
-        head=[Step.prompt(size) for size in _ragged_sizes(most_head_rows(runner, max_step_tokens))],
-        draft=[Step((0,) * size) for size in _ragged_sizes(runner.max_rows_with_drafts // 2)],
+        head=[Step.prompt(size) for size in ragged_sizes(most_head_rows(runner, max_step_tokens))],
+        draft=[Step((0,) * size) for size in ragged_sizes(runner.max_rows_with_drafts // 2)],
     )
     return compare(runner.model, steps, at_start_up=True)
 
 
-def _ragged_sizes(largest: int) -> list[int]:
+def ragged_sizes(largest: int) -> list[int]:
     """One size in each power of two, like the warm-up's, but one short so that masks matter."""
     powers = (1 << n for n in range(max(largest - 1, 0).bit_length() + 1))
     return [min(size - 1 if size > 2 else size, largest) for size in powers]
 
 
 def _attention_steps(runner: Runner, max_step_tokens: int) -> Iterator[Step]:
-    for size in _ragged_sizes(min(runner.num_slots, _MOST_DECODE_ROWS)):
+    for size in ragged_sizes(min(runner.num_slots, _MOST_DECODE_ROWS)):
         yield Step((_CONTEXT * (1 + (size == 1)), *(1 + 37 * i % 100 for i in range(1, size))))
-    for size in _ragged_sizes(min(runner.max_rows_with_drafts, _MOST_DRAFT_ROWS))[1:]:
+    for size in ragged_sizes(min(runner.max_rows_with_drafts, _MOST_DRAFT_ROWS))[1:]:
         yield Step((_CONTEXT,), num_drafts=size - 1)
-    for size in _ragged_sizes(min(max_step_tokens, _MOST_PREFILL_ROWS)):
+    for size in ragged_sizes(min(max_step_tokens, _MOST_PREFILL_ROWS)):
         prefills = ((_CONTEXT, size - size // 3), (5, size // 3))
         yield Step((), tuple((start, length) for start, length in prefills if length))
     size = max_step_tokens // 1024 * 1024 or max_step_tokens  # It suits cuDNN, if any does.
@@ -82,9 +82,9 @@ def _attention_steps(runner: Runner, max_step_tokens: int) -> Iterator[Step]:
 
 def _deltanet_steps(runner: Runner, max_step_tokens: int) -> Iterator[Step]:
     """Only the numbers of rows matter, and whether a sequence starts at position 0."""
-    for size in _ragged_sizes(min(runner.num_slots, _MOST_DELTANET_ROWS)):
+    for size in ragged_sizes(min(runner.num_slots, _MOST_DELTANET_ROWS)):
         yield Step(tuple(range(size, 0, -1)), num_padding=size // 3)
-    for size in _ragged_sizes(min(runner.max_rows_with_drafts, _MOST_DELTANET_ROWS))[1:]:
+    for size in ragged_sizes(min(runner.max_rows_with_drafts, _MOST_DELTANET_ROWS))[1:]:
         yield Step((1, 0)[: size - 1], num_drafts=max(size - 2, 1))
     size = min(max_step_tokens, _MOST_PREFILL_ROWS // 4)
     yield Step((), ((5, size), (0, size // 2 + 1)))

@@ -143,7 +143,8 @@ def scaled_tile(num_rows: int, width: int, format: Format, card: Card) -> Tile:
     """Two programs share an SM, so that one multiplies while the other scales or stores."""
     is_blocked = format.scale_dtype == torch.float32  # Then a slice is one block.
     depth = math.gcd(width, format.block_columns if is_blocked else 1024 // format.bits)
-    tile = Tile(math.gcd(num_rows, 128), depth, tokens=128, stages=3, registers=255, form="scaled")
+    stages = 3 + format.is_block_scaled  # Triton gives those one buffer fewer than stages.
+    tile = Tile(math.gcd(num_rows, 128), depth, 128, stages=stages, registers=255, form="scaled")
     return replace(tile, in_place=True, tail=64 if card.is_hopper else 0)
 
 

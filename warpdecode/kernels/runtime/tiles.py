@@ -41,8 +41,8 @@ class Tile:
     in_place: bool = False  # Whether FP8's blocks share one accumulator, rescaled between them.
 
     def within(self, shared_bytes: int) -> "Tile":
-        itemsize = 1 if self.form == "scaled" else 2
-        stage_bytes = itemsize * self.depth * (self.matrices * self.rows + self.tokens)
+        row_bytes = min(self.depth, 128) if self.form == "scaled" else 2 * self.depth
+        stage_bytes = row_bytes * (self.matrices * self.rows + self.tokens)
         return replace(self, stages=min(self.stages, max(shared_bytes // stage_bytes, 2)))
 
 
