@@ -4,7 +4,8 @@ Usage, without TRITON_INTERPRET: python -m tests.kernels.compile_offline ARCH:SH
 
 An extent of `all` takes every step, `few` enough steps to reach each kernel, and `once` only the
 first variant of each kernel in those. `mixers` and `experts` take only the kernels of those, whose
-code differs in a hybrid shape, and `draft` only what its draft head launches after every step.
+code differs in a hybrid shape, `lone` those of one token's projections and experts, and `draft`
+only what its draft head launches after every step.
 `scaled` takes the first variant of each kernel for quantised activations, and `scaled-all` all.
 """
 
@@ -22,6 +23,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
+from triton.runtime.cache import FileCacheManager
 
 from support.fp8 import quantizing
 from tests.kernels.rig import Rig
@@ -61,12 +63,17 @@ STEPS_BY_EXTENT = {
         *(Step((0,), num_drafts=n) for n in (3, 7)),
     ],
     "experts": [Step((0,) * count) for count in (1, 8, 32)],
+    "lone": [Step((0,))],
     "draft": [*(Step((0,) * count) for count in (1, 4, 32)), Step.prompt(600)],
     "scaled": [Step.prompt(8192)],
     "scaled-all": [Step.prompt(512 << n) for n in range(5)],
 }
-KERNELS_BY_EXTENT = {"mixers": "attend|merge|rope|fold|deltanet", "experts": "top_k|_per_"}
-KERNELS_BY_EXTENT |= dict.fromkeys(["scaled", "scaled-all"], "scaled|quantize")
+KERNELS_BY_EXTENT = {
+    "mixers": "attend|merge|rope|fold|deltanet",
+    "experts": "top_k|_per_",
+    "lone": "_per_|matvec",
+    **dict.fromkeys(["scaled", "scaled-all"], "scaled|quantize"),
+}
 
 
 def launch_everything(kernels, rig, step):
@@ -202,7 +209,16 @@ def compile_case(variants, arch, name, format, extent):
         dequant.decode_every_byte(torch.device("cpu"), card.has_native_fp4)
 
 
+class CacheWithoutIR(FileCacheManager):
+    """Printing each stage's IR takes time, and nothing reads those before the PTX."""
+
+    def put(self, data, filename, binary=True):
+        is_read = not filename.endswith((".source", ".ttir", ".ttgir", ".llir"))
+        return super().put(data if is_read else "", filename, binary)
+
+
 def main(cases):
+    triton.knobs.cache.manager_class = CacheWithoutIR
     gc.freeze()  # Or the compiler's garbage would have Python walk all of torch, again and again.
     gc.set_threshold(20_000)
     by_arch = {}

@@ -37,6 +37,7 @@ USUAL_CASES = [
         *(f"89:30B:{format}:once" for format in reversed(FORMATS)),
         "90:30B:bf16:mixers",
         "90:3.6:fp8:mixers",
+        "90:3.6:fp8:lone",
         "90:30B:fp8:scaled",
         *(f"90:3.6:{case}" for case in HYBRID_CASES),
         *(f"{arch}:3.6:bf16:once" for arch in OLDER_ARCHITECTURES),
@@ -63,6 +64,11 @@ EVERY_CASE = [
     ]
     for arch, formats in (dict.fromkeys(CARDS, FORMATS) | {80: ["bf16"]}).items()
 ]
+# The compiler allocates a lot, so malloc keeps what is freed, and takes huge pages.
+MALLOC = [
+    *("tcache_count=4000", "hugetlb=1", f"top_pad={2**24}"),
+    *(f"mmap_threshold={2**25}", f"trim_threshold={2**28}"),
+]
 SOURCE = "".join(p.read_text() for p in Path(warpdecode.kernels.__file__).parent.rglob("*.py"))
 KERNELS = set(re.findall(r"def (_\w+_kernel)\(", SOURCE))
 SCALED = {name for name in KERNELS if name.startswith("_scaled")}
@@ -72,9 +78,7 @@ SCALED = {name for name in KERNELS if name.startswith("_scaled")}
 def variants(request):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # The same code, a little sooner.
-    environment["GLIBC_TUNABLES"] = (
-        "glibc.malloc.tcache_count=4000"  # The compiler allocates a lot.
-    )
+    environment["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{setting}" for setting in MALLOC)
 
     def compile_cases(cases):
         command = [sys.executable, "-m", "tests.kernels.compile_offline", *cases]

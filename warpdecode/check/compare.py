@@ -2,7 +2,7 @@
 
 The projections and the experts use the model's own weights, on random inputs. They treat each token
 on its own, so the slow twin runs once, on a few hundred tokens that steps of every size then reuse.
-Attention, DeltaNet, routing and sampling use random values throughout.
+Attention, DeltaNet, routing and sampling use random values, though a lone row's experts are routed.
 """
 
 import math
@@ -16,19 +16,20 @@ from torch import Tensor
 from warpdecode.check.deltanet import DeltaNetCase
 from warpdecode.check.inputs import RandomInputs, SamplingCase
 from warpdecode.check.steps import Step, Steps
-from warpdecode.kernels.ops import Experts, Kernels, Norm, Router
+from warpdecode.kernels.ops import Experts, Kernels, Router
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.draft import DraftModel
-from warpdecode.model.transformer import Attention, DeltaNet, DraftHead, MoE, Transformer
+from warpdecode.model.transformer import Attention, DeltaNet, DraftHead, MoE, Transformer, Weights
 from warpdecode.weights.formats import E4M3, Weight
 
-# The worst row's relative error against the FP32 twin. One rounding to BF16 costs about 2e-3, an op
+# The worst row's relative error against the twin. One rounding to BF16 costs about 2e-3, an op
 # has at most two, and the worst of many short rows comes to three times the mean.
 TOLERANCE = 1e-2
 _TWIN = ReferenceKernels()
 _NUM_TOKENS = 251  # A prime, so that no tile's size is a multiple of it.
-_DEQUANTIZED_ROWS = 8192  # Of a weight at a time, which bounds the twin's memory.
+_DEQUANTIZED_ROWS = 8192  # Of a head at a time, which bounds the twin's memory.
 _START_UP_ROWS = 16  # Of a step's attention. The twin takes its sequences in turn, on the host.
+_ROUNDED_AWAY = 1e-3  # Of the residual: FP32 would round a smaller sum into it.
 _STORE_STEPS = 3  # That kernel has one variant for any number of rows.
 
 Outputs = tuple[Tensor, ...]
@@ -98,7 +99,7 @@ class Cases:
         yield from map(self._attention, steps.attention)
         for step in steps.deltanet if self._model.config.deltanet else ():
             yield Case("deltanet", step, DeltaNetCase(self._inputs, self._model, step))
-        yield from self._norm_project("head", weights.final_norm, weights.head, steps.head)
+        yield from self._head(weights, steps.head)
         if any(step.num_rows == 1 for step in steps.head):  # Its kernels have no other variant.
             sample = SamplingCase(self._model.config.vocab_size, self._device)
             yield Case("sampling", Step((0,) * 3, num_drafts=1), sample)
@@ -129,39 +130,37 @@ class Cases:
             return kernels.join(weights.embedding, ids[tokens], x, norm, head.join)
 
         yield from self._by_token("join", join, steps.dense)
-        for weight in draft.kv_inputs:
-            yield from self._norm_project("kv", draft.mixer.norm, weight, steps.dense)
-        num_columns = sum(weight.shape[0] for weight in draft.kv_inputs)
+        yield from self._mixer_inputs(draft.kv_model, 0, steps.dense, "kv")
+        num_columns = sum(w.shape[0] for w in draft.kv_model.weights.layers[0].mixer.inputs)
         yield from (self._store(step, num_columns) for step in steps.attention[:_STORE_STEPS])
         if steps.draft:
             yield from self._layers(draft.model, Steps.alike(*steps.draft))
-            yield from self._norm_project("head", head.final_norm, head.head, steps.draft)
+            yield from self._head(draft.model.weights, steps.draft)
 
-    def _mixer_inputs(self, model: Transformer, index: int, steps: list[Step]) -> Iterator[Case]:
+    def _mixer_inputs(
+        self, model: Transformer, index: int, steps: Sequence[Step], name: str = "qkv"
+    ) -> Iterator[Case]:
         def run(part: int, tokens: Tensor, step: Step, kernels: Kernels) -> Tensor:
             return replace(model, kernels=kernels).start_layer(index, self._x[tokens])[part]
 
         mixer = model.weights.layers[index].mixer
-        parts = {"qkv": mixer.inputs[0]}
+        parts = {name: mixer.inputs[0]}
         if isinstance(mixer, DeltaNet):
             parts = {"qkvz": mixer.inputs[0], "ba": mixer.ba}
-        for part, (name, weight) in enumerate(parts.items()):
-            op = f"norm + {name} in {weight.format.name}"
+        for part, (label, weight) in enumerate(parts.items()):
+            op = f"norm + {label} in {weight.format.name}"
             yield from self._by_token(op, partial(run, part), steps)
 
-    def _norm_project(
-        self, name: str, norm: Norm, weight: Weight, steps: Sequence[Step]
-    ) -> Iterator[Case]:
-        dtype = torch.float32 if name == "head" else torch.bfloat16
-        scale = self._model.config.logit_scale if name == "head" else 1.0
+    def _head(self, weights: Weights, steps: Sequence[Step]) -> Iterator[Case]:
+        norm, weight, scale = weights.final_norm, weights.head, self._model.config.logit_scale
         count = math.lcm(_DEQUANTIZED_ROWS, weight.format.block_rows)
         pieces = (weight.rows(start, count) for start in range(0, weight.shape[0], count))
         parts = [_TWIN.norm_project(self._x, norm, w, torch.float32, scale) for w in pieces]
 
         def run(tokens: Tensor, step: Step, kernels: Kernels) -> Tensor:
-            return kernels.norm_project(self._x[tokens], norm, weight, dtype, scale)
+            return kernels.norm_project(self._x[tokens], norm, weight, torch.float32, scale)
 
-        op = f"norm + {name} in {weight.format.name}"
+        op = f"norm + head in {weight.format.name}"
         return self._by_token(op, run, steps, torch.cat(parts, dim=1))
 
     def _project_add(self, weight: Weight, upcoming: Weight, steps: list[Step]) -> Iterator[Case]:
@@ -184,9 +183,11 @@ class Cases:
             return x.sub_(self._x[tokens])
 
         name = "mixed experts" if experts.shared else "experts"
+        least = _ROUNDED_AWAY * self._x.shape[1] ** 0.5
         for case in self._by_token(f"{name} in {experts.down.format.name}", run, steps):
-            is_lone = case.step.decode and case.step.num_rows == 1
-            yield replace(case, run=self._routed(ffn), expected=None) if is_lone else case
+            if case.step.decode and case.step.num_rows == 1:
+                case = Case(case.op, case.step, self._routed(ffn), floor=min(case.floor, least))
+            yield case
 
     def _routed(self, ffn: MoE) -> Callable[[Kernels], Outputs]:
         """A lone row's expert kernels may choose for themselves. This row is far from a tie."""
@@ -199,6 +200,8 @@ class Cases:
         def run(kernels: Kernels) -> Outputs:
             x, batch = row.clone(), Step((0,)).blank_batch(self._device)
             routing = kernels.route(x, ffn.norm, router, batch, ffn.experts.gate_up)
+            # Trained experts would magnify this rounding, if the twin did without it.
+            routing = replace(routing, hidden=routing.hidden.bfloat16())
             kernels.experts_add(x, routing, ffn.experts, batch, self._model.config.residual_scale)
             return (x.sub_(row),)
 
@@ -207,14 +210,11 @@ class Cases:
     def _by_token(
         self, op: str, run: ByToken, steps: Sequence[Step], expected: Tensor | None = None
     ) -> Iterator[Case]:
-        """With trained weights a row's terms may cancel, so it counts as the typical one at least.
-
-        It also counts as a thousandth of the residual, which FP32 would round a tiny sum into.
-        """
+        """With trained weights a row's terms may cancel, so it counts as at least the median."""
         if expected is None:
             every = torch.arange(_NUM_TOKENS, device=self._device)
             expected = run(every, Step.prompt(_NUM_TOKENS), _TWIN)
-        floor = max(float(expected.norm(dim=1).median()), 1e-3 * expected.shape[1] ** 0.5)
+        floor = max(float(expected.norm(dim=1).median()), _ROUNDED_AWAY * expected.shape[1] ** 0.5)
 
         def case(step: Step) -> Case:
             # Each step starts at another token, so what the last left in memory is no answer.

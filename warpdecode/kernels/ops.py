@@ -166,6 +166,7 @@ class Routing:
     quantized: Weight | None = None  # `hidden` as the experts take it, if the norm wrote that too.
 
     def rows(self, part: slice | Tensor) -> "Routing":
+        assert not self.choice
         return Routing(self.hidden[part], self.ids[part], self.gates[part], self.has_shared)
 
 

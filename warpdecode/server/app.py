@@ -1,7 +1,7 @@
 """The routes: each reads its body and gives it to a handler in `api/`, on a worker thread."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -60,13 +60,27 @@ def create_app(
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
-    for path, (handler, _) in _POST_ROUTES.items():
-        admit = preparing if path in _GENERATING_ROUTES else nullcontext
-        app.post(path, summary=path)(_endpoint(handler, model, engine, admit, uploads))
 
-    @app.get("/openapi.json", include_in_schema=False)
-    def openapi() -> Response:
-        return respond.json_response(_openapi(app))
+    async def post(request: Request) -> Response:
+        path = request.scope["route"].path
+        (handler, _), info = _POST_ROUTES[path], _ready(engine, request)
+        keyed = replace(model, key_index=request.scope.get(KEY_INDEX))
+        try:
+            async with uploads.body(request) as raw:
+                with preparing() if path in _GENERATING_ROUTES else nullcontext():
+                    result = await asyncio.get_running_loop().run_in_executor(
+                        uploads.pool_for(raw), lambda: handler(parse_body(raw), keyed, info)
+                    )
+        except asyncio.CancelledError:
+            raise respond.shutting_down() from None
+        if isinstance(result, dict):
+            return respond.json_response(result)
+        job, writer = result
+        return respond.GenerationResponse(Generation(job, engine), writer)
+
+    for path in _POST_ROUTES:
+        app.post(path, summary=path)(post)
+    app.get("/openapi.json", include_in_schema=False)(_openapi)
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
@@ -95,18 +109,18 @@ def create_app(
     return app
 
 
-def _openapi(app: FastAPI) -> Json:
+def _openapi(request: Request) -> Response:
     """The routes read their own bodies, so FastAPI has to be told what they are."""
     references, schemas = models_json_schema(
         [(form, "validation") for _, forms in _POST_ROUTES.values() for form in forms],
         ref_template="#/components/schemas/{model}",
     )
-    document = get_openapi(title="warpdecode", version="1", routes=app.routes)
+    document = get_openapi(title="warpdecode", version="1", routes=request.app.routes)
     for path, (_, forms) in _POST_ROUTES.items():
         schema = {"anyOf": [references[form, "validation"] for form in forms]}
         content = {"application/json": {"schema": schema}}
         document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
-    return document | {"components": {"schemas": schemas["$defs"]}}
+    return respond.json_response(document | {"components": {"schemas": schemas["$defs"]}})
 
 
 def _model_card(name: str, created: datetime, info: EngineInfo) -> Json:
@@ -120,28 +134,6 @@ def _model_card(name: str, created: datetime, info: EngineInfo) -> Json:
         "max_input_tokens": info.max_model_len,
     }
     return {"id": name, "max_model_len": info.max_model_len} | openai | anthropic
-
-
-def _endpoint(
-    handler: Handler, model: ServedModel, engine: EngineClient, admit: Admit, uploads: Uploads
-) -> Callable[[Request], Awaitable[Response]]:
-    async def post(request: Request) -> Response:
-        info = _ready(engine, request)
-        keyed = replace(model, key_index=request.scope.get(KEY_INDEX))
-        try:
-            async with uploads.body(request) as raw:
-                with admit():
-                    result = await asyncio.get_running_loop().run_in_executor(
-                        uploads.pool_for(raw), lambda: handler(parse_body(raw), keyed, info)
-                    )
-        except asyncio.CancelledError:
-            raise respond.shutting_down() from None
-        if isinstance(result, dict):
-            return respond.json_response(result)
-        job, writer = result
-        return respond.GenerationResponse(Generation(job, engine), writer)
-
-    return post
 
 
 def _ready(engine: EngineClient, request: Request) -> EngineInfo:

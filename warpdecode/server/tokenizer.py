@@ -3,8 +3,8 @@
 import codecs
 import re
 import uuid
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Callable, Collection, Iterable
+from itertools import accumulate
 
 import tokenizers
 
@@ -12,13 +12,6 @@ from warpdecode.server.allocator import release_free_memory
 
 _LONG_TEXT = 2**15  # Characters. Tokenizing so many takes about 10 ms and 2 MiB.
 _TAG = re.compile(r"<\S+>")
-
-
-def _byte_alphabet() -> dict[int, int]:
-    """Byte-level BPE spells printable bytes as themselves and the rest, in order, from U+0100."""
-    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    others = [byte for byte in range(0x100) if byte not in printable]
-    return {0x100 + place: byte for place, byte in enumerate(others)}
 
 
 class Tokenizer:
@@ -36,7 +29,9 @@ class Tokenizer:
             self._backend.model._resize_cache(0)
         added = self._backend.get_added_tokens_decoder()
         self._added: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
-        self._alphabet = _byte_alphabet()
+        # Byte-level BPE spells printable bytes as themselves and the rest, in order, from U+0100.
+        printable = map(ord, tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        self._alphabet = dict(enumerate(sorted({*range(0x100)}.difference(printable)), 0x100))
         self.added: dict[str, int] = {token.content: i for i, token in added.items()}
         self.special: dict[str, int] = {t.content: i for i, t in added.items() if t.special}
         # Qwen does not flag all of its control tokens as special.
@@ -102,9 +97,6 @@ class Tokenizer:
     def decode(self, token_ids: list[int]) -> str:
         return self._backend.decode(token_ids, skip_special_tokens=False)
 
-    def new_decode_stream(self) -> Callable[[int], str | None]:
-        return partial(tokenizers.decoders.DecodeStream().step, self._backend)
-
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
 
@@ -136,14 +128,18 @@ class Detokenizer:
         skipped = tokenizer.special if skip_special_tokens else {}
         self._skipped = {token_id for marker, token_id in skipped.items() if marker not in keep}
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._stream = None if tokenizer.is_byte_level else tokenizer.new_decode_stream()
+        self._stream = None if tokenizer.is_byte_level else tokenizers.decoders.DecodeStream()
 
     def add(self, token_id: int, *, may_skip: bool = True) -> str:
         if may_skip and token_id in self._skipped:
             return ""
         if self._stream:
-            return self._stream(token_id) or ""
+            return self._stream.step(self._tokenizer._backend, token_id) or ""
         return self._utf8.decode(self._tokenizer.token_bytes(token_id))
+
+    def offsets(self, token_ids: Iterable[int], start: int) -> list[int]:
+        """Add the tokens. Return the character at which each starts, and then where they end."""
+        return list(accumulate(map(len, map(self.add, token_ids)), initial=start))
 
     def flush(self) -> str:
         """U+FFFD if the sequence ended inside a character."""
