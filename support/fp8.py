@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from warpdecode.check.quantized import operands
 from warpdecode.model.transformer import Transformer
 from warpdecode.weights.checkpoint import Checkpoint
 from warpdecode.weights.formats import FORMATS, Weight
@@ -39,5 +38,4 @@ def write_fp8(source: Path, folder: Path) -> Path:
 
 def quantizing(model: Transformer) -> Transformer:
     """The model with every declared format chosen. Start-up chooses none on a CPU."""
-    formats = {weight.format for *_, weights in operands(model) for weight in weights}
-    return replace(model, quantized=frozenset(f for f in formats if f.quantized_inputs))
+    return replace(model, quantized=model.config.quantization.quantized_inputs)

@@ -25,7 +25,6 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.cache import FileCacheManager
 
-from support.fp8 import quantizing
 from tests.kernels.rig import Rig
 from warpdecode.check.models import SHAPES, SHARDS
 from warpdecode.check.steps import STEPS, Step
@@ -72,7 +71,7 @@ KERNELS_BY_EXTENT = {
     "mixers": "attend|merge|rope|fold|deltanet",
     "experts": "top_k|_per_",
     "lone": "_per_|matvec",
-    **dict.fromkeys(["scaled", "scaled-all"], "scaled|quantize"),
+    **dict.fromkeys(["scaled", "scaled-all"], "scaled|quantize|grouped"),
 }
 
 
@@ -103,7 +102,7 @@ def launch_everything(kernels, rig, step):
 
 
 def launch_quantized(kernels, rig, step):
-    model = quantizing(replace(rig.model, kernels=kernels))
+    model = replace(rig.model, kernels=kernels, quantized=frozenset({rig.qkv.format.name}))
     x, batch = torch.empty(step.num_rows, rig.config.hidden_size), step.blank_batch(rig.device)
     for index, layer in enumerate(model.weights.layers[:2]):
         mixed = torch.empty(len(x), layer.mixer.output.shape[1], dtype=torch.bfloat16)
@@ -188,7 +187,7 @@ def add_variant(variants, arch, format, extent, kernel, grid, *args, **options):
     if (key := once if takes_one else binary.hash) not in variants:
         is_own = binary.metadata.target.arch == arch
         cubin = binary.asm["cubin"] if is_own else assembled_for_103(binary)
-        variants[key] = describe(binary, cubin, options) | {"format": format}
+        variants[key] = describe(binary, cubin, options) | {"format": format, "extent": extent}
 
 
 def compile_case(variants, arch, name, format, extent):
@@ -199,8 +198,7 @@ def compile_case(variants, arch, name, format, extent):
     # cuBLAS has no meta twin.
     with torch.device("meta"), mock.patch.object(torch, "addmm", lambda *args, **named: None):
         is_scaled = extent.startswith("scaled")
-        own = replace(FORMATS[format], quantized_inputs=True) if is_scaled else FORMATS[format]
-        rig = Rig(shape, torch.device("meta"), own)
+        rig = Rig(shape, torch.device("meta"), FORMATS[format])
         launch = launch_draft_head if extent == "draft" else launch_everything
         for step in STEPS_BY_EXTENT.get(extent, FEW_STEPS):
             (launch_quantized if is_scaled else launch)(kernels, rig, step)

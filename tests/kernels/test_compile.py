@@ -71,7 +71,7 @@ MALLOC = [
 ]
 SOURCE = "".join(p.read_text() for p in Path(warpdecode.kernels.__file__).parent.rglob("*.py"))
 KERNELS = set(re.findall(r"def (_\w+_kernel)\(", SOURCE))
-SCALED = {name for name in KERNELS if name.startswith("_scaled")}
+SCALED = {"_scaled_matmul_kernel", "_grouped_gate_up_kernel", "_grouped_down_kernel"}
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +101,11 @@ def test_every_kernel_compiles_without_spills_or_atomics(variants, arch):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_quantised_activations_reach_their_own_tensor_cores_through_tma(variants, arch):
-    for variant in (v for v in variants[arch] if v["name"] in SCALED):
+    found = [v for v in variants[arch] if v["extent"].startswith("scaled") and v["name"] in SCALED]
+    assert found
+    for format in {variant["format"] for variant in found}:
+        assert {variant["name"] for variant in found if variant["format"] == format} == SCALED
+    for variant in found:
         wanted = SCALED_MMAS[variant["format"]][arch > 90]
         assert variant["mmas"] and all(re.match(wanted, mma) for mma in variant["mmas"]), variant
         assert variant["has_tma"]
@@ -113,7 +117,8 @@ def test_quantised_activations_reach_their_own_tensor_cores_through_tma(variants
 @pytest.mark.parametrize("arch", OLDER_ARCHITECTURES)
 def test_older_cards_compile_and_fit_all_but_the_kernels_of_newer_ones(variants, arch):
     cudnn = {"_copy_out_kernel", "_fold_kernel"}
-    assert {v["name"] for v in variants[arch]} == KERNELS - cudnn - SCALED - {"_quantize_kernel"}
+    quantized = {"_quantize_kernel", "_scaled_matmul_kernel"}
+    assert {v["name"] for v in variants[arch]} == KERNELS - cudnn - quantized
     assert not [v for v in variants[arch] if v["shared_bytes"] > CARDS[arch][1] or v["atomics"]]
 
 

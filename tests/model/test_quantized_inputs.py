@@ -15,7 +15,6 @@ from tests.kernels.rig import Rig, shape_of
 from tests.kernels.rig import hybrid as hybrid_shape
 from warpdecode.check.compare import row_error
 from warpdecode.check.models import forward_inputs
-from warpdecode.check.quantized import operands
 from warpdecode.check.steps import Step
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.config import load_config
@@ -39,14 +38,13 @@ def load(folder, quantization=None):
 
 
 def declared(model):
-    return {w.format.quantized_inputs for *_, weights in operands(model) for w in weights}
+    layers = (layer.quantizing(quantizing(model).quantized) for layer in model.weights.layers)
+    return {weight.quantizes for layer in layers for weight in layer.large_matrices}
 
 
 @pytest.mark.parametrize("folder", sorted(FIXTURES.glob("*-*")), ids=lambda path: path.name)
 def test_only_weight_only_checkpoints_declare_no_activations(folder):
-    model = load(folder)
-    assert declared(model) == {folder.name not in ("ct-nvfp4", "modelopt-fp8-block")}
-    assert not model.weights.head.format.quantized_inputs
+    assert declared(load(folder)) == {folder.name not in ("ct-nvfp4", "modelopt-fp8-block")}
 
 
 def test_weights_that_are_quantised_at_load_declare_none(qwen):
@@ -88,7 +86,36 @@ def hybrid():
     shape = hybrid_shape(shape_of(64, 2, 1, 32, num_experts=4, top_k=4, expert_width=64), 1, 2, 32)
     shape = replace(shape, num_layers=2, vocab_size=16, max_positions=512)
     torch.manual_seed(0)
-    return Rig(shape, CPU, replace(FORMATS["fp8"], quantized_inputs=True)).model
+    return Rig(replace(shape, quantization=parse_quantization(SETTINGS)), CPU, FORMATS["fp8"]).model
+
+
+def test_experts_quantise_only_as_a_pair_and_a_shared_one_in_another_format_never(hybrid):
+    layer = hybrid.weights.layers[1]
+    experts = layer.quantizing({"fp8", "bf16"}).ffn.experts
+    assert experts.gate_up.quantizes and experts.down.quantizes
+    assert experts.shared is layer.ffn.experts.shared
+    odd = replace(
+        layer.ffn.experts, down=replace(experts.down, format=FORMATS["mxfp8"], quantizes=False)
+    )
+    matrices = (
+        replace(layer, ffn=replace(layer.ffn, experts=odd)).quantizing({"fp8"}).large_matrices
+    )
+    assert [weight.quantizes for weight in matrices] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("name", ["Qwen3-30B-A3B", "Qwen3.6-35B-A3B"])
+def test_declaring_activations_changes_no_dummy_weights_format(name):
+    """So the benchmark's decode rows time the same kernels as under `--quantization fp8`."""
+
+    def forms(overrides, quantization):
+        config = load_config(CONFIGS / name, overrides | {"num_hidden_layers": 4})
+        loader = Loader(config, torch.bfloat16, target_format(config, quantization))
+        weights = loader.dummy_weights(torch.device("meta"))
+        parts = [*weights.matrices(), *(weights.draft.matrices() if weights.draft else ())]
+        return config.quantization.quantized_inputs, [(w.shape, w.format) for p in parts for w in p]
+
+    declares, stored = forms({"quantization_config": SETTINGS}, None)
+    assert declares == {"fp8"} and forms({}, "fp8") == (set(), stored)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ Attention, DeltaNet, routing and sampling use random values, though a lone row's
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,11 +21,14 @@ from warpdecode.kernels.ops import Experts, Kernels, Router
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.draft import DraftModel
 from warpdecode.model.transformer import Attention, DeltaNet, DraftHead, MoE, Transformer, Weights
-from warpdecode.weights.formats import E4M3, Weight
+from warpdecode.weights.formats import E4M3, FORMATS, Weight
 
 # The worst row's relative error against the twin. One rounding to BF16 costs about 2e-3, an op
 # has at most two, and the worst of many short rows comes to three times the mean.
 TOLERANCE = 1e-2
+# With quantised inputs, by a code's bits. A value near a tie may round the other way than in the
+# twin, by up to an eighth or a half. In the experts, that moves further values across ties.
+QUANTIZED_TOLERANCES = {8: 4e-2, 4: 0.15}
 _TWIN = ReferenceKernels()
 _NUM_TOKENS = 251  # A prime, so that no tile's size is a multiple of it.
 _DEQUANTIZED_ROWS = 8192  # Of a head at a time, which bounds the twin's memory.
@@ -77,6 +81,24 @@ def compare(model: Transformer, steps: Steps, at_start_up: bool = False) -> Iter
     return map(judge, Cases(model, at_start_up).at(steps))  # A loop would keep a case alive.
 
 
+def compare_quantized(model: Transformer, steps: Sequence[Step]) -> Iterator[Result]:
+    """At the steps that quantise. The weights are random, as trained ones would magnify a tie."""
+    if not (
+        steps := [step for step in steps if model.quantizes(step.num_rows, bool(step.prefill))]
+    ):
+        return
+    random = cache(RandomInputs(model.config, model.rotary.device, False, model.rank).random_weight)
+
+    def like(weight: Weight, **changes: Any) -> Weight:
+        return replace(random(weight.format, *weight.shape), **changes)
+
+    layers = [layer.quantizing(model.quantized, like) for layer in model.weights.layers]
+    model = replace(model, weights=replace(model.weights, layers=layers))
+    tolerance = max(QUANTIZED_TOLERANCES[FORMATS[name].bits] for name in model.quantized)
+    for case in Cases(model).layers(model, Steps.alike(*steps)):
+        yield replace(case.judge(model.kernels, 3), tolerance=tolerance)
+
+
 def row_error(actual: Tensor, expected: Tensor, floor: float = 0.0) -> float:
     """The largest relative error of any row, so that one bad row cannot hide among good ones.
 
@@ -95,7 +117,7 @@ class Cases:
 
     def at(self, steps: Steps) -> Iterator[Case]:
         weights = self._model.weights
-        yield from self._layers(self._model, steps)
+        yield from self.layers(self._model, steps)
         yield from map(self._attention, steps.attention)
         for step in steps.deltanet if self._model.config.deltanet else ():
             yield Case("deltanet", step, DeltaNetCase(self._inputs, self._model, step))
@@ -106,7 +128,7 @@ class Cases:
         for case in self._draft_head(weights.draft, steps) if weights.draft else ():
             yield replace(case, op=f"draft head's {case.op}")
 
-    def _layers(self, model: Transformer, steps: Steps) -> Iterator[Case]:
+    def layers(self, model: Transformer, steps: Steps) -> Iterator[Case]:
         """Layers that are stored alike launch the same variants, so one stands for them all."""
         dense, weights = [replace(step, num_padding=0) for step in steps.dense], model.weights
         mixers, ffns = [ly.mixer for ly in weights.layers], [ly.ffn for ly in weights.layers]
@@ -134,7 +156,7 @@ class Cases:
         num_columns = sum(w.shape[0] for w in draft.kv_model.weights.layers[0].mixer.inputs)
         yield from (self._store(step, num_columns) for step in steps.attention[:_STORE_STEPS])
         if steps.draft:
-            yield from self._layers(draft.model, Steps.alike(*steps.draft))
+            yield from self.layers(draft.model, Steps.alike(*steps.draft))
             yield from self._head(draft.model.weights, steps.draft)
 
     def _mixer_inputs(
@@ -179,7 +201,11 @@ class Cases:
         def run(tokens: Tensor, step: Step, kernels: Kernels) -> Tensor:
             batch = step.blank_batch(self._device)
             x, scale = self._x[tokens], self._model.config.residual_scale
-            kernels.experts_add(x, routing.rows(tokens), experts, batch, scale)
+            own = routing.rows(tokens)
+            if experts.gate_up.quantizes:  # The norm writes their input, but the choice is fixed.
+                normed = kernels.route(x, ffn.norm, ffn.router, batch, experts.gate_up)
+                own = replace(normed, ids=own.ids, gates=own.gates)
+            kernels.experts_add(x, own, experts, batch, scale)
             return x.sub_(self._x[tokens])
 
         name = "mixed experts" if experts.shared else "experts"

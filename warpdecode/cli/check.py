@@ -14,6 +14,7 @@ from warpdecode.engine.startup.activations import choose_activations
 from warpdecode.engine.startup.device import choose_device, explaining_triton_errors, gpu_kernels
 from warpdecode.engine.startup.memory import gib
 from warpdecode.model.config import ModelConfig
+from warpdecode.model.quantization import StoredQuantization
 from warpdecode.model.transformer import Transformer
 from warpdecode.protocol import StartupError
 from warpdecode.weights.formats import FORMATS, PLAIN, Format
@@ -66,16 +67,17 @@ def _report(
     print("FAILED" if failed else f"ok  {max(result.error for result in worst):.1e}")
     for result in failed:
         print(f"  {result}")
-    return check_activations(kernels, _SHAPES[shape], format, device) and not failed
+    is_right = format is PLAIN or check_activations(kernels, _SHAPES[shape], format, device)
+    return is_right and not failed
 
 
 def check_activations(
     kernels: "TritonKernels", config: ModelConfig, format: Format, device: torch.device
 ) -> bool:
     """Print what start-up would choose if a checkpoint declared them. Return if all is right."""
-    if format is PLAIN:
-        return True
-    model = random_model(config, replace(format, quantized_inputs=True), kernels, device)
+    declared = StoredQuantization(quantized_inputs=frozenset({format.name}))
+    model = random_model(config, format, kernels, device)
+    model = replace(model, config=replace(config, quantization=declared))
     steps, findings = [step for step in STEPS if step.prefill], []
     model = choose_activations(model, steps, lambda *finding: findings.append(finding))
     overlapped = [_overlapped(kernels, model, step) for step in steps if model.quantized]

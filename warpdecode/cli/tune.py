@@ -7,8 +7,7 @@ from functools import partial
 import torch
 from triton.errors import TritonError
 
-from warpdecode.check.compare import compare
-from warpdecode.check.quantized import compare_quantized
+from warpdecode.check.compare import compare, compare_quantized
 from warpdecode.check.steps import Step, Steps
 from warpdecode.cli import timing
 from warpdecode.engine.startup.activations import choose_activations

@@ -185,16 +185,13 @@ def by_format(routing: Routing, experts: Experts) -> list[tuple[Routing, Experts
         return [(routing, experts)]
     hidden, ids, gates = routing.hidden, routing.ids, routing.gates
     routed = Routing(hidden, ids[:, :-1].contiguous(), gates[:, :-1].contiguous())
-    shared = Routing(hidden, torch.zeros_like(ids[:, -1:]), gates[:, -1:].contiguous())
     routed = replace(routed, quantized=routing.quantized)
+    shared = Routing(hidden, torch.zeros_like(ids[:, -1:]), gates[:, -1:].contiguous())
     return [(routed, replace(experts, shared=None)), (shared, experts.shared)]
 
 
 class Kernels(Protocol):
-    """Implemented by `TritonKernels` on a GPU, and by its twin `ReferenceKernels` on the CPU.
-
-    With `quantize`, an op quantises the inputs of its weights, to their `input_format`.
-    """
+    """Implemented by `TritonKernels` on a GPU, and by its twin `ReferenceKernels` on the CPU."""
 
     @property
     def name(self) -> str:
@@ -209,7 +206,6 @@ class Kernels(Protocol):
         scale: float = 1.0,
         upcoming: Weight | None = None,
         normed: Tensor | None = None,
-        quantize: bool = False,
     ) -> Tensor:
         """Return `scale * norm(x) @ weight.T` as `dtype`. `upcoming` is a hint for the L2 cache.
 
@@ -217,9 +213,8 @@ class Kernels(Protocol):
         """
 
     def project_add(
-        self, x: Tensor, hidden: Tensor, weight: Weight, scale: float, upcoming: Weight | None,
-        quantize: bool = False,
-    ) -> None:  # fmt: skip
+        self, x: Tensor, hidden: Tensor, weight: Weight, scale: float, upcoming: Weight | None
+    ) -> None:
         """Add `scale * hidden @ weight.T` to x."""
 
     def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
@@ -244,23 +239,17 @@ class Kernels(Protocol):
         """
 
     def route(
-        self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None,
-        quantize: bool = False,
-    ) -> Routing:  # fmt: skip
+        self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None
+    ) -> Routing:
         """Norm x and choose each row's experts.
 
         Given their gate_up as `upcoming`, it may leave a lone decode row's choice to `experts_add`.
-        `quantize` is for that weight too, and not for the router.
         """
 
     def experts_add(
-        self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float,
-        quantize: bool = False,
-    ) -> None:  # fmt: skip
-        """Add `scale` times each row's gated sum of its experts to x. Padding may get none.
-
-        A shared expert in another format never has its inputs quantised.
-        """
+        self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float
+    ) -> None:
+        """Add `scale` times each row's gated sum of its experts to x. Padding may get none."""
 
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState) -> Tensor:
         """Return each row's token or FAILED, as [R] int32, and record those that are accepted."""

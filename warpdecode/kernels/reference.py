@@ -69,9 +69,8 @@ class ReferenceKernels:
     dtype: torch.dtype = torch.float32
     name: str = "PyTorch reference"
 
-    def _project(self, hidden: Tensor, weight: Weight, block: int = 0) -> Tensor:
-        """With a `block` of columns for each of FP8's scales, `hidden` is quantised first."""
-        hidden = rounded_inputs(hidden, weight, block) if block else hidden
+    def _project(self, hidden: Tensor, weight: Weight) -> Tensor:
+        hidden = rounded_inputs(hidden, weight) if weight.quantizes else hidden
         hidden, matrix = hidden.to(self.dtype), weight.dequantize(self.dtype)
         if hidden.shape[0] == 1 and hidden.is_cpu and self.dtype == torch.float32:
             # BLAS may keep a lone row on one core, while a batch spreads over them all.
@@ -89,18 +88,16 @@ class ReferenceKernels:
         scale: float = 1.0,
         upcoming: Weight | None = None,
         normed: Tensor | None = None,
-        quantize: bool = False,
     ) -> Tensor:
         hidden = _normed(x, norm) if norm else x
         if normed is not None:
             normed.copy_(hidden)
-        return self._project(hidden, weight, quantize * x.shape[1]).to(dtype).mul_(scale)
+        return self._project(hidden, weight).to(dtype).mul_(scale)
 
     def project_add(
-        self, x: Tensor, hidden: Tensor, weight: Weight, scale: float, upcoming: Weight | None,
-        quantize: bool = False,
-    ) -> None:  # fmt: skip
-        x.add_(self._project(hidden, weight, quantize * hidden.shape[1]), alpha=scale)
+        self, x: Tensor, hidden: Tensor, weight: Weight, scale: float, upcoming: Weight | None
+    ) -> None:
+        x.add_(self._project(hidden, weight), alpha=scale)
 
     def rope_and_cache(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> Tensor:
         q, k, v = rotated_heads(qkv, rope, cache, batch)
@@ -147,9 +144,8 @@ class ReferenceKernels:
         return deltanet(qkvz, ba, rule, state, batch).to(self.dtype)
 
     def route(
-        self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None,
-        quantize: bool = False,
-    ) -> Routing:  # fmt: skip
+        self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None
+    ) -> Routing:
         hidden = _normed(x, norm)
         source = torch.arange(len(x), device=x.device).minimum(batch.num_live - 1)
         logits = F.linear(hidden[source], router.weight.dequantize(torch.float32))
@@ -164,13 +160,11 @@ class ReferenceKernels:
         return Routing(hidden.to(self.dtype), ids.int(), gates, router.has_shared)
 
     def experts_add(
-        self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float,
-        quantize: bool = False,
-    ) -> None:  # fmt: skip
+        self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float
+    ) -> None:
         if experts.shared:
-            routed, shared = by_format(routing, experts)
-            self.experts_add(x, *routed, batch, scale, quantize)
-            self.experts_add(x, *shared, batch, scale)
+            for own in by_format(routing, experts):
+                self.experts_add(x, *own, batch, scale)
             return
         ids, pairs = routing.ids.flatten().sort(stable=True)
         active, counts = (t.tolist() for t in ids.unique_consecutive(return_counts=True))
@@ -181,18 +175,15 @@ class ReferenceKernels:
         for part, own in zip(rounds, pairs.split([sum(counts[r]) for r in rounds]), strict=True):
             chosen, sizes, rows = active[part], counts[part], own // top_k
             inputs = routing.hidden[rows].split(sizes)
-            both = self._by_expert(inputs, experts.gate_up, chosen, 2 * I, quantize * H)
-            acts = (F.silu(both[:, :I]) * both[:, I:]).split(sizes)
-            outputs = self._by_expert(acts, experts.down, chosen, H, quantize * math.gcd(I, 128))
+            gate, up = self._by_expert(inputs, experts.gate_up, chosen, 2 * I).chunk(2, dim=1)
+            outputs = self._by_expert((F.silu(gate) * up).split(sizes), experts.down, chosen, H)
             x.index_add_(0, rows, outputs * (routing.gates.flatten()[own, None] * scale))
 
     def _by_expert(
-        self, inputs: Sequence[Tensor], weight: Weight, experts: list[int], height: int, block: int
+        self, inputs: Sequence[Tensor], weight: Weight, experts: list[int], height: int
     ) -> Tensor:
         matrices = [weight.rows(expert * height, height) for expert in experts]
-        return torch.cat(
-            [self._project(*pair, block) for pair in zip(inputs, matrices, strict=True)]
-        )
+        return torch.cat(list(map(self._project, inputs, matrices)))
 
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState) -> Tensor:
         return sample(logits, samples, state)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,11 +17,10 @@ from warpdecode.kernels.attention import paged
 from warpdecode.kernels.attention.rope import rope_and_cache
 from warpdecode.kernels.deltanet import chunked, step
 from warpdecode.kernels.deltanet.layer import Layer
-from warpdecode.kernels.gemm import linear, scaled
+from warpdecode.kernels.gemm import linear
 from warpdecode.kernels.gemm.dequant import decode_every_byte
-from warpdecode.kernels.gemm.quantize import quantize_inputs
 from warpdecode.kernels.join import join_rows
-from warpdecode.kernels.moe import grouped, grouped_scaled, top_k
+from warpdecode.kernels.moe import grouped, top_k
 from warpdecode.kernels.ops import (
     Batch,
     Cache,
@@ -99,19 +97,15 @@ class TritonKernels:
         scale: float = 1.0,
         upcoming: Weight | None = None,
         normed: Tensor | None = None,
-        quantize: bool = False,
     ) -> Tensor:
         out = x.new_empty(len(x), weight.shape[0], dtype=dtype)
-        project = scaled.project if quantize else partial(linear.project, upcoming=upcoming)
-        project(self.launch, x, weight, out, scale, norm, normed)
+        linear.project(self.launch, x, weight, out, scale, norm, normed, upcoming=upcoming)
         return out
 
     def project_add(
-        self, x: Tensor, hidden: Tensor, weight: Weight, scale: float, upcoming: Weight | None,
-        quantize: bool = False,
-    ) -> None:  # fmt: skip
-        project = scaled.project if quantize else partial(linear.project, upcoming=upcoming)
-        project(self.launch, hidden, weight, x, scale, add=True)
+        self, x: Tensor, hidden: Tensor, weight: Weight, scale: float, upcoming: Weight | None
+    ) -> None:
+        linear.project(self.launch, hidden, weight, x, scale, add=True, upcoming=upcoming)
 
     def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
         return paged.attend(self.launch, qkv, rope, cache, batch, scale)
@@ -133,29 +127,21 @@ class TritonKernels:
         return out.flatten(1)
 
     def route(
-        self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None,
-        quantize: bool = False,
-    ) -> Routing:  # fmt: skip
+        self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None
+    ) -> Routing:
         launch, form = self.launch, None
-        if quantize and upcoming:
-            hidden = torch.empty_like(x, dtype=torch.bfloat16)
-            quantized = quantize_inputs(launch, x, upcoming, norm, hidden)
-            routing = top_k.route(launch, hidden, None, router, batch, None, False)
-            return replace(routing, quantized=quantized)
         is_lone = len(x) == 1 and not batch.prefills and self.moe_kernel == "warp"
         if is_lone and upcoming and router.has_shared:
             form = launch.tile(lone_top_k, *router.weight.shape, upcoming.format, launch.card).form
         return top_k.route(launch, x, norm, router, batch, upcoming, form == "per_token")
 
     def experts_add(
-        self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float,
-        quantize: bool = False,
-    ) -> None:  # fmt: skip
+        self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float
+    ) -> None:
         launch, (E, _, I) = self.launch, experts.sizes
         if batch.prefills or self.moe_kernel == "grouped":
-            for i, layer in enumerate(by_format(routing, experts)):
-                add = grouped_scaled.experts_add if quantize and i == 0 else grouped.experts_add
-                add(launch, x, *layer, scale, batch.num_live)
+            for layer in by_format(routing, experts):
+                grouped.experts_add(launch, x, *layer, scale, batch.num_live)
             return
         form = launch.tile(warp_form, bucket(len(x)), I, experts.down.format, E).form
         if form == "per_token" or routing.choice:

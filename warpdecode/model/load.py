@@ -19,7 +19,7 @@ from warpdecode.protocol import StartupError
 from warpdecode.weights import layouts
 from warpdecode.weights.checkpoint import Checkpoint
 from warpdecode.weights.formats import FORMATS, PLAIN, Format, Weight, is_finite
-from warpdecode.weights.layouts import Fill, Layout, LayoutError, Shape
+from warpdecode.weights.layouts import Fill, Layout, LayoutError, Shape, input_scale_fills
 from warpdecode.weights.quantize import fill_random, quantize_into, requantize
 from warpdecode.weights.window import Window
 
@@ -188,10 +188,6 @@ class _Allocator(Source):
         self.last_steps.append(partial(requantize, copy, head))
         return copy
 
-    def _as_stored(self, format: Format, precise: bool) -> Format:
-        is_declared = format.name in self.loader.config.quantization.quantized_inputs
-        return replace(format, quantized_inputs=True) if is_declared and not precise else format
-
     def _fused(self, parts: list[Part], whole: Format) -> Weight:
         (name, shape, window), format = parts[0], whole
         layouts.require_whole_blocks(whole, name, shape)
@@ -240,7 +236,7 @@ class _Random(_Allocator):
         return FORMATS[stored.format_of(part.name) or (PLAIN.name if precise else usual)]
 
     def matrix(self, parts: list[Part], matrix_rows: int, precise: bool = False) -> Weight:
-        format = self._as_stored(self.format_of(parts[0], precise), precise)
+        format = self.format_of(parts[0], precise)
         weight = self._fused(parts, format.splitting_at([matrix_rows]))
         unit = self.loader.config.hidden_size**-0.5  # Gives outputs of unit variance.
         if generator := self._generator if parts[0].window.is_whole else self._own_generator:
@@ -283,7 +279,7 @@ class _Stored(_Allocator):
                 "as one matrix, so they must share a format"
             )
         format = self.loader.target if found[0].format is PLAIN and not precise else found[0].format
-        format = self._as_stored(format, precise).splitting_at([matrix_rows])
+        format = format.splitting_at([matrix_rows])
         weight, start = self._fused(parts, format), 0
         for part, layout in zip(parts, found, strict=True):
             rows = weight.rows(start, part.num_rows)
@@ -291,10 +287,8 @@ class _Stored(_Allocator):
                 fills = layout.fills(rows, part.window)
             else:
                 fills = {layout.data: partial(_quantize, rows, part.window, format, matrix_rows)}
-            if weight.input_scale is not None:
-                fills |= layouts.input_scale_fills(
-                    self.checkpoint.entries, part.name, weight.input_scale
-                )
+            if weight.input_scale is not None and self.loader.config.quantization.quantized_inputs:
+                fills |= input_scale_fills(self.checkpoint.entries, part.name, weight.input_scale)
             for name, fill in fills.items():
                 self.fills[name].append(fill)
             start += part.num_rows

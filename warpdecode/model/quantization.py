@@ -94,11 +94,8 @@ def _schemes(config: dict[str, Any]) -> list[Scheme]:
 def _modelopt(algorithm: str) -> Scheme:
     if algorithm not in _MODELOPT_FORMATS:
         raise _unsupported(f"ModelOpt's {algorithm}")
-    return (
-        _MODELOPT_FORMATS[algorithm],
-        [128, 128],
-        not (algorithm.startswith("W4") or algorithm.endswith("_WO")),
-    )
+    is_weight_only = algorithm.startswith("W4") or algorithm.endswith("_WO")
+    return _MODELOPT_FORMATS[algorithm], [128, 128], not is_weight_only
 
 
 def _modelopt_modules(config: dict[str, Any]) -> tuple[tuple[str, str], ...]:

@@ -1,8 +1,8 @@
 """The model, top to bottom: an embedding, layers of a mixer and experts, and a head."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -23,7 +23,7 @@ from warpdecode.kernels.ops import (
 )
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.parallel import ALONE, Rank
-from warpdecode.weights.formats import E4M3, Format, Weight
+from warpdecode.weights.formats import E4M3, Weight
 
 StateUpdate = Callable[[Batch], Tensor]  # Runs one DeltaNet layer again, on the same inputs.
 # A prefill of more rows may quantise activations. Padding for a graph crosses no power of two.
@@ -63,6 +63,24 @@ class MoE:
 class Layer:
     mixer: Attention | DeltaNet  # Lets each token read the ones before it.
     ffn: MoE  # The feed-forward, which takes each token on its own.
+
+    @property
+    def large_matrices(self) -> list[Weight]:
+        experts = self.ffn.experts
+        return [*self.mixer.inputs, self.mixer.output, experts.gate_up, experts.down]
+
+    def quantizing(self, formats: Container[str], like: Callable[..., Weight] = replace) -> "Layer":
+        """Have the large matrices in these formats quantise their inputs. `like` copies them."""
+
+        def mark(*together: Weight) -> list[Weight]:
+            is_chosen = all(weight.format.name in formats for weight in together)
+            return [like(weight, quantizes=True) if is_chosen else weight for weight in together]
+
+        *inputs, output, gate_up, down = self.large_matrices
+        mixer = replace(self.mixer, inputs=mark(*inputs), output=mark(output)[0])
+        gate_up, down = mark(gate_up, down)
+        experts = Experts(gate_up, down, self.ffn.experts.shared)
+        return Layer(mixer, replace(self.ffn, experts=experts))
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +140,7 @@ class Transformer:
     kernels: Kernels
     fp8_cache: bool = False
     rank: Rank = ALONE
-    quantized: frozenset[Format] = frozenset()  # Those whose inputs a long prefill quantises.
+    quantized: frozenset[str] = frozenset()  # The formats whose inputs a long prefill quantises.
 
     def new_cache(self, num_tokens: int) -> Tensor:
         """Return the KV of each attention layer, whose pages hold the DeltaNet states too.
@@ -157,24 +175,26 @@ class Transformer:
         x = self.weights.embedding.index_select(0, ids).float()
         return x if self.config.embedding_scale == 1 else x.mul_(self.config.embedding_scale)
 
-    def _quantizes(self, x: Tensor, batch: Batch | None, *weights: Weight) -> bool:
-        is_long = batch is not None and bool(batch.prefills) and len(x) > SHORT_PREFILL
-        return is_long and all(weight.format in self.quantized for weight in weights)
+    def quantizes(self, num_rows: int, is_prefill: bool) -> bool:
+        return bool(self.quantized) and is_prefill and num_rows > SHORT_PREFILL
+
+    def _layer(self, index: int, x: Tensor, batch: Batch | None) -> Layer:
+        layer, is_prefill = self.weights.layers[index], bool(batch and batch.prefills)
+        return layer.quantizing(self.quantized) if self.quantizes(len(x), is_prefill) else layer
 
     def start_layer(self, index: int, x: Tensor, batch: Batch | None = None) -> list[Tensor]:
         """Return the mixer's inputs."""
-        mixer, project = self.weights.layers[index].mixer, self.kernels.norm_project
-        dtype, quantize = self.weights.embedding.dtype, self._quantizes(x, batch, *mixer.inputs)
+        mixer, project = self._layer(index, x, batch).mixer, self.kernels.norm_project
+        dtype = self.weights.embedding.dtype
 
         def inputs(x: Tensor, norm: Norm | None, normed: Tensor | None = None) -> Tensor:
-            rest = dtype, 1.0, mixer.output, normed, quantize
-            parts = [project(x, norm, weight, *rest) for weight in mixer.inputs]
+            parts = [project(x, norm, w, dtype, 1.0, mixer.output, normed) for w in mixer.inputs]
             return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
         if isinstance(mixer, Attention):
             return [inputs(x, mixer.norm)]
         normed = torch.empty_like(x, dtype=dtype)  # The first projection norms x for the other too.
-        if quantize:
+        if mixer.inputs[0].quantizes:
             return [inputs(x, mixer.norm, normed), project(normed, None, mixer.ba, torch.float32)]
         ba = project(x, mixer.norm, mixer.ba, torch.float32, 1.0, mixer.inputs[0], normed)
         return [inputs(normed, None), ba]
@@ -215,17 +235,14 @@ class Transformer:
 
     def finish_layer(self, index: int, x: Tensor, mixed: Tensor, batch: Batch) -> None:
         """Add the mixer's result to x, and then the experts'."""
-        layer, scale = self.weights.layers[index], self.config.residual_scale
-        output, ffn, upcoming = layer.mixer.output, layer.ffn, self.weights.upcoming(index)
+        layer, scale = self._layer(index, x, batch), self.config.residual_scale
         self.rank.start_sum(x)
-        self.kernels.project_add(
-            x, mixed, output, scale, upcoming, self._quantizes(x, batch, output)
-        )
+        self.kernels.project_add(x, mixed, layer.mixer.output, scale, self.weights.upcoming(index))
         self.rank.finish_sum(x)
-        quantize = self._quantizes(x, batch, ffn.experts.gate_up, ffn.experts.down)
-        routing = self.kernels.route(x, ffn.norm, ffn.router, batch, ffn.experts.gate_up, quantize)
+        ffn = layer.ffn
+        routing = self.kernels.route(x, ffn.norm, ffn.router, batch, ffn.experts.gate_up)
         self.rank.start_sum(x)
-        self.kernels.experts_add(x, routing, ffn.experts, batch, scale, quantize)
+        self.kernels.experts_add(x, routing, ffn.experts, batch, scale)
         self.rank.finish_sum(x)
 
     def logits(self, x: Tensor) -> Tensor:

@@ -21,7 +21,6 @@ class Format:
     block_rows: int = 1
     block_columns: int = 1
     has_row_scales: bool = False  # They also carry a scale for a whole matrix, repeated.
-    quantized_inputs: bool = False  # Whether the checkpoint declares that activations may be too.
 
     @property
     def is_block_scaled(self) -> bool:
@@ -47,16 +46,6 @@ FORMATS = {
 }
 
 
-def input_format(format: Format, block_columns: int) -> Format:
-    """How the inputs of a matrix in `format` are quantised. Only FP8 takes any `block_columns`.
-
-    Its scales are powers of two, so a value rounds alike in any block, unless it is subnormal.
-    """
-    if format.is_block_scaled:
-        return replace(format, has_row_scales=False, quantized_inputs=False)
-    return replace(FORMATS["mxfp8"], block_columns=block_columns)
-
-
 @dataclass(frozen=True, slots=True)
 class Weight:
     """[rows, width]. A layer's experts are one matrix, with each expert's rows together."""
@@ -65,7 +54,8 @@ class Weight:
     format: Format = PLAIN
     scales: Tensor | None = None
     row_scales: Tensor | None = None  # fp32
-    input_scale: Tensor | None = None  # [1] fp32. NVFP4 inputs are divided by it, then quantised.
+    input_scale: Tensor | None = None  # [1] fp32, in NVFP4: the row scale of all its inputs.
+    quantizes: bool = False  # Whether ops quantise its inputs, as `empty_inputs` holds them.
 
     @classmethod
     def empty(
@@ -80,9 +70,18 @@ class Weight:
         row_scales = (
             data.new_empty(num_rows, dtype=torch.float32) if format.has_row_scales else None
         )
-        needs_scale = format.quantized_inputs and format.scale_dtype == E4M3
-        input_scale = data.new_zeros(1, dtype=torch.float32) if needs_scale else None
+        input_scale = data.new_zeros(1, dtype=torch.float32) if format == FORMATS["nvfp4"] else None
         return cls(data, format, scales, row_scales, input_scale)
+
+    def empty_inputs(self, num_tokens: int, block_columns: int) -> "Weight":
+        """Room for quantised inputs, a row for each token. Only FP8 takes any `block_columns`.
+
+        Its scales are powers of two, so a value rounds alike in any block, unless it is subnormal.
+        """
+        fp8 = replace(FORMATS["mxfp8"], block_columns=block_columns)
+        format = replace(self.format, has_row_scales=False) if self.format.is_block_scaled else fp8
+        inputs = Weight.empty(format, num_tokens, self.shape[1], E4M3, self.data.device)
+        return replace(inputs, row_scales=self.input_scale)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -107,6 +106,7 @@ class Weight:
             None if self.scales is None else self.scales[blocks],
             None if self.row_scales is None else self.row_scales[rows],
             self.input_scale,
+            self.quantizes,
         )
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:

@@ -1,19 +1,13 @@
 """Rounds plain weights, or activations, to the nearest values of a packed format."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warpdecode.weights.formats import (
-    E2M1_MAGNITUDES,
-    E4M3,
-    E8M0_NAN,
-    Weight,
-    input_format,
-    spread_scales,
-)
+from warpdecode.weights.formats import E2M1_MAGNITUDES, E4M3, E8M0_NAN, Weight, spread_scales
 
 _LARGEST = {8: 448.0, 4: 6.0}
 _TINY = 2.0**-100  # The least peak, so that a block of zeros still has a scale to divide by.
@@ -41,12 +35,11 @@ def requantize(weight: Weight, source: Weight) -> None:
         quantize_into(weight.rows(start, len(piece)), piece, matrix_rows=1)
 
 
-def rounded_inputs(values: Tensor, weight: Weight, block_columns: int) -> Tensor:
+def rounded_inputs(values: Tensor, weight: Weight) -> Tensor:
     """Return in FP32 what is left of `values` once they are quantised as inputs of `weight`."""
-    format, scale = input_format(weight.format, block_columns), weight.input_scale
-    inputs = Weight.empty(format, len(values), weight.shape[1], values.dtype, values.device)
-    _quantize(inputs, values.float() if scale is None else values / scale, 1)
-    return inputs.dequantize(torch.float32) * (1 if scale is None else scale)
+    inputs, scale = weight.empty_inputs(*values.shape), weight.input_scale
+    _quantize(replace(inputs, row_scales=None), values.float() / (1 if scale is None else scale), 1)
+    return inputs.dequantize(torch.float32)
 
 
 def fill_random(weight: Weight, std: float, generator: torch.Generator | None = None) -> None:
@@ -54,8 +47,8 @@ def fill_random(weight: Weight, std: float, generator: torch.Generator | None = 
     if weight.format.bits == 16:
         weight.data.normal_(0, std, generator=generator)
         return
-    if weight.input_scale is not None:  # For inputs of about 1.
-        weight.input_scale.uniform_(0.005, 0.01, generator=generator)
+    if weight.input_scale is not None:
+        weight.input_scale.fill_(std)  # Any small number suits inputs of about 1.
     num_rows, width = weight.shape
     step = max(8 * _PIECE // (128 * width), 1) * 128
     for start in range(0, num_rows, step):

@@ -16,6 +16,7 @@ from warpdecode.kernels import triton_ops
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.kernels.runtime.card import make_card
 from warpdecode.model.parallel import Rank
+from warpdecode.model.quantization import StoredQuantization
 from warpdecode.weights.formats import FORMATS
 
 SHAPE = shape_of(128, 2, 1, 64, num_experts=2, top_k=2, expert_width=128, vocab_size=16)
@@ -36,11 +37,11 @@ class Gpu(ReferenceKernels):
     def compiling(self):
         return nullcontext(ReferenceKernels())
 
-    def project_add(self, x, hidden, weight, scale, upcoming, quantize=False):
-        if quantize and self.fault == "resources":
+    def project_add(self, x, hidden, weight, scale, upcoming):
+        if weight.quantizes and self.fault == "resources":
             raise OutOfResources(1024, 512, "tensor memory")
-        super().project_add(x, hidden, weight, scale, upcoming, quantize)
-        if quantize and self.fault in ("wrong", "race"):
+        super().project_add(x, hidden, weight, scale, upcoming)
+        if weight.quantizes and self.fault in ("wrong", "race"):
             x[-1] += 1 if self.fault == "wrong" else 1e-4 * torch.rand(())
 
 
@@ -51,8 +52,8 @@ class Outvoted(Rank):
 
 def model_in(name, kernels, shape=SHAPE):
     torch.manual_seed(0)
-    format = replace(FORMATS[name], quantized_inputs=True)
-    return replace(Rig(shape, torch.device("cpu"), format).model, kernels=kernels)
+    shape = replace(shape, quantization=StoredQuantization(quantized_inputs=frozenset({name})))
+    return replace(Rig(shape, torch.device("cpu"), FORMATS[name]).model, kernels=kernels)
 
 
 @pytest.fixture
@@ -68,7 +69,7 @@ def choose(monkeypatch):
         )
         steps = [Step.prompt(3), Step.prompt(num_rows)]
         chosen = activations.choose_activations(model, steps, lambda *line: log.append(line))
-        return {format.name for format in chosen.quantized}, log
+        return chosen.quantized, log
 
     return choose
 
@@ -90,7 +91,11 @@ def test_kernels_that_are_slower_here_or_on_another_rank_are_not(choose):
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [("wrong", "output differs from its twin"), ("race", "run to run"), ("resources", "compile")],
+    [
+        ("wrong", "output + residual in fp8 differs from its twin"),
+        ("race", "run to run"),
+        ("resources", "compile"),
+    ],
 )
 def test_faulty_kernels_are_left_out_with_a_warning(choose, fault, reason):
     chosen, [(level, line)] = choose(model_in("fp8", Gpu(fault=fault)))

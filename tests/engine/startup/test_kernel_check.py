@@ -69,8 +69,8 @@ class Faulty(ReferenceKernels):
         self.spoil("routing", routing.gates)
         return routing
 
-    def experts_add(self, x, routing, experts, batch, *args):
-        super().experts_add(x, routing, experts, batch, *args)
+    def experts_add(self, x, routing, experts, batch, scale):
+        super().experts_add(x, routing, experts, batch, scale)
         self.spoil("prefill" if batch.prefills else "decode", x)
 
     def sample(self, *args):

@@ -8,9 +8,8 @@ import torch
 import triton
 
 from tests.kernels.rig import Rig, shape_of
-from warpdecode.check.compare import TOLERANCE, row_error
-from warpdecode.check.quantized import TOLERANCES, QuantizedCases, operands
-from warpdecode.check.steps import Step
+from warpdecode.check.compare import QUANTIZED_TOLERANCES, TOLERANCE, Cases, row_error
+from warpdecode.check.steps import Step, Steps
 from warpdecode.kernels.gemm.quantize import quantize_inputs
 from warpdecode.kernels.ops import Routing
 from warpdecode.kernels.reference import ReferenceKernels
@@ -24,12 +23,16 @@ emulated = pytest.mark.skipif(triton.__version__ < "3.8", reason="it emulates to
 
 def rig_for(name, device, shape=SHAPE, **changes):
     torch.manual_seed(0)
-    return Rig(shape, device, replace(FORMATS[name], quantized_inputs=True, **changes))
+    rig = Rig(shape, device, replace(FORMATS[name], **changes))
+    layer = rig.model.weights.layers[0].quantizing({name})
+    rig.model = replace(rig.model, weights=replace(rig.model.weights, layers=[layer]))
+    rig.experts = layer.ffn.experts
+    return rig
 
 
 def limit(weight):
     """The interpreter sums as the twin does, so it meets few of the ties that a GPU would."""
-    return TOLERANCES[weight.format.bits] if weight.data.is_cuda else TOLERANCE
+    return QUANTIZED_TOLERANCES[weight.format.bits] if weight.data.is_cuda else TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["fp8", "mxfp8", "mxfp4", "nvfp4"])
@@ -40,10 +43,8 @@ def test_activations_round_to_the_twins_values_ties_included(name, triton_kernel
     x[0], x[1, :64] = 0, 0
     x[2, :32] = torch.arange(-16, 16) * 0.25  # Each is an E2M1 value or lies between two.
     x[2, 0] = 6
-    quantized = quantize_inputs(triton_kernels.launch, x, rig.qkv)
-    scale = 1 if rig.qkv.input_scale is None else rig.qkv.input_scale
-    actual, expected = quantized.dequantize(torch.float32) * scale, rounded_inputs(x, rig.qkv, 320)
-    assert torch.equal(actual, expected)
+    actual = quantize_inputs(triton_kernels.launch, x, rig.qkv).dequantize(torch.float32)
+    assert torch.equal(actual, rounded_inputs(x, rig.qkv))
     assert 0.01 < row_error(actual[2:8], x[2:8]) < (0.04 if rig.qkv.format.bits == 8 else 0.2)
 
 
@@ -57,10 +58,10 @@ def test_activations_round_to_the_twins_values_ties_included(name, triton_kernel
     ],
 )
 def test_each_op_matches_its_twin(name, width, changes, triton_kernels, triton_device):
-    model = rig_for(name, triton_device, replace(SHAPE, expert_width=width), **changes).model
-    for op, layer, weights in list(operands(model))[:3]:
-        [case] = QuantizedCases(model).of(op, layer, weights, [Step.prompt(131)])
-        assert case.judge(triton_kernels, 1).error <= limit(weights[0]), op
+    rig = rig_for(name, triton_device, replace(SHAPE, expert_width=width), **changes)
+    cases = Cases(rig.model).layers(rig.model, Steps.alike(Step.prompt(131)))
+    results = [case.judge(triton_kernels, 1) for case in cases if "routing" not in case.op]
+    assert len(results) == 3 and not [str(r) for r in results if not r.error <= limit(rig.qkv)]
 
 
 def test_blocks_of_zeros_and_scales_far_apart_leave_the_sums_finite(triton_kernels, triton_device):
@@ -78,7 +79,7 @@ def test_blocks_of_zeros_and_scales_far_apart_leave_the_sums_finite(triton_kerne
 def added(kernels, rig, routing, num_padding=0):
     x = torch.zeros_like(routing.hidden, dtype=torch.float32)
     batch = replace(Step.prompt(len(x)), num_padding=num_padding).blank_batch(rig.device)
-    kernels.experts_add(x, routing, rig.experts, batch, 0.7, True)
+    kernels.experts_add(x, routing, rig.experts, batch, 0.7)
     return x
 
 

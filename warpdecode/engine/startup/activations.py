@@ -1,14 +1,13 @@
 """Decides, for each format that declares quantised activations, whether long prefills use them."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 
+from warpdecode.check.compare import compare_quantized
 from warpdecode.check.models import distinct_layers, dry_run
-from warpdecode.check.quantized import compare_quantized, operands
 from warpdecode.check.steps import Step
 from warpdecode.engine.startup.device import graph_microseconds
 from warpdecode.kernels.runtime.card import Card
@@ -23,11 +22,11 @@ def choose_activations(
     model: Transformer, steps: Sequence[Step], log: Callable[[int, str], None] = logger.log
 ) -> Transformer:
     """Log each choice, as a warning if the kernels are faulty. Every rank calls this at once."""
-    declared = defaultdict(list)
-    for weight in (w for *_, own in operands(model) for w in own if w.format.quantized_inputs):
-        declared[weight.format.name].append(weight)
-    for name, weights in declared.items():
-        tried = replace(model, quantized=model.quantized | {weight.format for weight in weights})
+    matrices = [weight for layer in model.weights.layers for weight in layer.large_matrices]
+    declared = model.config.quantization.quantized_inputs
+    for name in sorted(declared & {weight.format.name for weight in matrices}):
+        tried = replace(model, quantized=model.quantized | {name})
+        weights = [weight for weight in matrices if weight.format.name == name]
         is_right, is_faster, why = _try(model, tried, weights, steps)
         is_used = model.rank.minimum(int(is_faster), model.rotary.device)
         why += ", but not on every rank" if is_faster and not is_used else ""
@@ -58,7 +57,7 @@ def _try(
     if failed := [result for result in results if not result.passed]:
         return False, False, str(failed[0])
     before, after = (_microseconds(each, longest) for each in (model, tried))
-    worst = max((result.error for result in results), default=0)
+    worst = max(result.error for result in results)
     times = f"at a {longest} take {after:.0f} µs a layer against {before:.0f}"
     return True, after < before, f"the quantised kernels match ({worst:.1e}), and {times}"
 

@@ -1,9 +1,8 @@
 """Quantises activations for the FP8 and FP4 tensor cores, with the RMS norm before them.
 
-They are kept as a `Weight` with a row for each token, in `input_format`.
+They are kept as a `Weight` with a row for each token: see `Weight.empty_inputs`.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,7 +12,7 @@ from warpdecode.kernels.gemm.loops import narrow
 from warpdecode.kernels.ops import Norm
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
 from warpdecode.kernels.runtime.tiles import Tile, bucket
-from warpdecode.weights.formats import Weight, input_format
+from warpdecode.weights.formats import Weight
 
 
 @triton.jit
@@ -27,14 +26,16 @@ def _e2m1_bytes(values):
 
 
 @triton.jit
-def store_quantized(out, input_scale, t, live, start, values, WIDTH: tl.constexpr):
+def store_quantized(out, t, live, start, values, WIDTH: tl.constexpr):
     """Write FP32 `values`, in whole blocks, to the `live` rows t [T, 1] of out, from `start` on."""
     BLOCK: tl.constexpr = out.BLOCK_COLUMNS
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     PER_BYTE: tl.constexpr = 2 if out.data.dtype.element_ty == tl.int32 else 1
-    blocks = in_groups(values if input_scale is None else values / tl.load(input_scale), BLOCK)
+    IS_NVFP4: tl.constexpr = out.row_scales is not None
+    t = t.to(tl.int64)
+    blocks = in_groups(values / tl.load(out.row_scales) if IS_NVFP4 else values, BLOCK)
     wanted = tl.max(tl.abs(blocks), 2) * (1 / 448 if PER_BYTE == 1 else 1 / 6)
-    if input_scale is None:  # The next power of two. Sums are divided by it, so it has a floor.
+    if not IS_NVFP4:  # The next power of two. Sums are divided by it, so it has a floor.
         bits = tl.maximum(wanted, 2.0**-40).to(tl.int32, bitcast=True)
         scales = ((bits + 0x7FFFFF) >> 23).to(tl.uint8)
     else:
@@ -52,11 +53,11 @@ def store_quantized(out, input_scale, t, live, start, values, WIDTH: tl.constexp
 
 @triton.jit
 def _quantize_kernel(
-    x, out, input_scale, gain, normed, eps, H: tl.constexpr, OFFSET: tl.constexpr, PDL: tl.constexpr
+    x, out, gain, normed, eps, H: tl.constexpr, OFFSET: tl.constexpr, PDL: tl.constexpr
 ):
     """Program t quantises x[t], or with `gain` its norm, which it also writes to any `normed`."""
     release(PDL)
-    t = tl.full((1, 1), 0, tl.int64) + tl.program_id(0)
+    t = tl.zeros((1, 1), tl.int64) + tl.program_id(0)
     k = tl.arange(0, triton.next_power_of_2(H))[None, :]
     wait(PDL)
     row = tl.load(x + t * H + k, k < H, 0.0).to(tl.float32)
@@ -65,27 +66,19 @@ def _quantize_kernel(
         row *= tl.rsqrt(tl.sum(row * row) / H + eps) * gains
     if normed is not None:
         tl.store(normed + t * H + k, narrow(row, normed), k < H)
-    store_quantized(out, input_scale, t, t >= 0, 0, row, H)
-
-
-def empty_inputs(weight: Weight, num_tokens: int, block_columns: int) -> Weight:
-    format = input_format(weight.format, block_columns)
-    return Weight.empty(format, num_tokens, weight.shape[1], torch.bfloat16, weight.data.device)
+    store_quantized(out, t, t >= 0, 0, row, H)
 
 
 def quantize_inputs(
-    launch: Launcher,
-    x: Tensor,
-    weight: Weight,
-    norm: Norm | None = None,
+    launch: Launcher, x: Tensor, weight: Weight, norm: Norm | None = None,
     normed: Tensor | None = None,
-) -> Weight:
+) -> Weight:  # fmt: skip
     """Return x, or its norm, as `weight` takes it. For FP8 a token has one scale."""
     T, H = x.shape
-    out = empty_inputs(weight, T, bucket(H))
+    out = weight.empty_inputs(T, bucket(H))
     gain, eps, offset = (norm.gain, norm.eps, norm.offset) if norm else (None, 0.0, 0.0)
     launch(
         _quantize_kernel, (T,), Tile(warps=bucket(H // 512, 1, 16), early=True),
-        x, packed(launch, out), weight.input_scale, gain, normed, eps, H=H, OFFSET=offset,
+        x, packed(launch, out), gain, normed, eps, H=H, OFFSET=offset,
     )  # fmt: skip
     return out

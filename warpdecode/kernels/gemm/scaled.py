@@ -12,12 +12,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import num_warps
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from warpdecode.kernels.gemm.dequant import packed, scale_values
 from warpdecode.kernels.gemm.loops import dot, narrow
-from warpdecode.kernels.gemm.quantize import quantize_inputs
-from warpdecode.kernels.ops import Norm
+from warpdecode.kernels.gemm.upcast import INTERPRETED
 from warpdecode.kernels.runtime.card import Card
 from warpdecode.kernels.runtime.launch import Launcher, wait
 from warpdecode.kernels.runtime.tiles import Tile, bucket, cdiv
@@ -53,9 +53,8 @@ def _factor(matrix, rows, start, WIDTH: tl.constexpr, TILE_K: tl.constexpr, IN_P
 
 @triton.jit
 def dot_quantized(
-    x, x_boxes, first, t, weight, boxes, input_scale, matrix, row,
-    WIDTH: tl.constexpr, HEIGHT: tl.constexpr, IN_PLACE: tl.constexpr,
-):  # fmt: skip
+    x, x_boxes, first, t, weight, boxes, matrix, row, WIDTH: tl.constexpr, HEIGHT: tl.constexpr
+):
     """Return [tokens, rows]: the rows t of x, times the weight's box at (`matrix`, `row`).
 
     `boxes` is as in `dot_tma`. TMA fetches x too if `x_boxes` is given, from row `first` on.
@@ -67,6 +66,8 @@ def dot_quantized(
     TILE_K: tl.constexpr = BYTES * PER_BYTE
     tl.static_assert(HEIGHT % ROWS == 0 and WIDTH % TILE_K == 0)
     IS_FP8: tl.constexpr = weight.scales is None or weight.scales.dtype.element_ty == tl.float32
+    # A second accumulator for FP8's blocks fits only beside 64 sums for each thread.
+    IN_PLACE: tl.constexpr = t.shape[0] * TILE_N > 64 * 32 * (4 if INTERPRETED else num_warps())
     n = tl.arange(0, TILE_N)
     rows = (matrix + n // ROWS) * HEIGHT + row + n % ROWS
     if x.BLOCK_COLUMNS >= WIDTH:
@@ -100,7 +101,7 @@ def dot_quantized(
         sums *= scale_values(token_scales)[:, None]
     if weight.row_scales is not None:
         sums *= tl.load(weight.row_scales + rows)[None, :]
-    return sums if input_scale is None else sums * tl.load(input_scale)
+    return sums if x.row_scales is None else sums * tl.load(x.row_scales)
 
 
 @triton.jit
@@ -118,9 +119,8 @@ def store_rows(rows, live, sums, ADD: tl.constexpr):
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _scaled_matmul_kernel(
-    x, x_boxes, weight, boxes, input_scale, out, scale, num_tokens,
-    N: tl.constexpr, H: tl.constexpr, ADD: tl.constexpr, IN_PLACE: tl.constexpr,
-    FLATTEN: tl.constexpr, PDL: tl.constexpr,
+    x, x_boxes, weight, boxes, out, scale, num_tokens,
+    N: tl.constexpr, H: tl.constexpr, ADD: tl.constexpr, FLATTEN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Project x [T, H] by weight [N, H] to out [T, N]. The programs take the tiles in turn."""
     TILE_T: tl.constexpr = x_boxes.block_shape[0]
@@ -131,10 +131,8 @@ def _scaled_matmul_kernel(
     for tile in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=FLATTEN):
         i, j = tl.swizzle2d(tile // ACROSS, tile % ACROSS, down, ACROSS, 8)  # For L2.
         t = i * TILE_T + tl.arange(0, TILE_T)
-        sums = dot_quantized(
-            x, x_boxes, i * TILE_T, tl.minimum(t, num_tokens - 1), weight, boxes, input_scale,
-            0, j * TILE_N, H, N, IN_PLACE,
-        )  # fmt: skip
+        safe_t = tl.minimum(t, num_tokens - 1)
+        sums = dot_quantized(x, x_boxes, i * TILE_T, safe_t, weight, boxes, 0, j * TILE_N, H, N)
         rows = out + t[:, None].to(tl.int64) * N + j * TILE_N
         store_rows(rows, t[:, None] < num_tokens, sums * scale, ADD)
 
@@ -144,8 +142,8 @@ def scaled_tile(num_rows: int, width: int, format: Format, card: Card) -> Tile:
     is_blocked = format.scale_dtype == torch.float32  # Then a slice is one block.
     depth = math.gcd(width, format.block_columns if is_blocked else 1024 // format.bits)
     stages = 3 + format.is_block_scaled  # Triton gives those one buffer fewer than stages.
-    tile = Tile(math.gcd(num_rows, 128), depth, 128, stages=stages, registers=255, form="scaled")
-    return replace(tile, in_place=True, tail=64 if card.is_hopper else 0)
+    rows, tail = math.gcd(num_rows, 128), 64 if card.is_hopper else 0
+    return Tile(rows, depth, 128, tail, stages=stages, registers=255, form="scaled")
 
 
 def scaled_projection(
@@ -157,15 +155,13 @@ def scaled_projection(
 def boxes_of(matrix: Weight, depth: int, *box: int, height: int | None = None) -> Any:
     """Describe a matrix's codes to TMA, or those of a stack of matrices of `height` rows."""
     data = matrix.data.unflatten(0, (-1, height)) if height else matrix.data
-    return TensorDescriptor.from_tensor(data, [*box, depth * matrix.format.bits // 8])
+    return TensorDescriptor.from_tensor(data, [*box, depth * data.shape[-1] // matrix.shape[1]])
 
 
-def project(
-    launch: Launcher, x: Tensor, weight: Weight, out: Tensor, scale: float,
-    norm: Norm | None = None, normed: Tensor | None = None, add: bool = False,
-) -> None:  # fmt: skip
-    """As `linear.project`, with its inputs quantised."""
-    (T, H), N, inputs = x.shape, weight.shape[0], quantize_inputs(launch, x, weight, norm, normed)
+def project_quantized(
+    launch: Launcher, inputs: Weight, weight: Weight, out: Tensor, scale: float, add: bool
+) -> None:
+    (T, N), H = out.shape, weight.shape[1]
     tile = launch.tile(scaled_projection, bucket(T), N, H, weight.format, launch.card)
     num_tiles = cdiv(T, tile.tokens) * (N // tile.rows)
     grid = (min(num_tiles, tile.per_sm * launch.card.num_sms or num_tiles),)
@@ -173,6 +169,5 @@ def project(
         _scaled_matmul_kernel, grid, tile,
         packed(launch, inputs), boxes_of(inputs, tile.depth, tile.tokens),
         packed(launch, weight), boxes_of(weight, tile.depth, 1, tile.rows, height=N),
-        weight.input_scale, out, scale, T,
-        N=N, H=H, ADD=add, IN_PLACE=tile.in_place, FLATTEN=tile.per_sm == 1,
+        out, scale, T, N=N, H=H, ADD=add, FLATTEN=tile.per_sm == 1,
     )  # fmt: skip

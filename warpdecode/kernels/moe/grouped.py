@@ -3,6 +3,9 @@
 A long prefill has the Tensor Memory Accelerator (TMA) fetch its operands, described by `boxes`.
 That frees the threads from addressing, and their registers for a wider tile. TMA copies only
 adjacent rows, so act is sorted by expert. The other tensors are as in `warp_decode/__init__.py`.
+
+If the weights quantise their inputs, gate and up write act quantised, and in FP8 each tile of
+neurons is a block. Down then applies the gates, since NVFP4's scale was calibrated without them.
 """
 
 from dataclasses import replace
@@ -15,6 +18,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from warpdecode.kernels.gemm.dequant import packed
 from warpdecode.kernels.gemm.loops import dot_tile, dot_tma, narrow, row_tile, swiglu
 from warpdecode.kernels.gemm.partials import sum_partials
+from warpdecode.kernels.gemm.quantize import quantize_inputs, store_quantized
+from warpdecode.kernels.gemm.scaled import boxes_of, dot_quantized, scaled_tile, store_rows
 from warpdecode.kernels.gemm.tiles import for_format, in_one_block, wide_tile
 from warpdecode.kernels.moe.groups import Groups, grid_for, mean_group, own_tile
 from warpdecode.kernels.ops import Experts, Routing
@@ -31,38 +36,52 @@ def _gate_up_tile(
 ):  # fmt: skip
     expert, pairs, count, first = tile
     t, neuron = tl.arange(0, TILE_T), tl.program_id(1) * TILE_N
-    tokens = hidden + (tl.load(pairs + t, t < count, 0) // K).to(tl.int64) * H, t < count
-    if boxes is None:
-        r = tl.arange(0, 2 * TILE_N)
-        rows = (2 * expert + r // TILE_N).to(tl.int64) * I + tl.minimum(neuron + r % TILE_N, I - 1)
-        sums = dot_tile(gate_up, rows, tokens, 0, 1, H, TILE_T, TILE_K)
+    if isinstance(act, tl.tensor):
+        tokens = hidden + (tl.load(pairs + t, t < count, 0) // K).to(tl.int64) * H, t < count
+        if boxes is None:
+            r = tl.arange(0, 2 * TILE_N)
+            neurons = tl.minimum(neuron + r % TILE_N, I - 1)
+            rows = (2 * expert + r // TILE_N).to(tl.int64) * I + neurons
+            sums = dot_tile(gate_up, rows, tokens, 0, 1, H, TILE_T, TILE_K)
+        else:
+            sums = dot_tma(gate_up, boxes, 2 * expert, neuron, tokens, H, I, TILE_T, TILE_K)
+        gate, up = sums.reshape(2, TILE_N, TILE_T).permute(1, 2, 0).split()
+        t, n = t[None, :], neuron + tl.arange(0, TILE_N)[:, None]
+        result = swiglu(gate, up) * tl.load(gates + tl.load(pairs + t, t < count, 0))
+        mask = t < count if I % TILE_N == 0 else (t < count) & (n < I)
+        tl.store(act + (first + t).to(tl.int64) * I + n, narrow(result, act), mask)
     else:
-        sums = dot_tma(gate_up, boxes, 2 * expert, neuron, tokens, H, I, TILE_T, TILE_K)
-    gate, up = sums.reshape(2, TILE_N, TILE_T).permute(1, 2, 0).split()
-    t, n = t[None, :], neuron + tl.arange(0, TILE_N)[:, None]
-    result = swiglu(gate, up) * tl.load(gates + tl.load(pairs + t, t < count, 0))
-    mask = t < count if I % TILE_N == 0 else (t < count) & (n < I)
-    tl.store(act + (first + t).to(tl.int64) * I + n, narrow(result, act), mask)
+        tokens = tl.load(pairs + tl.minimum(t, count - 1)) // K
+        sums = dot_quantized(hidden, None, 0, tokens, gate_up, boxes, 2 * expert, neuron, H, I)
+        gate, up = sums.reshape(TILE_T, 2, TILE_N).permute(0, 2, 1).split()
+        store_quantized(act, first + t[:, None], t[:, None] < count, neuron, swiglu(gate, up), I)
 
 
 @triton.jit
 def _down_tile(
-    act, down, boxes, partials, tile, H: tl.constexpr, I: tl.constexpr,
+    act, codes, gates, down, boxes, partials, tile, H: tl.constexpr, I: tl.constexpr,
     TILE_N: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
     expert, pairs, count, first = tile
     t = tl.arange(0, TILE_T)
-    n, safe_n = row_tile(tl.program_id(1), H, TILE_N)
-    if boxes is None:
-        tokens = act + (first + t).to(tl.int64) * I, t < count
-        sums = dot_tile(down, expert * H + safe_n, tokens, 0, 1, I, TILE_T, TILE_K)
-    else:  # Tokens past the count are the next expert's. Their sums are not stored.
-        row = tl.program_id(1) * TILE_N
-        sums = dot_tma(down, boxes, expert, row, (act, first), I, H, TILE_T, TILE_K)
-    t, n = t[None, :], n[:, None]
-    pair = tl.load(pairs + t, t < count, 0)
-    mask = t < count if H % TILE_N == 0 else (t < count) & (n < H)
-    tl.store(partials + pair.to(tl.int64) * H + n, narrow(sums, partials), mask)
+    if codes is None:
+        n, safe_n = row_tile(tl.program_id(1), H, TILE_N)
+        if boxes is None:
+            tokens = act + (first + t).to(tl.int64) * I, t < count
+            sums = dot_tile(down, expert * H + safe_n, tokens, 0, 1, I, TILE_T, TILE_K)
+        else:  # Tokens past the count are the next expert's. Their sums are not stored.
+            row = tl.program_id(1) * TILE_N
+            sums = dot_tma(down, boxes, expert, row, (act, first), I, H, TILE_T, TILE_K)
+        t, n = t[None, :], n[:, None]
+        pair = tl.load(pairs + t, t < count, 0)
+        mask = t < count if H % TILE_N == 0 else (t < count) & (n < H)
+        tl.store(partials + pair.to(tl.int64) * H + n, narrow(sums, partials), mask)
+    else:
+        safe_t, row = tl.minimum(t, count - 1), tl.program_id(1) * TILE_N
+        pair = tl.load(pairs + safe_t)[:, None]
+        gate = tl.load(gates + pair)
+        sums = dot_quantized(codes, act, first, first + safe_t, down, boxes, expert, row, I, H)
+        store_rows(partials + pair.to(tl.int64) * H + row, t[:, None] < count, sums * gate, False)
 
 
 @triton.jit
@@ -83,18 +102,21 @@ def _grouped_gate_up_kernel(
 
 @triton.jit
 def _grouped_down_kernel(
-    act, act_tail, down, boxes, groups, schedule, partials,
+    act, tail, codes, gates, down, boxes, groups, schedule, partials,
     H: tl.constexpr, I: tl.constexpr, TILE_N: tl.constexpr,
     TILE_T: tl.constexpr, TAIL_T: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program owns TILE_N outputs for a tile of pairs, in partials [T * K, H] bf16."""
+    """A program owns TILE_N outputs for a tile of pairs, in partials [T * K, H] bf16.
+
+    `codes`, which is act with its scales, and `gates` are given only if act is quantised.
+    """
     tl.static_assert(TAIL_T <= TILE_T)
     wait(PDL)
     tile = own_tile(schedule, groups)
     if tile[2] > TAIL_T:
-        _down_tile(act, down, boxes, partials, tile, H, I, TILE_N, TILE_T, TILE_K)
+        _down_tile(act, codes, gates, down, boxes, partials, tile, H, I, TILE_N, TILE_T, TILE_K)
     elif TAIL_T > 0 and tile[2] > 0:
-        _down_tile(act_tail, down, boxes, partials, tile, H, I, TILE_N, TAIL_T, TILE_K)
+        _down_tile(tail, codes, gates, down, boxes, partials, tile, H, I, TILE_N, TAIL_T, TILE_K)
 
 
 def suits_tma(mean: int, hidden_size: int, width: int, format: Format, card: Card) -> bool:
@@ -149,9 +171,19 @@ def grouped_down(mean: int, hidden_size: int, width: int, format: Format, card: 
     return tile
 
 
+def scaled_gate_up(mean: int, hidden_size: int, width: int, format: Format, card: Card) -> Tile:
+    return replace(scaled_tile(width, hidden_size, format, card), rows=64, matrices=2)
+
+
+def scaled_down(mean: int, hidden_size: int, width: int, format: Format, card: Card) -> Tile:
+    return scaled_tile(hidden_size, width, format, card)
+
+
 def _with_boxes(launch: Launcher, weight: Weight, height: int, tile: Tile) -> tuple[object, object]:
     """A weight of many matrices, and its `boxes` if TMA fetches it."""
     codes = packed(launch, weight)
+    if tile.form == "scaled":
+        return codes, boxes_of(weight, tile.depth, tile.matrices, tile.rows, height=height)
     if tile.form != "tma":
         return codes, None
     columns = codes.data.shape[1]  # Fewer than the weight's, if they hold words of codes.
@@ -162,27 +194,37 @@ def _with_boxes(launch: Launcher, weight: Weight, height: int, tile: Tile) -> tu
 def experts_add(
     launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float, num_live: Tensor
 ) -> None:
-    (T, K), (E, H, I) = routing.ids.shape, experts.sizes
+    (T, K), (E, H, I), is_scaled = routing.ids.shape, experts.sizes, experts.down.quantizes
+    rules = (scaled_gate_up, scaled_down) if is_scaled else (grouped_gate_up, grouped_down)
     groups, mean = Groups.of(launch, routing.ids, E, num_live), mean_group(routing, E)
-    act, partials = routing.hidden.new_empty(T * K, I), routing.hidden.new_empty(T, K, H)
-    tile = launch.tile(grouped_gate_up, mean, H, I, experts.gate_up.format, launch.card)
+    tile = launch.tile(rules[0], mean, H, I, experts.gate_up.format, launch.card)
+    if is_scaled:
+        inputs = routing.quantized or quantize_inputs(launch, routing.hidden, experts.gate_up)
+        act = experts.down.empty_inputs(T * K, tile.rows)
+    else:
+        inputs, act = Weight(routing.hidden), Weight(routing.hidden.new_empty(T * K, I))
+    source, target = (packed(launch, own) if is_scaled else own.data for own in (inputs, act))
+    partials = routing.hidden.new_empty(T, K, H)
     schedule, tile_tokens = groups.schedule(launch, tile.tokens), tile.tokens
     launch(
         _grouped_gate_up_kernel, grid_for(schedule, cdiv(I, tile.rows)), tile,
-        routing.hidden, *_with_boxes(launch, experts.gate_up, I, tile), routing.gates, groups.pairs,
-        schedule, act, H=H, I=I, K=K,
+        source, *_with_boxes(launch, experts.gate_up, I, tile), routing.gates, groups.pairs,
+        schedule, target, H=H, I=I, K=K,
         TILE_N=tile.rows, TILE_T=tile.tokens, TAIL_T=tile.tail, TILE_K=tile.depth,
     )  # fmt: skip
-    tile = launch.tile(grouped_down, mean, H, I, experts.down.format, launch.card)
+    tile = launch.tile(rules[1], mean, H, I, experts.down.format, launch.card)
+    if is_scaled and not experts.down.format.is_block_scaled:  # A slice is in one block of act.
+        tile = replace(tile, depth=min(tile.depth, act.format.block_columns))
     if tile.tokens != tile_tokens:
         schedule = groups.schedule(launch, tile.tokens)
     acts = [
-        TensorDescriptor.from_tensor(act, [count, tile.depth]) if tile.form == "tma" else act
+        act.data if tile.form == "tiled" else boxes_of(act, tile.depth, count)
         for count in (tile.tokens, tile.tail or tile.tokens)
     ]
     launch(
         _grouped_down_kernel, grid_for(schedule, cdiv(H, tile.rows)), tile,
-        *acts, *_with_boxes(launch, experts.down, H, tile), groups.pairs, schedule, partials,
+        *acts, *((target, routing.gates) if is_scaled else (None, None)),
+        *_with_boxes(launch, experts.down, H, tile), groups.pairs, schedule, partials,
         H=H, I=I, TILE_N=tile.rows, TILE_T=tile.tokens, TAIL_T=tile.tail, TILE_K=tile.depth,
     )  # fmt: skip
     sum_partials(launch, x, partials, scale, num_live=num_live)

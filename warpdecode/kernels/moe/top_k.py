@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warpdecode.kernels.gemm.linear import project
+from warpdecode.kernels.gemm.quantize import quantize_inputs
 from warpdecode.kernels.ops import Batch, Norm, Router, Routing
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
 from warpdecode.kernels.runtime.tiles import Tile
@@ -116,16 +117,18 @@ def _top_k_kernel(choice, num_live, ids, gates, PDL: tl.constexpr):
 
 
 def route(
-    launch: Launcher, x: Tensor, norm: Norm | None, router: Router, batch: Batch,
-    upcoming: Weight | None, experts_choose: bool,
+    launch: Launcher, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None,
+    experts_choose: bool,
 ) -> Routing:  # fmt: skip
-    """Without a `norm`, x is normed already, and BF16."""
     shared = router.has_shared
     T, E, K = len(x), router.weight.shape[0], router.top_k + shared
-    hidden = torch.empty_like(x, dtype=torch.bfloat16) if norm else x
-    logits, gates = (x.new_empty(T, count, dtype=torch.float32) for count in (E, K))
-    routing = Routing(hidden, x.new_empty(T, K, dtype=torch.int32), gates, shared)
-    project(launch, x, router.weight, logits, norm=norm, normed=hidden, upcoming=upcoming)
+    hidden, logits = torch.empty_like(x, dtype=torch.bfloat16), x.new_empty(T, E)
+    routing = Routing(hidden, x.new_empty(T, K, dtype=torch.int32), x.new_empty(T, K), shared)
+    if upcoming and upcoming.quantizes:
+        routing = replace(routing, quantized=quantize_inputs(launch, x, upcoming, norm, hidden))
+        project(launch, hidden, router.weight, logits)
+    else:
+        project(launch, x, router.weight, logits, norm=norm, normed=hidden, upcoming=upcoming)
     sizes = E - shared, router.top_k, int(shared), router.renormalize
     choice = Choice(logits, *map(tl.constexpr, sizes))
     if experts_choose:

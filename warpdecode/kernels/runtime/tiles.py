@@ -38,7 +38,6 @@ class Tile:
     ahead: int = 0  # MiB of weights to prefetch into L2.
     form: Form = "tiled"
     per_sm: int = 0  # Persistent programs, which take the tiles in turn. With 0, each has its own.
-    in_place: bool = False  # Whether FP8's blocks share one accumulator, rescaled between them.
 
     def within(self, shared_bytes: int) -> "Tile":
         row_bytes = min(self.depth, 128) if self.form == "scaled" else 2 * self.depth
