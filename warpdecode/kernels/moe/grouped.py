@@ -5,7 +5,7 @@ That frees the threads from addressing, and their registers for a wider tile. TM
 adjacent rows, so act is sorted by expert. The other tensors are as in `warp_decode/__init__.py`.
 
 If the weights quantise their inputs, gate and up write act quantised, and in FP8 each tile of
-neurons is a block. Down then applies the gates, since NVFP4's scale was calibrated without them.
+neurons is a block. Down then takes the gates, since NVFP4's scale was calibrated without them.
 """
 
 from dataclasses import replace
@@ -36,7 +36,7 @@ def _gate_up_tile(
 ):  # fmt: skip
     expert, pairs, count, first = tile
     t, neuron = tl.arange(0, TILE_T), tl.program_id(1) * TILE_N
-    if isinstance(act, tl.tensor):
+    if gates is not None:
         tokens = hidden + (tl.load(pairs + t, t < count, 0) // K).to(tl.int64) * H, t < count
         if boxes is None:
             r = tl.arange(0, 2 * TILE_N)
@@ -64,7 +64,7 @@ def _down_tile(
 ):  # fmt: skip
     expert, pairs, count, first = tile
     t = tl.arange(0, TILE_T)
-    if codes is None:
+    if gates is None:
         n, safe_n = row_tile(tl.program_id(1), H, TILE_N)
         if boxes is None:
             tokens = act + (first + t).to(tl.int64) * I, t < count
@@ -208,8 +208,8 @@ def experts_add(
     schedule, tile_tokens = groups.schedule(launch, tile.tokens), tile.tokens
     launch(
         _grouped_gate_up_kernel, grid_for(schedule, cdiv(I, tile.rows)), tile,
-        source, *_with_boxes(launch, experts.gate_up, I, tile), routing.gates, groups.pairs,
-        schedule, target, H=H, I=I, K=K,
+        source, *_with_boxes(launch, experts.gate_up, I, tile),
+        None if is_scaled else routing.gates, groups.pairs, schedule, target, H=H, I=I, K=K,
         TILE_N=tile.rows, TILE_T=tile.tokens, TAIL_T=tile.tail, TILE_K=tile.depth,
     )  # fmt: skip
     tile = launch.tile(rules[1], mean, H, I, experts.down.format, launch.card)
