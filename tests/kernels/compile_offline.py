@@ -187,7 +187,8 @@ def add_variant(variants, arch, format, extent, kernel, grid, *args, **options):
     if (key := once if takes_one else binary.hash) not in variants:
         is_own = binary.metadata.target.arch == arch
         cubin = binary.asm["cubin"] if is_own else assembled_for_103(binary)
-        variants[key] = describe(binary, cubin, options) | {"format": format, "extent": extent}
+        operands = {"format": format, "num_packed": sum(type(a) is dequant.Packed for a in args)}
+        variants[key] = describe(binary, cubin, options) | operands
 
 
 def compile_case(variants, arch, name, format, extent):

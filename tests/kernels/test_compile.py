@@ -101,7 +101,7 @@ def test_every_kernel_compiles_without_spills_or_atomics(variants, arch):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_quantised_activations_reach_their_own_tensor_cores_through_tma(variants, arch):
-    found = [v for v in variants[arch] if v["extent"].startswith("scaled") and v["name"] in SCALED]
+    found = [v for v in variants[arch] if v["name"] in SCALED and v["num_packed"] > 1]
     assert found
     for format in {variant["format"] for variant in found}:
         assert {variant["name"] for variant in found if variant["format"] == format} == SCALED

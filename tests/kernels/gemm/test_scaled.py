@@ -18,7 +18,7 @@ from warpdecode.weights.quantize import rounded_inputs
 
 SHAPE = shape_of(256, 1, 1, 128, num_experts=3, top_k=2, expert_width=128, vocab_size=16)
 TWIN = ReferenceKernels()
-emulated = pytest.mark.skipif(triton.__version__ < "3.8", reason="it emulates too little")
+emulated = pytest.mark.skipif(triton.__version__.startswith("3.6"), reason="it emulates too little")
 
 
 def rig_for(name, device, shape=SHAPE, **changes):
