@@ -163,6 +163,7 @@ class Routing:
     gates: Tensor  # [T, K] fp32
     has_shared: bool = False  # As in `Router`.
     choice: object = None  # If set, ids and gates are unwritten: `experts_add` chooses from this.
+    quantized: Weight | None = None  # `hidden` as the experts take it, if the norm wrote that too.
 
     def rows(self, part: slice | Tensor) -> "Routing":
         assert not self.choice
@@ -184,6 +185,7 @@ def by_format(routing: Routing, experts: Experts) -> list[tuple[Routing, Experts
         return [(routing, experts)]
     hidden, ids, gates = routing.hidden, routing.ids, routing.gates
     routed = Routing(hidden, ids[:, :-1].contiguous(), gates[:, :-1].contiguous())
+    routed = replace(routed, quantized=routing.quantized)
     shared = Routing(hidden, torch.zeros_like(ids[:, -1:]), gates[:, -1:].contiguous())
     return [(routed, replace(experts, shared=None)), (shared, experts.shared)]
 

@@ -24,6 +24,7 @@ from warpdecode.kernels.ops import (
 )
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState, sample
 from warpdecode.weights.formats import E4M3, Weight
+from warpdecode.weights.quantize import rounded_inputs
 
 _QUERIES = 256  # Attended at a time, which bounds the memory for their scores.
 
@@ -69,6 +70,7 @@ class ReferenceKernels:
     name: str = "PyTorch reference"
 
     def _project(self, hidden: Tensor, weight: Weight) -> Tensor:
+        hidden = rounded_inputs(hidden, weight) if weight.quantizes else hidden
         hidden, matrix = hidden.to(self.dtype), weight.dequantize(self.dtype)
         if hidden.shape[0] == 1 and hidden.is_cpu and self.dtype == torch.float32:
             # BLAS may keep a lone row on one core, while a batch spreads over them all.

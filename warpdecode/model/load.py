@@ -19,7 +19,7 @@ from warpdecode.protocol import StartupError
 from warpdecode.weights import layouts
 from warpdecode.weights.checkpoint import Checkpoint
 from warpdecode.weights.formats import FORMATS, PLAIN, Format, Weight, is_finite
-from warpdecode.weights.layouts import Fill, Layout, LayoutError, Shape
+from warpdecode.weights.layouts import Fill, Layout, LayoutError, Shape, input_scale_fills
 from warpdecode.weights.quantize import fill_random, quantize_into, requantize
 from warpdecode.weights.window import Window
 
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 _META = torch.device("meta")
 _NARROWEST_BLOCK = 32  # The kernels take no narrower block of scales, except a format's own.
-# Activations are never quantised, so their scales go unused. RoPE's table is computed.
+# Only NVFP4 takes its activations' scales from the checkpoint. RoPE's table is computed.
 _UNUSED = (
     *(".input_scale", ".input_global_scale", ".activation_scale", ".output_scale"),
     *(".q_scale", ".prob_scale", ".q_zero_point", ".inv_freq"),
@@ -287,6 +287,8 @@ class _Stored(_Allocator):
                 fills = layout.fills(rows, part.window)
             else:
                 fills = {layout.data: partial(_quantize, rows, part.window, format, matrix_rows)}
+            if weight.input_scale is not None and self.loader.config.quantization.quantized_inputs:
+                fills |= input_scale_fills(self.checkpoint.entries, part.name, weight.input_scale)
             for name, fill in fills.items():
                 self.fills[name].append(fill)
             start += part.num_rows

@@ -22,6 +22,11 @@ class Format:
     block_columns: int = 1
     has_row_scales: bool = False  # They also carry a scale for a whole matrix, repeated.
 
+    @property
+    def is_block_scaled(self) -> bool:
+        """Whether its scales are bytes, which Blackwell's tensor cores apply themselves."""
+        return self.scale_dtype in (torch.uint8, E4M3)
+
     def splitting_at(self, row_counts: list[int]) -> "Format":
         """Shrink the blocks until none crosses from one part of a fused matrix into the next."""
         return replace(self, block_rows=math.gcd(self.block_rows, *row_counts))
@@ -49,6 +54,8 @@ class Weight:
     format: Format = PLAIN
     scales: Tensor | None = None
     row_scales: Tensor | None = None  # fp32
+    input_scale: Tensor | None = None  # [1] fp32, in NVFP4: the row scale of all its inputs.
+    quantizes: bool = False  # Whether ops quantise its inputs, as `empty_inputs` holds them.
 
     @classmethod
     def empty(
@@ -63,7 +70,18 @@ class Weight:
         row_scales = (
             data.new_empty(num_rows, dtype=torch.float32) if format.has_row_scales else None
         )
-        return cls(data, format, scales, row_scales)
+        input_scale = data.new_zeros(1, dtype=torch.float32) if format == FORMATS["nvfp4"] else None
+        return cls(data, format, scales, row_scales, input_scale)
+
+    def empty_inputs(self, num_tokens: int, block_columns: int) -> "Weight":
+        """Room for quantised inputs, a row for each token. Only FP8 takes any `block_columns`.
+
+        Its scales are powers of two, so a value rounds alike in any block, unless it is subnormal.
+        """
+        fp8 = replace(FORMATS["mxfp8"], block_columns=block_columns)
+        format = replace(self.format, has_row_scales=False) if self.format.is_block_scaled else fp8
+        inputs = Weight.empty(format, num_tokens, self.shape[1], E4M3, self.data.device)
+        return replace(inputs, row_scales=self.input_scale)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -87,6 +105,8 @@ class Weight:
             self.format,
             None if self.scales is None else self.scales[blocks],
             None if self.row_scales is None else self.row_scales[rows],
+            self.input_scale,
+            self.quantizes,
         )
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,6 @@
-"""Rounds plain weights to the nearest values of a packed format."""
+"""Rounds plain weights, or activations, to the nearest values of a packed format."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -34,11 +35,20 @@ def requantize(weight: Weight, source: Weight) -> None:
         quantize_into(weight.rows(start, len(piece)), piece, matrix_rows=1)
 
 
+def rounded_inputs(values: Tensor, weight: Weight) -> Tensor:
+    """Return in FP32 what is left of `values` once they are quantised as inputs of `weight`."""
+    inputs, scale = weight.empty_inputs(*values.shape), weight.input_scale
+    _quantize(replace(inputs, row_scales=None), values.float() / (1 if scale is None else scale), 1)
+    return inputs.dequantize(torch.float32)
+
+
 def fill_random(weight: Weight, std: float, generator: torch.Generator | None = None) -> None:
     """Fill with normally distributed values, never holding more than a piece unpacked."""
     if weight.format.bits == 16:
         weight.data.normal_(0, std, generator=generator)
         return
+    if weight.input_scale is not None:
+        weight.input_scale.fill_(std)  # Any small number suits inputs of about 1.
     num_rows, width = weight.shape
     step = max(8 * _PIECE // (128 * width), 1) * 128
     for start in range(0, num_rows, step):

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warpdecode.kernels.gemm.linear import project
+from warpdecode.kernels.gemm.quantize import quantize_inputs
 from warpdecode.kernels.ops import Batch, Norm, Router, Routing
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
 from warpdecode.kernels.runtime.tiles import Tile
@@ -123,7 +124,11 @@ def route(
     T, E, K = len(x), router.weight.shape[0], router.top_k + shared
     hidden, logits = torch.empty_like(x, dtype=torch.bfloat16), x.new_empty(T, E)
     routing = Routing(hidden, x.new_empty(T, K, dtype=torch.int32), x.new_empty(T, K), shared)
-    project(launch, x, router.weight, logits, norm=norm, normed=hidden, upcoming=upcoming)
+    if upcoming and upcoming.quantizes:
+        routing = replace(routing, quantized=quantize_inputs(launch, x, upcoming, norm, hidden))
+        project(launch, hidden, router.weight, logits)
+    else:
+        project(launch, x, router.weight, logits, norm=norm, normed=hidden, upcoming=upcoming)
     sizes = E - shared, router.top_k, int(shared), router.renormalize
     choice = Choice(logits, *map(tl.constexpr, sizes))
     if experts_choose:
