@@ -45,7 +45,7 @@ def test_each_op_matches_its_twin_and_repeats(shape, name, triton_kernels, trito
 
 @pytest.mark.parametrize("options", [{}, HYBRID], ids=["30B", "hybrid"])
 def test_only_an_engines_long_prefill_quantises(options, monkeypatch):
-    """The times are rigged, so that none decides this test."""
+    """The times are rigged, so that on Blackwell none decides this test."""
     monkeypatch.setattr(activations, "graph_microseconds", rigged(activations.graph_microseconds))
     overrides = {"num_hidden_layers": 4, "quantization_config": SETTINGS}
     engine = gpu_engine(**options | {"hf_overrides": overrides, "max_draft_tokens": 0})

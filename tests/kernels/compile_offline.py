@@ -197,7 +197,8 @@ def compile_case(variants, arch, name, format, extent):
     kernels = TritonKernels(Launcher(card, run=add))
     shape = next(shape for whole, shape in (SHAPES | SHARDS).items() if name in whole)
     # cuBLAS has no meta twin.
-    with torch.device("meta"), mock.patch.object(torch, "addmm", lambda *args, **named: None):
+    cublas = dict.fromkeys(["addmm", "_scaled_mm"], lambda x, *_, **__: torch.empty(len(x), 0))
+    with torch.device("meta"), mock.patch.multiple(torch, **cublas):
         is_scaled = extent.startswith("scaled")
         rig = Rig(shape, torch.device("meta"), FORMATS[format])
         launch = launch_draft_head if extent == "draft" else launch_everything

@@ -17,8 +17,9 @@ from warpdecode.kernels.attention import paged
 from warpdecode.kernels.attention.rope import rope_and_cache
 from warpdecode.kernels.deltanet import chunked, step
 from warpdecode.kernels.deltanet.layer import Layer
-from warpdecode.kernels.gemm import linear
+from warpdecode.kernels.gemm import linear, scaled
 from warpdecode.kernels.gemm.dequant import decode_every_byte
+from warpdecode.kernels.gemm.quantize import quantize_inputs
 from warpdecode.kernels.join import join_rows
 from warpdecode.kernels.moe import grouped, top_k
 from warpdecode.kernels.ops import (
@@ -98,6 +99,9 @@ class TritonKernels:
         upcoming: Weight | None = None,
         normed: Tensor | None = None,
     ) -> Tensor:
+        if weight.quantizes:
+            inputs = quantize_inputs(self.launch, x, weight, norm, normed)
+            return scaled.project(self.launch, inputs, weight, scale)[: len(x)].to(dtype)
         out = x.new_empty(len(x), weight.shape[0], dtype=dtype)
         linear.project(self.launch, x, weight, out, scale, norm, normed, upcoming=upcoming)
         return out
@@ -105,7 +109,11 @@ class TritonKernels:
     def project_add(
         self, x: Tensor, hidden: Tensor, weight: Weight, scale: float, upcoming: Weight | None
     ) -> None:
-        linear.project(self.launch, hidden, weight, x, scale, add=True, upcoming=upcoming)
+        launch = self.launch
+        if weight.quantizes:
+            scaled.project(launch, quantize_inputs(launch, hidden, weight), weight, scale, x)
+        else:
+            linear.project(launch, hidden, weight, x, scale, add=True, upcoming=upcoming)
 
     def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
         return paged.attend(self.launch, qkv, rope, cache, batch, scale)

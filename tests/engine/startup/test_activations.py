@@ -82,7 +82,8 @@ def test_kernels_that_match_and_win_are_used(choose, name, capability):
 
 
 def test_kernels_that_are_slower_here_or_on_another_rank_are_not(choose):
-    model = model_in("fp8", Gpu())
+    assert choose(model_in("fp8", Gpu()), times=(10, 11))[0] == {"fp8"}  # On Hopper they win.
+    model = model_in("fp8", Gpu(capability=(10, 0)))
     chosen, [(level, line)] = choose(model, times=(10, 11))
     assert not chosen and level == logging.INFO and "take BF16" in line and "11 µs" in line
     chosen, [(_, line)] = choose(replace(model, rank=Outvoted()))

@@ -86,9 +86,9 @@ def added(kernels, rig, routing, num_padding=0):
 def test_at_the_edges_of_tiles_a_bad_token_or_padding_spoils_no_other(
     triton_kernels, triton_device
 ):
-    rig = rig_for("fp8", triton_device, replace(SHAPE, num_experts=5))
+    rig = rig_for("fp8", triton_device, replace(SHAPE, num_experts=5, hidden_size=512))
     ids = torch.tensor([(0, 4)] * 64 + [(4, 1)] * 65 + [(0, 2)] * 3, device=triton_device).int()
-    routing = Routing(rig.random(132, 256), ids, torch.rand(ids.shape, device=triton_device))
+    routing = Routing(rig.random(132, 512), ids, torch.rand(ids.shape, device=triton_device))
     expected = added(TWIN, rig, routing)
     routing.hidden[0] = routing.hidden[-3:] = math.nan
     actual = added(triton_kernels, rig, routing, num_padding=3)

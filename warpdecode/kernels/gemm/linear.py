@@ -10,8 +10,6 @@ from warpdecode.kernels.gemm import loops, mma, tiles
 from warpdecode.kernels.gemm.dequant import columns, packed, scale_rows
 from warpdecode.kernels.gemm.loops import narrow, row_tile
 from warpdecode.kernels.gemm.partials import sum_partials
-from warpdecode.kernels.gemm.quantize import quantize_inputs
-from warpdecode.kernels.gemm.scaled import project_quantized
 from warpdecode.kernels.ops import Norm
 from warpdecode.kernels.runtime.launch import Launcher, prefetch, release, wait
 from warpdecode.kernels.runtime.tiles import bucket, cdiv
@@ -162,10 +160,6 @@ def project(
     """Write or add `scale * norm(x) @ weight.T` to `out`, and keep `norm(x)` in `normed`."""
     (T, H), N = x.shape, weight.shape[0]
     assert weight.shape[1] == H and out.shape == (T, N)
-    if weight.quantizes:
-        inputs = quantize_inputs(launch, x, weight, norm, normed)
-        project_quantized(launch, inputs, weight, out, scale, add)
-        return
     gain, eps, offset = (norm.gain, norm.eps, norm.offset) if norm else (None, 0.0, 0.0)
     tile = launch.tile(tiles.projection, bucket(T), N, H, weight.format, launch.card)
     num_programs = cdiv(T, tile.tokens) * cdiv(N, tile.rows) * tile.splits

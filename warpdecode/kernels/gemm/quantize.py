@@ -73,9 +73,12 @@ def quantize_inputs(
     launch: Launcher, x: Tensor, weight: Weight, norm: Norm | None = None,
     normed: Tensor | None = None,
 ) -> Weight:  # fmt: skip
-    """Return x, or its norm, as `weight` takes it. For FP8 a token has one scale."""
+    """Return x, or its norm, as `weight` takes it. For FP8 a token has one scale.
+
+    Rows of junk fill it to a multiple of four, as cuBLAS needs.
+    """
     T, H = x.shape
-    out = weight.empty_inputs(T, bucket(H))
+    out = weight.empty_inputs(T + -T % 4, bucket(H))
     gain, eps, offset = (norm.gain, norm.eps, norm.offset) if norm else (None, 0.0, 0.0)
     launch(
         _quantize_kernel, (T,), Tile(warps=bucket(H // 512, 1, 16), early=True),

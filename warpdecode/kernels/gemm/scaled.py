@@ -5,7 +5,6 @@ MXFP8, MXFP4 and NVFP4 take Blackwell's block-scaled MMA. FP8's scales multiply 
 """
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from warpdecode.kernels.gemm.upcast import INTERPRETED
 from warpdecode.kernels.runtime.card import Card
 from warpdecode.kernels.runtime.launch import Launcher, wait
 from warpdecode.kernels.runtime.tiles import Tile, bucket, cdiv
-from warpdecode.weights.formats import Format, Weight
+from warpdecode.weights.formats import FORMATS, Format, Weight
 
 
 @triton.jit
@@ -120,7 +119,7 @@ def store_rows(rows, live, sums, ADD: tl.constexpr):
 @triton.jit(do_not_specialize=["num_tokens"])
 def _scaled_matmul_kernel(
     x, x_boxes, weight, boxes, out, scale, num_tokens,
-    N: tl.constexpr, H: tl.constexpr, ADD: tl.constexpr, FLATTEN: tl.constexpr, PDL: tl.constexpr,
+    N: tl.constexpr, H: tl.constexpr, ADD: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Project x [T, H] by weight [N, H] to out [T, N]. The programs take the tiles in turn."""
     TILE_T: tl.constexpr = x_boxes.block_shape[0]
@@ -128,7 +127,7 @@ def _scaled_matmul_kernel(
     ACROSS: tl.constexpr = N // TILE_N
     down = tl.cdiv(num_tokens, TILE_T)
     wait(PDL)
-    for tile in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=FLATTEN):
+    for tile in range(tl.program_id(0), down * ACROSS, tl.num_programs(0)):
         i, j = tl.swizzle2d(tile // ACROSS, tile % ACROSS, down, ACROSS, 8)  # For L2.
         t = i * TILE_T + tl.arange(0, TILE_T)
         safe_t = tl.minimum(t, num_tokens - 1)
@@ -147,9 +146,13 @@ def scaled_tile(num_rows: int, width: int, format: Format, card: Card) -> Tile:
 
 
 def scaled_projection(
-    num_tokens: int, num_rows: int, width: int, format: Format, card: Card
+    num_tokens: int, num_rows: int, width: int, format: Format, card: Card, adds: bool
 ) -> Tile:
-    return replace(scaled_tile(num_rows, width, format, card), per_sm=2)
+    """cuBLAS is faster, but cannot add to the residual. It takes scales of blocks in fours."""
+    fits = format in (FORMATS["fp8"], FORMATS["fp8-channel"]) and num_rows % 128 == width % 512 == 0
+    if card.is_hopper and fits and not adds:
+        return Tile(form="cublas")
+    return scaled_tile(num_rows, width, format, card)
 
 
 def boxes_of(matrix: Weight, depth: int, *box: int, height: int | None = None) -> Any:
@@ -158,16 +161,33 @@ def boxes_of(matrix: Weight, depth: int, *box: int, height: int | None = None) -
     return TensorDescriptor.from_tensor(data, [*box, depth * data.shape[-1] // matrix.shape[1]])
 
 
-def project_quantized(
-    launch: Launcher, inputs: Weight, weight: Weight, out: Tensor, scale: float, add: bool
-) -> None:
-    (T, N), H = out.shape, weight.shape[1]
-    tile = launch.tile(scaled_projection, bucket(T), N, H, weight.format, launch.card)
-    num_tiles = cdiv(T, tile.tokens) * (N // tile.rows)
-    grid = (min(num_tiles, tile.per_sm * launch.card.num_sms or num_tiles),)
+def _by_cublas(inputs: Weight, weight: Weight) -> Tensor:
+    """Scales by block must be by block in the inputs too, so each token's is repeated."""
+    by_block = weight.scales is not None
+    own = weight.scales if by_block else weight.row_scales
+    assert own is not None and inputs.scales is not None
+    own = own.view(len(own), -1).T
+    scales = own.new_empty(len(own), len(inputs.data)).T
+    scales.copy_(inputs.scales.view(torch.float8_e8m0fnu))
+    operands = inputs.data, weight.data.T, scales, own
+    return torch._scaled_mm(*operands, out_dtype=torch.bfloat16, use_fast_accum=not by_block)
+
+
+def project(
+    launch: Launcher, inputs: Weight, weight: Weight, scale: float, x: Tensor | None = None
+) -> Tensor:
+    """Add `scale * inputs @ weight.T` to x, or without x return it in BF16."""
+    (N, H), T, adds = weight.shape, len(inputs.data if x is None else x), x is not None
+    tile = launch.tile(scaled_projection, bucket(T), N, H, weight.format, launch.card, adds)
+    if tile.form == "cublas":
+        assert scale == 1
+        return _by_cublas(inputs, weight)
+    out = inputs.data.new_empty(T, N, dtype=torch.bfloat16) if x is None else x
+    num_programs = min(cdiv(T, tile.tokens) * (N // tile.rows), 2 * launch.card.num_sms)
     launch(
-        _scaled_matmul_kernel, grid, tile,
+        _scaled_matmul_kernel, (num_programs,), tile,
         packed(launch, inputs), boxes_of(inputs, tile.depth, tile.tokens),
         packed(launch, weight), boxes_of(weight, tile.depth, 1, tile.rows, height=N),
-        out, scale, T, N=N, H=H, ADD=add, FLATTEN=tile.per_sm == 1,
+        out, scale, T, N=N, H=H, ADD=adds,
     )  # fmt: skip
+    return out

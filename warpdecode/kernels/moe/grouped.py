@@ -60,7 +60,7 @@ def _gate_up_tile(
 @triton.jit
 def _down_tile(
     act, codes, gates, down, boxes, partials, tile, H: tl.constexpr, I: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr,
+    TILE_N: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
     expert, pairs, count, first = tile
     t = tl.arange(0, TILE_T)
@@ -77,11 +77,13 @@ def _down_tile(
         mask = t < count if H % TILE_N == 0 else (t < count) & (n < H)
         tl.store(partials + pair.to(tl.int64) * H + n, narrow(sums, partials), mask)
     else:
-        safe_t, row = tl.minimum(t, count - 1), tl.program_id(1) * TILE_N
+        safe_t = tl.minimum(t, count - 1)
         pair = tl.load(pairs + safe_t)[:, None]
-        gate = tl.load(gates + pair)
-        sums = dot_quantized(codes, act, first, first + safe_t, down, boxes, expert, row, I, H)
-        store_rows(partials + pair.to(tl.int64) * H + row, t[:, None] < count, sums * gate, False)
+        gate, out = tl.load(gates + pair), partials + pair.to(tl.int64) * H
+        for i in tl.range(RUN, flatten=RUN > 1):
+            row = (tl.program_id(1) * RUN + i) * TILE_N
+            sums = dot_quantized(codes, act, first, first + safe_t, down, boxes, expert, row, I, H)
+            store_rows(out + row, t[:, None] < count, sums * gate, False)
 
 
 @triton.jit
@@ -102,21 +104,21 @@ def _grouped_gate_up_kernel(
 
 @triton.jit
 def _grouped_down_kernel(
-    act, tail, codes, gates, down, boxes, groups, schedule, partials,
-    H: tl.constexpr, I: tl.constexpr, TILE_N: tl.constexpr,
+    act, tail, codes, gates, down, boxes, groups, schedule, out,
+    H: tl.constexpr, I: tl.constexpr, TILE_N: tl.constexpr, RUN: tl.constexpr,
     TILE_T: tl.constexpr, TAIL_T: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program owns TILE_N outputs for a tile of pairs, in partials [T * K, H] bf16.
+    """A program owns RUN * TILE_N outputs for a tile of pairs, in out [T * K, H] bf16.
 
     `codes`, which is act with its scales, and `gates` are given only if act is quantised.
     """
-    tl.static_assert(TAIL_T <= TILE_T)
+    tl.static_assert(TAIL_T <= TILE_T and (RUN == 1 or H % (RUN * TILE_N) == 0))
     wait(PDL)
     tile = own_tile(schedule, groups)
     if tile[2] > TAIL_T:
-        _down_tile(act, codes, gates, down, boxes, partials, tile, H, I, TILE_N, TILE_T, TILE_K)
+        _down_tile(act, codes, gates, down, boxes, out, tile, H, I, TILE_N, TILE_T, TILE_K, RUN)
     elif TAIL_T > 0 and tile[2] > 0:
-        _down_tile(tail, codes, gates, down, boxes, partials, tile, H, I, TILE_N, TAIL_T, TILE_K)
+        _down_tile(tail, codes, gates, down, boxes, out, tile, H, I, TILE_N, TAIL_T, TILE_K, RUN)
 
 
 def suits_tma(mean: int, hidden_size: int, width: int, format: Format, card: Card) -> bool:
@@ -172,11 +174,18 @@ def grouped_down(mean: int, hidden_size: int, width: int, format: Format, card: 
 
 
 def scaled_gate_up(mean: int, hidden_size: int, width: int, format: Format, card: Card) -> Tile:
-    return replace(scaled_tile(width, hidden_size, format, card), rows=64, matrices=2)
+    tile = replace(scaled_tile(width, hidden_size, format, card), rows=64, matrices=2)
+    if card.is_hopper and mean <= 64:
+        return replace(tile, tokens=64, tail=0)
+    is_wide = card.is_hopper and width % 128 == 0  # Then down's slices are twice as deep.
+    return replace(tile, rows=128, warps=8, stages=4) if is_wide else tile
 
 
 def scaled_down(mean: int, hidden_size: int, width: int, format: Format, card: Card) -> Tile:
-    return scaled_tile(hidden_size, width, format, card)
+    tile = scaled_tile(hidden_size, width, format, card)
+    if card.is_hopper and mean <= 64:
+        return replace(tile, tokens=64, tail=0, stages=4)
+    return replace(tile, run=4) if card.is_hopper and hidden_size % 512 == 0 else tile
 
 
 def _with_boxes(launch: Launcher, weight: Weight, height: int, tile: Tile) -> tuple[object, object]:
@@ -222,9 +231,10 @@ def experts_add(
         for count in (tile.tokens, tile.tail or tile.tokens)
     ]
     launch(
-        _grouped_down_kernel, grid_for(schedule, cdiv(H, tile.rows)), tile,
+        _grouped_down_kernel, grid_for(schedule, cdiv(H, tile.run * tile.rows)), tile,
         *acts, *((target, routing.gates) if is_scaled else (None, None)),
         *_with_boxes(launch, experts.down, H, tile), groups.pairs, schedule, partials,
-        H=H, I=I, TILE_N=tile.rows, TILE_T=tile.tokens, TAIL_T=tile.tail, TILE_K=tile.depth,
+        H=H, I=I, RUN=tile.run,
+        TILE_N=tile.rows, TILE_T=tile.tokens, TAIL_T=tile.tail, TILE_K=tile.depth,
     )  # fmt: skip
     sum_partials(launch, x, partials, scale, num_live=num_live)

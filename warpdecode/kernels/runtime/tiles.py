@@ -37,7 +37,7 @@ class Tile:
     alone: bool = False
     ahead: int = 0  # MiB of weights to prefetch into L2.
     form: Form = "tiled"
-    per_sm: int = 0  # Persistent programs, which take the tiles in turn. With 0, each has its own.
+    run: int = 1  # Tiles of rows that a program takes in turn, through one pipeline.
 
     def within(self, shared_bytes: int) -> "Tile":
         row_bytes = min(self.depth, 128) if self.form == "scaled" else 2 * self.depth
