@@ -4,6 +4,7 @@ That is safe since torch reuses a pinned buffer only after the copy that used it
 """
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from warpdecode.engine.plan import Chunk
 LAST_SAMPLED = -1  # As a row's input: its slot's last token, which the host may not know yet.
 SPARE = 1  # An entry of the packed columns that nothing reads, since the first has one value.
 _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
+_download_stream = cache(torch.cuda.Stream)
 
 
 def forward_columns(chunks: list[Chunk], num_padding: int, padding_slot: int) -> list[list[int]]:
@@ -85,11 +87,19 @@ def download(tensor: Tensor) -> Tensor:
 
 
 class Download:
-    """Integers on their way to the host, behind all that was queued before them."""
+    """Integers on their way to the host, behind all that was queued before them.
+
+    The copy has its own stream, so it holds up no later step. Nothing may overwrite the tensor.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
-        self._host = download(tensor)
-        self._done = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+        self._host, self._done = tensor, None
+        if tensor.is_cuda:
+            stream = _download_stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                self._host, self._done = download(tensor), stream.record_event()
+            tensor.record_stream(stream)
 
     def wait(self) -> list[int]:
         if self._done:

@@ -120,7 +120,7 @@ class Runner:
         if wanted := [n for c in chunks if (n := c.seq.request.num_logprobs) is not None]:
             step.logprobs = PendingLogprobs(rows.logits, tokens.long().clamp_(min=0), max(wanted))
         if not step.drafts and any(chunk.has_head_drafts for chunk in chunks):
-            step.drafts = Download(rows.samples.drafts)
+            step.drafts = Download(rows.samples.drafts.clone())
         step.tokens = Download(tokens)
         if self.head or (self.states and rows.samples.max_depth):
             self.followers.send(_SAMPLED)
@@ -162,7 +162,7 @@ class Runner:
         if self.head and (plan.is_ahead or any(chunk.has_head_drafts for chunk in decodes)):
             self.head.draft(plan, views, self.cache)
             if plan.samples_late:  # The masks need them, and can then overlap the forward pass.
-                step.drafts = Download(drafts)
+                step.drafts = Download(drafts.clone())
         # Decoding rows take their own pass, so they keep their graphs and kernels beside a prefill.
         parts = self._prefill(plan, len(decodes), score)
         if decodes:
