@@ -19,7 +19,7 @@ def rows_attention(
         is_wide = card.is_hopper and itemsize == 2 and rows > 128
         tile = Tile(rows=128, depth=128 if is_wide else 64, warps=8, stages=5 if is_wide else 3)
     elif card.is_hopper and has_drafts and (head_dim, itemsize) == (256, 2) and rows <= 64:
-        tile = Tile(rows, depth=2048 // rows, stages=5)  # The room saved holds more slices.
+        tile = Tile(rows, depth=32, stages=5)  # The room saved holds more slices.
     elif card.is_hopper:
         tile = Tile(rows=128, depth=32 * itemsize, warps=8, stages=3)
     elif card.has_tensor_memory:

@@ -5,6 +5,7 @@ MXFP8, MXFP4 and NVFP4 take Blackwell's block-scaled MMA. FP8's scales multiply 
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -136,13 +137,15 @@ def _scaled_matmul_kernel(
         store_rows(rows, t[:, None] < num_tokens, sums * scale, ADD)
 
 
-def scaled_tile(num_rows: int, width: int, format: Format, card: Card) -> Tile:
+def scaled_tile(num_rows: int, width: int, format: Format, card: Card, is_short: bool) -> Tile:
     """Two programs share an SM, so that one multiplies while the other scales or stores."""
     is_blocked = format.scale_dtype == torch.float32  # Then a slice is one block.
     depth = math.gcd(width, format.block_columns if is_blocked else 1024 // format.bits)
     stages = 3 + format.is_block_scaled  # Triton gives those one buffer fewer than stages.
-    rows, tail = math.gcd(num_rows, 128), 64 if card.is_hopper else 0
-    return Tile(rows, depth, 128, tail, stages=stages, registers=255, form="scaled")
+    tile = Tile(math.gcd(num_rows, 128), depth, 128, stages=stages, registers=255, form="scaled")
+    if not card.is_hopper or format.is_block_scaled:  # Blackwell's MMAs want 128 tokens.
+        return tile
+    return replace(tile, tokens=64, stages=4) if is_short else replace(tile, tail=64)
 
 
 def scaled_projection(
@@ -152,7 +155,7 @@ def scaled_projection(
     fits = format in (FORMATS["fp8"], FORMATS["fp8-channel"]) and num_rows % 128 == width % 512 == 0
     if card.is_hopper and fits and not adds:
         return Tile(form="cublas")
-    return scaled_tile(num_rows, width, format, card)
+    return scaled_tile(num_rows, width, format, card, num_tokens * num_rows <= 2**21)
 
 
 def boxes_of(matrix: Weight, depth: int, *box: int, height: int | None = None) -> Any:

@@ -67,14 +67,14 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, card:
     if (num_tokens == 1 and not is_lone_fp4_head) or (is_router and num_tokens <= 8):
         tile = in_registers(width, slice_of(width, 4096), 64 if format.bits == 16 else 128)
         per_sm = round(num_rows / card.num_sms) if is_router else num_rows // card.num_sms
-        rows, warps = min(max(tile.rows, 2), bucket(per_sm)), tile.warps
+        rows, warps = min(max(tile.rows, 2), bucket(per_sm, 1 + (num_tokens == 1))), tile.warps
         if not is_router and (format.bits, rows, warps) in ((8, 8, 4), (16, 2, 4)):
             rows, warps = 4, 4 * warps // rows  # The same share for each thread, and faster.
         # Given no limit on Blackwell, ptxas spills these to stay within 72 or 96 registers.
         spills = (format.bits, rows) == (16, 8) or (format.bits < 16 and width >= 8192)
         registers = 128 if card.is_blackwell and spills else None
         tile = replace(tile, rows=rows, warps=warps, registers=registers)
-        return replace(tile, early=is_router, ahead=ahead)
+        return replace(tile, early=is_router or format.bits == 4, ahead=ahead)
     if num_tokens <= (128 if is_router else 16):
         takes_two = is_lone_fp4_head or (is_tall and format.bits > 4)
         warps = 2 if takes_two else 4 if num_rows >= 32 * card.num_sms else 8

@@ -174,18 +174,15 @@ def grouped_down(mean: int, hidden_size: int, width: int, format: Format, card: 
 
 
 def scaled_gate_up(mean: int, hidden_size: int, width: int, format: Format, card: Card) -> Tile:
-    tile = replace(scaled_tile(width, hidden_size, format, card), rows=64, matrices=2)
-    if card.is_hopper and mean <= 64:
-        return replace(tile, tokens=64, tail=0)
-    is_wide = card.is_hopper and width % 128 == 0  # Then down's slices are twice as deep.
-    return replace(tile, rows=128, warps=8, stages=4) if is_wide else tile
+    tile = replace(scaled_tile(width, hidden_size, format, card, mean <= 64), rows=64, matrices=2)
+    if tile.tail and width % 128 == 0:  # Then down's slices are twice as deep.
+        return replace(tile, rows=128, warps=8, stages=4)
+    return replace(tile, stages=3) if tile.tokens == 64 else tile
 
 
 def scaled_down(mean: int, hidden_size: int, width: int, format: Format, card: Card) -> Tile:
-    tile = scaled_tile(hidden_size, width, format, card)
-    if card.is_hopper and mean <= 64:
-        return replace(tile, tokens=64, tail=0, stages=4)
-    return replace(tile, run=4) if card.is_hopper and hidden_size % 512 == 0 else tile
+    tile = scaled_tile(hidden_size, width, format, card, mean <= 64)
+    return replace(tile, run=4) if tile.tail and hidden_size % 512 == 0 else tile
 
 
 def _with_boxes(launch: Launcher, weight: Weight, height: int, tile: Tile) -> tuple[object, object]:

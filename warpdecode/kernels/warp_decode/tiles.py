@@ -82,7 +82,7 @@ def mma_down(mean_group: int, width: int, format: Format, card: Card) -> Tile:
         depth = piece(width, format, 128 if format.bits == 4 else 256)
     # Given no limit on Blackwell, ptxas spills FP4 to stay within 128 registers.
     registers = 168 if format.bits == 4 and card.is_blackwell else None
-    warps = 4 if width <= 512 else 2
+    warps = 4 if width <= 512 or (card.is_hopper and format.bits == 8 and mean_group >= 8) else 2
     return Tile(depth=depth, tokens=8, warps=warps, registers=registers, form="mma")
 
 
