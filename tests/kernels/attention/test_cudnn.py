@@ -11,9 +11,11 @@ from warpdecode.check.steps import Step
 from warpdecode.kernels.attention import cudnn
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.kernels.runtime.card import make_card
+from warpdecode.kernels.runtime.tiles import Tile
 
 SHAPE = shape_of(64, 2, 1, 64, num_experts=2, top_k=1, expert_width=16, vocab_size=16)
 GATED = hybrid(SHAPE, 1, 1, 16, rotary_dim=16)
+MANY_HEADS = shape_of(64, 32, 1, 64, num_experts=2, top_k=1, expert_width=16, vocab_size=16)
 UNIT = 32
 
 
@@ -24,7 +26,7 @@ def shapes(monkeypatch):
 
     def attend_block(q, block, causal, scale):
         seen.add((len(q), block.shape[1], causal))
-        keys, values = block.float()
+        keys, values = block.float()  # There is one KV head.
         scores = q.float().transpose(0, 1) @ keys.T * (scale * math.log(2))
         if causal:
             scores.masked_fill_(torch.ones_like(scores).triu(1).bool(), -math.inf)
@@ -32,6 +34,7 @@ def shapes(monkeypatch):
         return part.bfloat16(), scores.logsumexp(-1)
 
     monkeypatch.setattr(cudnn, "_UNIT", UNIT)
+    monkeypatch.setattr(cudnn, "_COPY_TILE", Tile(rows=UNIT // 2))
     monkeypatch.setattr(cudnn, "_attend_block", attend_block)
     return seen
 
@@ -46,6 +49,7 @@ def shapes(monkeypatch):
         ([(360, 24)], True, SHAPE),
         ([(7, 120)], True, GATED),
         ([(330, 56)], False, GATED),
+        ([(190, 45)], False, MANY_HEADS),
     ],
     ids=[
         "no prefix, and a last row for our kernel",
@@ -55,6 +59,7 @@ def shapes(monkeypatch):
         "an FP8 cache",
         "gates and no prefix",
         "gates and two blocks",
+        "half a unit",
     ],
 )
 def test_blocks_fold_into_the_twins_result(
@@ -68,21 +73,27 @@ def test_blocks_fold_into_the_twins_result(
     used = set(shapes)
     shapes.clear()
     longest = max(length for _, length in prefills)
-    cudnn.plan(triton_kernels.launch.card, longest, 2, torch.empty(2, 1, 64, device=triton_device))
+    cache = torch.empty(2, 1, 64, device=triton_device)
+    cudnn.plan(triton_kernels.launch.card, longest, shape.num_heads, cache)
     assert used and used <= shapes
 
 
 @pytest.mark.parametrize(("capability", "suits"), [((9, 0), True), ((10, 0), False)])
 def test_heads_of_256_go_to_cudnn_only_on_hopper(capability, suits):
     card = make_card("", capability, 132, 2**17)
-    assert (
-        cudnn.share(card, range(8192), 128) and bool(cudnn.share(card, range(8192), 256)) == suits
-    )
+    assert cudnn.share(card, range(8192), 16, 128)
+    assert bool(cudnn.share(card, range(8192), 16, 256)) == suits
 
 
 @pytest.mark.parametrize(
-    ("count", "taken"), [(600, 0), (750, 750), (1024, 1024), (1250, 1024), (1800, 1800)]
+    ("num_heads", "taken"),
+    [
+        (16, {600: 0, 750: 750, 1024: 1024, 1250: 1024, 1800: 1800}),
+        (32, {300: 0, 400: 400, 600: 512, 900: 900, 1250: 1024, 1800: 1536}),
+    ],
 )
-def test_cudnn_leaves_out_the_rows_that_it_would_pad_most(count, taken):
+def test_cudnn_leaves_out_the_rows_that_it_would_pad_most(num_heads, taken):
     card, start = make_card("", (9, 0), 132, 2**17), 90_000
-    assert cudnn.share(card, range(start, start + count), 128) == range(start, start + taken)
+    for count, own in taken.items():
+        positions = range(start, start + count)
+        assert cudnn.share(card, positions, num_heads, 128) == positions[:own]

@@ -77,7 +77,7 @@ def _attention_steps(runner: Runner, max_step_tokens: int) -> Iterator[Step]:
         prefills = ((_CONTEXT, size - size // 3), (5, size // 3))
         yield Step((), tuple((start, length) for start, length in prefills if length))
     size = max_step_tokens // 1024 * 1024 or max_step_tokens  # It suits cuDNN, if any does.
-    yield Step.prompt(min(size, _LONG_ROWS), _LONG_PREFIX)
+    yield Step.prompt(min(size, _LONG_ROWS), _LONG_PREFIX * (1 + (size < 1024)))
 
 
 def _deltanet_steps(runner: Runner, max_step_tokens: int) -> Iterator[Step]:

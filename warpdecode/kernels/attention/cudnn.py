@@ -21,7 +21,7 @@ from warpdecode.kernels.runtime.launch import Launcher, wait
 from warpdecode.kernels.runtime.tiles import Tile, cdiv
 
 _UNIT = 1024
-_QUERY_UNITS, _PREFIX_UNITS = (8, 4, 1), (24, 16, 8, 2)
+_PREFIX_UNITS = (24, 16, 8, 2)
 _COPY_TILE, _FOLD_TILE = Tile(rows=32), Tile(rows=16)
 
 
@@ -77,10 +77,16 @@ def _fold_kernel(
         tl.store(log_total + row, log, live)
 
 
-def share(card: Card, positions: range, head_dim: int) -> range:
+def _query_sizes(num_heads: int) -> list[int]:
+    """The last is what cuDNN pads to. With fewer heads, half a unit would leave SMs idle."""
+    return [8 * _UNIT, 4 * _UNIT, _UNIT, *[_UNIT // 2] * (num_heads >= 32)]
+
+
+def share(card: Card, positions: range, num_heads: int, head_dim: int) -> range:
     """The first of these rows, as far as cuDNN saves more than its copies and its padding cost."""
-    rest = len(positions) % _UNIT
-    own = positions[:-rest] if 0 < rest < 0.7 * _UNIT else positions
+    unit = _query_sizes(num_heads)[-1]
+    rest = len(positions) % unit
+    own = positions[:-rest] if 0 < rest < 0.7 * unit else positions
     widest = 256 if card.is_hopper else 128  # PyTorch's own limits for cuDNN.
     is_able = 64 <= head_dim <= widest and card.has_cudnn_attention
     return own if is_able and len(own) * own.stop >= 8 * _UNIT**2 else positions[:0]
@@ -88,15 +94,15 @@ def share(card: Card, positions: range, head_dim: int) -> range:
 
 def plan(card: Card, max_rows: int, num_heads: int, cache: Tensor) -> None:
     """Run each shape that a step of up to `max_rows` can need. cuDNN's plans are per thread."""
-    num_cached_heads, _, D = cache.shape
-    if not share(card, range(11 * _UNIT, 11 * _UNIT + min(max_rows, _UNIT)), D):
+    (num_cached_heads, _, D), sizes = cache.shape, _query_sizes(num_heads)
+    if not share(card, range(2**20, 2**20 + max_rows), num_heads, D):
         return
-    shapes = [(q, kv, False) for q in _QUERY_UNITS for kv in _PREFIX_UNITS]
-    shapes = [shape for shape in shapes if shape[0] <= cdiv(max_rows, _UNIT)]
-    shapes += [(n, n, True) for n in range(1, cdiv(max_rows, _UNIT) + _PREFIX_UNITS[-1] + 1)]
+    unit, longest = sizes[-1], max_rows + _PREFIX_UNITS[-1] * _UNIT
+    shapes = [(q, kv * _UNIT, False) for q in sizes if q < max_rows + unit for kv in _PREFIX_UNITS]
+    shapes += [(n, n, True) for n in range(unit, longest + unit, unit)]
     for num_queries, num_keys, causal in shapes:
-        q = cache.new_zeros(num_queries * _UNIT, num_heads, D, dtype=torch.bfloat16)
-        _attend_block(q, q.new_zeros(num_cached_heads, num_keys * _UNIT, D), causal, 1.0)
+        q = cache.new_zeros(num_queries, num_heads, D, dtype=torch.bfloat16)
+        _attend_block(q, q.new_zeros(num_cached_heads, num_keys, D), causal, 1.0)
 
 
 def attend(
@@ -111,8 +117,8 @@ def attend(
 ) -> Tensor:
     T, num_heads, D = out.shape
     lead = positions.start % (_PREFIX_UNITS[-1] * _UNIT)  # Padding rows, for the prefix's end.
-    prefix, padded = positions.start - lead, cdiv(T, _UNIT) * _UNIT
-    causal = cdiv(lead + T, _UNIT) * _UNIT
+    prefix, sizes = positions.start - lead, _query_sizes(num_heads)
+    padded, causal = (count + -count % sizes[-1] for count in (T, lead + T))
     q = qkv.new_empty(max(causal, lead + padded), num_heads, D)  # A row's junk stays in that row.
     rope_and_cache(launch, qkv, rope, cache, batch, q[lead : lead + T])
 
@@ -143,19 +149,19 @@ def attend(
 
     if not prefix:  # A result that is folded into itself only gains its gates.
         fold(own, logs, 0, True, True)
-    for start, size in _blocks(prefix, _PREFIX_UNITS):
+    for start, size in _blocks(prefix, [count * _UNIT for count in _PREFIX_UNITS]):
         block = copy_out(start, size)
-        for row, count in _blocks(padded, _QUERY_UNITS):
+        for row, count in _blocks(padded, sizes):
             queries, is_last = q[lead + row :][:count], start + size == prefix
             fold(*_attend_block(queries, block, False, scale), row, start == 0, is_last)
         del block
     return own
 
 
-def _blocks(length: int, units: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+def _blocks(length: int, sizes: list[int]) -> Iterator[tuple[int, int]]:
     """Cover a length with as few blocks as possible, and return each one's start and size."""
     start = 0
-    for size in (count * _UNIT for count in units):
+    for size in sizes:
         while start + size <= length:
             yield start, size
             start += size

@@ -166,7 +166,7 @@ def attend(
     T = len(qkv)
     out = qkv.new_empty(T, (qkv.shape[1] // D - num_cached_heads) // (1 + rope.gated), D)
     scale *= math.log2(math.e) * cache.scales.key
-    for form, start, stop in _forms(launch, batch, T, D):
+    for form, start, stop in _forms(launch, batch, *out.shape):
         if stop - start == T:
             return form(launch, qkv, rope, cache, batch, scale, out).flatten(1)
         if start < stop:
@@ -177,12 +177,12 @@ def attend(
 
 
 def _forms(
-    launch: Launcher, batch: Batch, num_rows: int, head_dim: int
+    launch: Launcher, batch: Batch, num_rows: int, num_heads: int, head_dim: int
 ) -> Iterator[tuple[Callable[..., Tensor], int, int]]:
     """Divide the rows among the kernels. Each returns its result, in `out` if that is no copy."""
     start = stop = 0
     for positions in batch.prefills:
-        if own := cudnn.share(launch.card, positions, head_dim):
+        if own := cudnn.share(launch.card, positions, num_heads, head_dim):
             yield _attend_rows, start, stop
             start = stop + len(own)
             yield partial(cudnn.attend, own), stop, start
