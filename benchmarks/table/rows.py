@@ -6,6 +6,7 @@ from fnmatch import fnmatch
 
 START_LIMITS_S = {"start-cold": 30, "start-warm": 15}
 _PREFILL = {"prefill-1k": 1.5, "prefill-8k": 1.0, "prefill-32k": 1.0, "prefill-512+32k": 1.0}
+_FP8_PREFILL = dict(zip(_PREFILL, (2.5, 1.15, 1.05, 1.2), strict=True))
 
 # vLLM's time over ours, in each format. None is a row with no target.
 Targets = dict[str, dict[str, float | None]]
@@ -26,7 +27,7 @@ TARGETS: Targets = {
         "decode-32x1k": 1.2,
         "decode-64x1k": 1.15,
         "decode-8x32k": 1.1,
-        **_PREFILL,
+        **_FP8_PREFILL,
     },
     "nvfp4": {"decode-1x1k": 2.9, "decode-8x1k": 2.0},
 }
@@ -45,7 +46,7 @@ _HYBRID_TARGETS: Targets = {
         "decode-8x1k": 1.5,
         "decode-32x1k": 1.2,
         "decode-1x100k": 2.1,
-        **dict.fromkeys(["prefill-1k", "prefill-8k", "prefill-32k"]),
+        **_FP8_PREFILL,
     },
 }
 

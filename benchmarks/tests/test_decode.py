@@ -148,8 +148,8 @@ def test_ratios_pair_figures_from_one_card():
         record("vllm", "fp8", "prefill-8k", 200, card="H200"),
     ]
     assert report.markdown(records).splitlines()[-3:] == [
-        "| 1K tokens | FP8 | 40.0 | 50.0 | 1.25 | 1.50, missed |",
-        "| 8K tokens | FP8 | 100.0 |  |  | 1.00 |",
+        "| 1K tokens | FP8 | 40.0 | 50.0 | 1.25 | 2.50, missed |",
+        "| 8K tokens | FP8 | 100.0 |  |  | 1.15 |",
         "| 1K tokens | NVFP4 (vLLM: FP8) | 25.00 | 50.0 | 2.00 |  |",
     ]
     svg = ElementTree.fromstring(chart.draw(records))
