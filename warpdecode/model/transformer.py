@@ -203,35 +203,28 @@ class Transformer:
         self, batch: Batch, cache: Tensor, updates: list[StateUpdate] | None = None
     ) -> Iterator[Callable[..., Tensor]]:
         """For each layer, the only part in which a token sees any other."""
+
+        def attend(mixer: Attention, kv: Cache, qkv: Tensor) -> Tensor:
+            rope = Rope(self.rotary, mixer.qk_norms, gated=self.config.deltanet is not None)
+            return self.kernels.attend(qkv, rope, kv, batch, self.config.attention_scale)
+
+        def deltanet(rule: DeltaRule, state: State, qkvz: Tensor, ba: Tensor) -> Tensor:
+            update = partial(self.kernels.deltanet, qkvz, ba, rule, state)
+            if updates is not None:
+                updates.append(update)
+            return update(batch)
+
         entries, first_row = iter(cache), 0
         for layer in self.weights.layers:
             if isinstance(mixer := layer.mixer, Attention):
-                yield partial(self._attend, mixer, self.cache_of(mixer, next(entries)), batch)
+                yield partial(attend, mixer, self.cache_of(mixer, next(entries)))
             else:
                 state = State.within(cache, batch.page_size, mixer.rule.sizes[2], first_row)
-                yield partial(self._deltanet, mixer.rule, state, batch, updates)
+                yield partial(deltanet, mixer.rule, state)
                 first_row += mixer.rule.num_state_rows
 
     def cache_of(self, mixer: Attention, entries: Tensor) -> Cache:
         return Cache(entries, mixer.kv_scales) if self.fp8_cache else Cache(entries)
-
-    def _attend(self, mixer: Attention, kv: Cache, batch: Batch, qkv: Tensor) -> Tensor:
-        rope = Rope(self.rotary, mixer.qk_norms, gated=self.config.deltanet is not None)
-        return self.kernels.attend(qkv, rope, kv, batch, self.config.attention_scale)
-
-    def _deltanet(
-        self,
-        rule: DeltaRule,
-        state: State,
-        batch: Batch,
-        updates: list[StateUpdate] | None,
-        qkvz: Tensor,
-        ba: Tensor,
-    ) -> Tensor:
-        update = partial(self.kernels.deltanet, qkvz, ba, rule, state)
-        if updates is not None:
-            updates.append(update)
-        return update(batch)
 
     def finish_layer(self, index: int, x: Tensor, mixed: Tensor, batch: Batch) -> None:
         """Add the mixer's result to x, and then the experts'."""
