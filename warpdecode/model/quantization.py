@@ -82,11 +82,7 @@ def _schemes(config: dict[str, Any]) -> list[Scheme]:
             if config.get(key):
                 raise _unsupported(f"compressed-tensors with a {key}")
         groups = (config.get("config_groups") or {}).values()
-        return [
-            (*_compressed_tensors(group["weights"]), _has_inputs(group))
-            for group in groups
-            if group.get("weights")
-        ]
+        return [_compressed_tensors(group) for group in groups if group.get("weights")]
     titles = {"awq": "AWQ", "gptq": "GPTQ", "mxfp4": "gpt-oss's MXFP4"}
     raise _unsupported(titles.get(method, method))
 
@@ -105,23 +101,20 @@ def _modelopt_modules(config: dict[str, Any]) -> tuple[tuple[str, str], ...]:
     return tuple((name.replace(".language_model", ""), format) for name, format in formats.items())
 
 
-def _has_inputs(group: dict[str, Any]) -> bool:
-    inputs = group.get("input_activations") or {}
-    return all(inputs.get(key) == group["weights"][key] for key in ("type", "num_bits"))
-
-
-def _compressed_tensors(weights: dict[str, Any]) -> tuple[str, Any]:
-    bits, group = weights["num_bits"], weights.get("group_size")
+def _compressed_tensors(group: dict[str, Any]) -> Scheme:
+    weights, inputs = group["weights"], group.get("input_activations") or {}
+    bits, size = weights["num_bits"], weights.get("group_size")
     if weights["type"] != "float" or bits not in (4, 8):
         raise _unsupported(f"compressed-tensors {weights['type']}{bits}")
     if weights.get("symmetric") is False:
         raise _unsupported("asymmetric compressed-tensors")
     if weights.get("actorder") in (True, "group", "dynamic"):
         raise _unsupported("compressed-tensors with reordered groups")
+    has_inputs = all(inputs.get(key) == weights[key] for key in ("type", "num_bits"))
     if bits == 4:
-        return "mxfp4" if group == 32 else "nvfp4", None
-    if group == 32 and "uint8" in str(weights.get("scale_dtype")):
-        return "mxfp8", None
+        return "mxfp4" if size == 32 else "nvfp4", None, has_inputs
+    if size == 32 and "uint8" in str(weights.get("scale_dtype")):
+        return "mxfp8", None, has_inputs
     if weights["strategy"] in ("block", "group"):
-        return "fp8", weights.get("block_structure") or [1, group]
-    return "fp8-channel", None
+        return "fp8", weights.get("block_structure") or [1, size], has_inputs
+    return "fp8-channel", None, has_inputs
