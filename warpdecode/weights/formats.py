@@ -100,14 +100,9 @@ class Weight:
         """Return a view, whose ends must lie between blocks."""
         rows, per_block = slice(start, start + count), self.format.block_rows
         blocks = slice(rows.start // per_block, rows.stop // per_block)
-        return Weight(
-            self.data[rows],
-            self.format,
-            None if self.scales is None else self.scales[blocks],
-            None if self.row_scales is None else self.row_scales[rows],
-            self.input_scale,
-            self.quantizes,
-        )
+        scales = None if self.scales is None else self.scales[blocks]
+        row_scales = None if self.row_scales is None else self.row_scales[rows]
+        return replace(self, data=self.data[rows], scales=scales, row_scales=row_scales)
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         if self.format.bits == 16:
