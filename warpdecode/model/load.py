@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from warpdecode.kernels.ops import KvScales
+from warpdecode.kernels.runtime.card import read_card
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.names import Part, Source, assemble, draft_head
 from warpdecode.model.parallel import ALONE, Rank
@@ -134,9 +135,7 @@ class Loader:
 
 def _drafts_in_4_bits(device: torch.device) -> bool:
     """A CPU would be no faster, and older cards cannot read NVFP4's scales. Sizes assume it."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 9)
-    return device == _META
+    return read_card(device).has_fp8 if device.type == "cuda" else device == _META
 
 
 def _require_finite(checkpoint: Checkpoint, name: str) -> None:
