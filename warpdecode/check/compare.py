@@ -83,9 +83,8 @@ def compare(model: Transformer, steps: Steps, at_start_up: bool = False) -> Iter
 
 def compare_quantized(model: Transformer, steps: Sequence[Step]) -> Iterator[Result]:
     """At the steps that quantise. The weights are random, as trained ones would magnify a tie."""
-    if not (
-        steps := [step for step in steps if model.quantizes(step.num_rows, bool(step.prefill))]
-    ):
+    steps = [step for step in steps if model.quantizes(step.num_rows, bool(step.prefill))]
+    if not steps:
         return
     random = cache(RandomInputs(model.config, model.rotary.device, False, model.rank).random_weight)
 
