@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 
+from support.checkpoints import CONFIGS
 from support.driving import forced_logits, median_error
 from support.fp8 import SETTINGS
 from tests.gpu.test_engine import HYBRID, gpu_engine, rows
@@ -13,9 +14,12 @@ from tests.kernels.gemm.test_scaled import emulated
 from warpdecode.check.compare import compare_quantized
 from warpdecode.check.models import SHAPES, dry_run, random_model
 from warpdecode.check.steps import Step
+from warpdecode.cli.check import check_activations
+from warpdecode.cli.timing import random_layers
 from warpdecode.engine.startup import activations
+from warpdecode.model.config import load_config
 from warpdecode.model.transformer import SHORT_PREFILL
-from warpdecode.weights.formats import FORMATS
+from warpdecode.weights.formats import FORMATS, PLAIN
 
 pytestmark = pytest.mark.gpu
 QUANTIZING = {"_quantize_kernel", "_scaled_matmul_kernel"}
@@ -70,6 +74,24 @@ def test_only_an_engines_long_prefill_quantises(options, monkeypatch):
     runner.model = replace(runner.model, quantized=frozenset())
     assert torch.equal(logits(SHORT_PREFILL), short)
     assert 0 < median_error(long, logits(900)) < 0.05  # One rounding to E4M3 costs about 0.03.
+
+
+@pytest.mark.parametrize(("name", "num_ranks"), [("Qwen3.6-35B-A3B", 4), ("Qwen3-30B-A3B", 2)])
+def test_a_rank_chooses_them_for_its_shard(name, num_ranks, triton_kernels, monkeypatch, caplog):
+    monkeypatch.setattr(activations, "graph_microseconds", rigged(activations.graph_microseconds))
+    config = load_config(CONFIGS / name, {"quantization_config": SETTINGS})
+    model = random_layers(config, PLAIN, triton_kernels, torch.device("cuda", 0), num_ranks)
+    chosen = activations.choose_activations(
+        model, [Step((9,)), Step.prompt(511), Step.prompt(4095)]
+    )
+    assert chosen.quantized == {"fp8"}, caplog.text
+
+
+def test_check_tries_them_and_says_what_start_up_would_choose(
+    triton_kernels, triton_device, capsys
+):
+    assert check_activations(triton_kernels, SHAPES["Qwen3-30B-A3B"], FORMATS["fp8"], triton_device)
+    assert "the quantised kernels match" in capsys.readouterr().out
 
 
 def rigged(measure):

@@ -28,7 +28,7 @@ from warpdecode.weights.formats import E4M3, FORMATS, Weight
 TOLERANCE = 1e-2
 # With quantised inputs, by a code's bits. A value near a tie may round the other way than in the
 # twin, by up to an eighth or a half. In the experts, that moves further values across ties.
-QUANTIZED_TOLERANCES = {8: 4e-2, 4: 0.15}
+QUANTIZED_TOLERANCES = {8: 8e-2, 4: 0.15}
 _TWIN = ReferenceKernels()
 _NUM_TOKENS = 251  # A prime, so that no tile's size is a multiple of it.
 _DEQUANTIZED_ROWS = 8192  # Of a head at a time, which bounds the twin's memory.

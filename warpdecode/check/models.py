@@ -118,8 +118,7 @@ def dry_run(model: Transformer, steps: Iterable[Step], head_steps: Iterable[Step
     """Launch each variant of these steps on junk, for a model whose kernels only compile."""
     device, cache = model.rotary.device, model.new_cache(PAGE_SIZE)
     table = torch.zeros(1, model.num_state_pages(PAGE_SIZE), dtype=torch.int32, device=device)
-    short = replace(model, weights=replace(model.weights, layers=distinct_layers(model.weights)))
-    draft = DraftModel(model) if model.weights.draft else None
+    short, draft = shortened(model), DraftModel(model) if model.weights.draft else None
     for step in steps:
         batch = replace(step.blank_batch(device), state_table=table)
         updates: list[Callable[[Batch], Tensor]] = []
@@ -137,9 +136,11 @@ def dry_run(model: Transformer, steps: Iterable[Step], head_steps: Iterable[Step
         model.kernels.sample(logits, SampleRows(rows, rows, rows, rows), sampler)
 
 
-def distinct_layers(weights: Weights) -> list[Layer]:
-    """A layer's kernels depend on how its matrices are stored, and the next layer's."""
+def shortened(model: Transformer) -> Transformer:
+    """Keep the layers whose kernels differ, by how their matrices and the next one's are stored."""
+    weights = model.weights
     matrices = (replace(weights, layers=[layer]).matrices() for layer in weights.layers)
     forms = [tuple((w.shape, w.format) for w in dense + experts) for dense, experts in matrices]
     starts = {tuple(forms[i : i + 2]): i for i in range(len(forms))}.values()
-    return [layer for i, layer in enumerate(weights.layers) if i in starts or i - 1 in starts]
+    layers = [layer for i, layer in enumerate(weights.layers) if i in starts or i - 1 in starts]
+    return replace(model, weights=replace(weights, layers=layers))

@@ -11,7 +11,7 @@ from warpdecode.check.steps import Step
 from warpdecode.kernels.ops import Kernels
 from warpdecode.model import load
 from warpdecode.model.config import ModelConfig
-from warpdecode.model.parallel import Rank
+from warpdecode.model.parallel import LoneRank
 from warpdecode.model.rotary import rotary_table
 from warpdecode.model.transformer import Transformer
 from warpdecode.weights.formats import Format
@@ -19,20 +19,10 @@ from warpdecode.weights.formats import Format
 NUM_LAYERS = 4  # Enough that a layer's weights have left L2 before its next turn.
 
 
-class _LoneRank(Rank):
-    """The first of several ranks, without the others."""
-
-    def finish_sum(self, x: Tensor) -> None:
-        pass
-
-    def minimum(self, value: int, device: torch.device) -> int:
-        return value
-
-
 def random_layers(
     config: ModelConfig, format: Format, kernels: Kernels, device: torch.device, num_ranks: int = 1
 ) -> Transformer:
-    config, rank = replace(config, num_layers=NUM_LAYERS), _LoneRank(0, num_ranks)
+    config, rank = replace(config, num_layers=NUM_LAYERS), LoneRank(0, num_ranks)
     if config.deltanet:  # Three to one, as in the whole model.
         config = replace(config, deltanet=replace(config.deltanet, layers=frozenset(range(3))))
     weights = load.Loader(config, torch.bfloat16, format, rank).dummy_weights(device)

@@ -184,8 +184,8 @@ def by_format(routing: Routing, experts: Experts) -> list[tuple[Routing, Experts
     if not experts.shared:
         return [(routing, experts)]
     hidden, ids, gates = routing.hidden, routing.ids, routing.gates
-    routed = Routing(hidden, ids[:, :-1].contiguous(), gates[:, :-1].contiguous())
-    routed = replace(routed, quantized=routing.quantized)
+    own_ids, own_gates = ids[:, :-1].contiguous(), gates[:, :-1].contiguous()
+    routed = Routing(hidden, own_ids, own_gates, quantized=routing.quantized)
     shared = Routing(hidden, torch.zeros_like(ids[:, -1:]), gates[:, -1:].contiguous())
     return [(routed, replace(experts, shared=None)), (shared, experts.shared)]
 

@@ -63,4 +63,14 @@ class Rank:
         return int(values)
 
 
+class LoneRank(Rank):
+    """One of several ranks, running its layers without the others."""
+
+    def finish_sum(self, x: Tensor) -> None:
+        pass
+
+    def minimum(self, value: int, device: torch.device) -> int:
+        return value
+
+
 ALONE = Rank()

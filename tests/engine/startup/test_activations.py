@@ -10,14 +10,17 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from tests.kernels.rig import Rig, hybrid, shape_of
+from warpdecode.check.compare import Result
 from warpdecode.check.steps import Step
+from warpdecode.cli.timing import random_layers
 from warpdecode.engine.startup import activations
-from warpdecode.kernels import triton_ops
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.kernels.runtime.card import make_card
+from warpdecode.kernels.runtime.launch import Launcher
+from warpdecode.kernels.triton_ops import TritonKernels
 from warpdecode.model.parallel import Rank
 from warpdecode.model.quantization import StoredQuantization
-from warpdecode.weights.formats import FORMATS
+from warpdecode.weights.formats import FORMATS, PLAIN
 
 SHAPE = shape_of(128, 2, 1, 64, num_experts=2, top_k=2, expert_width=128, vocab_size=16)
 SHAPE = hybrid(SHAPE, 1, 2, 32, num_layers=2, max_positions=512)
@@ -40,6 +43,8 @@ class Gpu(ReferenceKernels):
     def project_add(self, x, hidden, weight, scale, upcoming):
         if weight.quantizes and self.fault == "resources":
             raise OutOfResources(1024, 512, "tensor memory")
+        if weight.quantizes and self.fault == "compiler":
+            raise RuntimeError("PassManager::run failed")
         super().project_add(x, hidden, weight, scale, upcoming)
         if weight.quantizes and self.fault in ("wrong", "race"):
             x[-1] += 1 if self.fault == "wrong" else 1e-4 * torch.rand(())
@@ -59,13 +64,12 @@ def model_in(name, kernels, shape=SHAPE):
 @pytest.fixture
 def choose(monkeypatch):
     """Returns the names of the formats chosen, and the log. The times are rigged."""
-    monkeypatch.setattr(triton_ops, "TritonKernels", Gpu)
     monkeypatch.setattr(activations, "dry_run", lambda *_: None)
 
     def choose(model, times=(20, 10), num_rows=257):
         left, log = list(times), []
         monkeypatch.setattr(
-            activations, "graph_microseconds", lambda run, **_: run() or 2 * left.pop(0)
+            activations, "graph_microseconds", lambda run, **_: (run(), 2 * left.pop(0))[1]
         )
         steps = [Step.prompt(3), Step.prompt(num_rows)]
         chosen = activations.choose_activations(model, steps, lambda *line: log.append(line))
@@ -95,7 +99,8 @@ def test_kernels_that_are_slower_here_or_on_another_rank_are_not(choose):
     [
         ("wrong", "output + residual in fp8 differs from its twin"),
         ("race", "run to run"),
-        ("resources", "compile"),
+        ("resources", "out of resource"),
+        ("compiler", "PassManager"),
     ],
 )
 def test_faulty_kernels_are_left_out_with_a_warning(choose, fault, reason):
@@ -117,6 +122,21 @@ def test_what_the_kernels_cannot_take_is_named(choose):
     for model, num_rows, reason in cases:
         chosen, [(level, line)] = choose(model, num_rows=num_rows)
         assert not chosen and level == logging.INFO and reason in line
+
+
+@pytest.mark.parametrize("num_ranks", [2, 4])
+def test_a_rank_tries_them_on_its_own_shard(num_ranks, monkeypatch):
+    """With the Triton kernels' host code, which finds the heads from the shard and its cache."""
+    declared = StoredQuantization("fp8", ((128, 128),), quantized_inputs=frozenset({"fp8"}))
+    shape = shape_of(128, 8, 4, 128, num_experts=2, top_k=2, expert_width=512, vocab_size=16)
+    card = make_card("card", (9, 0), 132, 2**17)
+    kernels = TritonKernels(Launcher(card, run=lambda *_, **__: None))
+    config = replace(shape, quantization=declared)
+    model = random_layers(config, PLAIN, kernels, torch.device("cpu"), num_ranks)
+    monkeypatch.setattr(TritonKernels, "compiling", lambda self: nullcontext(self))
+    monkeypatch.setattr(activations, "compare_quantized", lambda _, s: [Result("", s[0], 0, True)])
+    monkeypatch.setattr(activations, "graph_microseconds", lambda run, **_: len(run()))
+    assert activations.choose_activations(model, [Step.prompt(257)]).quantized == {"fp8"}
 
 
 def test_a_model_that_declares_nothing_is_left_alone(choose):

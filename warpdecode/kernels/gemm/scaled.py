@@ -15,7 +15,7 @@ from torch import Tensor
 from triton.language.extra.cuda import num_warps
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from warpdecode.kernels.gemm.dequant import packed, scale_values
+from warpdecode.kernels.gemm.dequant import load_scales, packed, scale_values
 from warpdecode.kernels.gemm.loops import dot, narrow
 from warpdecode.kernels.gemm.upcast import INTERPRETED
 from warpdecode.kernels.runtime.card import Card
@@ -25,22 +25,11 @@ from warpdecode.weights.formats import FORMATS, Format, Weight
 
 
 @triton.jit
-def _blocks(matrix, rows, WIDTH: tl.constexpr):
-    """Point to the first scale of each numbered row."""
-    return matrix.scales + rows // matrix.BLOCK_ROWS * ((WIDTH - 1) // matrix.BLOCK_COLUMNS + 1)
-
-
-@triton.jit
-def _slice_scales(matrix, rows, start, WIDTH: tl.constexpr, TILE_K: tl.constexpr):
-    block = start // matrix.BLOCK_COLUMNS + tl.arange(0, TILE_K // matrix.BLOCK_COLUMNS)
-    return tl.load(_blocks(matrix, rows, WIDTH)[:, None] + block[None, :])
-
-
-@triton.jit
 def _unit(matrix, rows, start, WIDTH: tl.constexpr):
     """The scale at a column, large enough to divide by, or past the last column 1."""
     block = tl.minimum(start, WIDTH - 1) // matrix.BLOCK_COLUMNS
-    scale = scale_values(tl.load(_blocks(matrix, rows, WIDTH) + block))
+    first = rows // matrix.BLOCK_ROWS * ((WIDTH - 1) // matrix.BLOCK_COLUMNS + 1)
+    scale = scale_values(tl.load(matrix.scales + first + block))
     return tl.where(start < WIDTH, tl.where(tl.abs(scale) < 2.0**-60, 2.0**-60, scale), 1.0)
 
 
@@ -82,8 +71,8 @@ def dot_quantized(
         codes = boxes.load([matrix, row, start // PER_BYTE]).reshape(TILE_N, BYTES).T
         if not IS_FP8:
             KIND: tl.constexpr = "e2m1" if PER_BYTE == 2 else "e4m3"
-            x_scales = _slice_scales(x, t, start, WIDTH, TILE_K)
-            scales = _slice_scales(weight, rows, start, WIDTH, TILE_K)
+            x_scales = load_scales(x, t[:, None], start, WIDTH, TILE_K, TILE_K)
+            scales = load_scales(weight, rows[:, None], start, WIDTH, TILE_K, TILE_K)
             sums = tl.dot_scaled(inputs, x_scales, KIND, codes, scales, KIND, sums)
         else:
             product = dot(inputs, codes, sums if IN_PLACE else None)  # The scales load meanwhile.
