@@ -3,6 +3,7 @@
 import json
 import math
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -36,8 +37,23 @@ _HYBRID = {
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 32,
 }
-HYBRIDS = ("qwen3_5_moe", "qwen3_next")
+_QWEN4 = {
+    "hc_lowrank": 48,
+    "indexer_n_heads": 8,  # With fewer, groups often tie at zero, where Transformers takes any.
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 16,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [2],
+    "ple_embed_dim": 48,
+    "heads_per_ngram": 3,
+    "ngram_vocab_size_base": 101,
+    "split_ngram_parts": 12,
+    "output_gate_type": "sigmoid",
+}
+HYBRIDS, QWEN4 = ("qwen3_5_moe", "qwen3_next"), ("qwen4_moe", "qwen4_exp")
 _FAMILIES = {
+    **dict.fromkeys(QWEN4, _HYBRID | _QWEN4),
     **dict.fromkeys(HYBRIDS, _HYBRID),
     "qwen3_moe": {
         "num_attention_heads": 6,
@@ -63,6 +79,9 @@ _MTP_NAMES = {
     "mtp.pre_fc_norm_embedding.": "enorm.",
     "mtp.pre_fc_norm_hidden.": "hnorm.",
     "mtp.fc.": "eh_proj.",
+    "mtp.fc_embedding.": "e_proj.",
+    "mtp.fc_hidden.": "h_proj.",
+    "mtp.hyper_connection_mixer.": "hyper_connection_mixer.",
     "mtp.layers.0.": "mtp_block.",
     "mtp.norm.": "post_norm.",
 }
@@ -74,11 +93,11 @@ def write_tiny(folder, family, save=None, draft_head=None, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model_type = "qwen3_5_moe_text" if family == "qwen3_5_moe" else family
+    model_type = f"{family}_text" if family in ("qwen3_5_moe", *QWEN4) else family
     config = AutoConfig.for_model(model_type, **deepcopy(_COMMON | _FAMILIES[family] | changes))
     model = AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
-        if family in HYBRIDS:
+        if family in HYBRIDS + QWEN4:
             fill_hybrid(name, parameter.data)
         elif "norm" in name:
             parameter.data.uniform_(0.5, 1.5)
@@ -101,7 +120,7 @@ def fill_hybrid(name, values):
     elif "norm" in name:  # All but DeltaNet's own store their gain less one.
         values.normal_(1 if "linear_attn" in name else 0, 0.2)
     else:
-        values.normal_(0, 1 if "embed_tokens" in name else values.shape[-1] ** -0.5)
+        values.normal_(0, 1 if "embed" in name and "mtp" not in name else values.shape[-1] ** -0.5)
     if name == "lm_head.weight":
         values *= 1.5
 
@@ -112,17 +131,22 @@ def _draw_draft_head(model, kind):
     H, layers = model.config.hidden_size, model.model.layers
     layer = next(layer for layer in layers if hasattr(layer, "self_attn"))
     head = {f"mtp.layers.0.{name}": torch.empty_like(t) for name, t in layer.state_dict().items()}
-    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
-        head[f"mtp.{norm}.weight"] = torch.empty(H)
-    head["mtp.fc.weight"] = torch.empty(H, 2 * H)
+    last, fcs, num_streams = "norm", {"fc": 2 * H}, 1
+    if not hasattr(model.model, last):
+        last, fcs, num_streams = "hyper_connection_mixer", {"fc_embedding": H, "fc_hidden": H}, 4
+    final = getattr(model.model, last).state_dict(prefix=f"mtp.{last}.")
+    head["mtp.pre_fc_norm_embedding.weight"] = torch.empty(H)
+    head["mtp.pre_fc_norm_hidden.weight"] = torch.empty(num_streams * H)
+    head |= {name: torch.empty_like(values) for name, values in final.items()}
+    head |= {f"mtp.{name}.weight": torch.empty(H, width) for name, width in fcs.items()}
     for name, values in head.items():
         fill_hybrid(name, values)
     if kind == "right":
         # The embedding outweighs what all layers add, and the head passes the embedding through.
         model.model.embed_tokens.weight.data *= _LOUDER
-        head["mtp.fc.weight"][:, :H] = _LOUDER * torch.eye(H)
+        head[f"mtp.{next(iter(fcs))}.weight"][:, :H] = _LOUDER * torch.eye(H)
         head["mtp.pre_fc_norm_embedding.weight"].zero_()
-        head["mtp.norm.weight"].copy_(model.model.norm.weight.data)
+        head |= final
     return {name: values.bfloat16() for name, values in head.items()}
 
 
@@ -163,7 +187,7 @@ class DraftOracle:
 
         self.target = oracle(folder)
         self.target.config.num_mtp_layers = 1
-        self.target.config.mtp_layer_types = ["full_attention"]
+        self.target.config.mtp_layer_types = [self.target.config.layer_types[-1]]
         stored = load_file(folder / "model.safetensors")
         if f"{_EXPERTS}.down_proj" not in stored:
             gate, up, down = (
@@ -180,6 +204,7 @@ class DraftOracle:
             for ours, theirs in _MTP_NAMES.items()
             if name.startswith(ours)
         })  # fmt: skip
+        self.head.layers[0].hnorm.group_size = None  # vLLM and SGLang norm Qwen4's streams as one.
 
     def logits(self, tokens, depth, drafts=None):
         """Return [depth, V]: the logits of each draft that follows `tokens`.
@@ -188,14 +213,24 @@ class DraftOracle:
         before, unless `drafts` gives them.
         """
         ids, rows = torch.tensor([tokens]), []
-        hidden = self.target.model(ids[:, :-1], use_cache=False).last_hidden_state
+        hidden = self._passed_on(self.target.model, self.target.model, ids[:, :-1])[0]
         for index in range(depth):
-            positions = torch.arange(1, ids.shape[1])[None]
-            y = self.head.forward_layer(0, hidden, positions, None, input_ids=ids[:, 1:])[:, -1:]
-            rows.append(self.target.lm_head(y)[0, 0])
+            inputs = 0, hidden, torch.arange(1, ids.shape[1])[None], None
+            run = partial(self.head.forward_layer, input_ids=ids[:, 1:])
+            y, final = (t[:, -1:] for t in self._passed_on(self.head.layers[0], run, *inputs))
+            rows.append(self.target.lm_head(final)[0, 0])
             token = drafts[index] if index < len(drafts or ()) else int(rows[-1].argmax())
             ids, hidden = torch.cat([ids, torch.tensor([[token]])], 1), torch.cat([hidden, y], 1)
         return torch.stack(rows)
+
+    @staticmethod
+    def _passed_on(module, run, *inputs):
+        """What the next draft reads, and the output head's input. Only Qwen4 has a mix between."""
+        before, mixer = [], getattr(module, "hyper_connection_mixer", torch.nn.Identity())
+        with mixer.register_forward_pre_hook(lambda _, args: before.extend(args)):
+            final = run(*inputs)
+        final = getattr(final, "last_hidden_state", final)
+        return (*before, final)[0], final
 
 
 def edit_config(folder, drop=(), **changes):

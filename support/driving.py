@@ -91,7 +91,7 @@ def replay_on_cpu(engine):
     """Stand in for CUDA graphs, so that padding and the fixed input buffer are exercised."""
 
     def graph(size, run):
-        x = torch.empty(size, engine.runner.model.config.hidden_size)
+        x = torch.empty(size, engine.runner.model.width)
 
         def replay():
             if (result := run()) is not None:  # An update of the states returns nothing.

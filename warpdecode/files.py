@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from os.path import lexists
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,12 @@ from warpdecode.protocol import StartupError
 
 IF_CUT_OFF = "If it was cut off, download it again."
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+COMPAT = "tokenizer-compat"
+
+
+def tokenizer_file(folder: Path, name: str) -> Path:
+    """Qwen4's own tokenizer is code, which we never run. It ships a plain one in a subfolder."""
+    return folder / COMPAT / name if lexists(folder / COMPAT / name) else folder / name
 
 
 def require_target(path: Path) -> None:

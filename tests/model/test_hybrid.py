@@ -17,6 +17,7 @@ from warpdecode.model import load
 from warpdecode.model.config import load_config
 from warpdecode.model.parallel import ALONE, Rank
 from warpdecode.model.rotary import rotary_table
+from warpdecode.model.streams import model_class
 from warpdecode.model.transformer import Transformer
 from warpdecode.protocol import StartupError
 from warpdecode.weights.checkpoint import Checkpoint
@@ -55,7 +56,9 @@ def load_model(folder, quantization=None, rank=ALONE):
     loader = load.Loader(config, torch.float32, load.target_format(config, quantization), rank)
     loader.verify(checkpoint)
     weights = loader.load_weights(checkpoint, CPU)
-    return Transformer(config, weights, rotary_table(config, len(IDS), CPU), ReferenceKernels())
+    return model_class(config)(
+        config, weights, rotary_table(config, len(IDS), CPU), ReferenceKernels()
+    )
 
 
 def logits_of(model, forget=False):

@@ -17,7 +17,8 @@ from torch import Tensor
 from warpdecode.check.deltanet import DeltaNetCase
 from warpdecode.check.inputs import RandomInputs, SamplingCase
 from warpdecode.check.steps import Step, Steps
-from warpdecode.kernels.ops import Experts, Kernels, Router
+from warpdecode.check.streams import IndexerCase
+from warpdecode.kernels.ops import Experts, Kernels, Mix, Norm, Router, split_row
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.draft import DraftModel
 from warpdecode.model.transformer import Attention, DeltaNet, DraftHead, MoE, Transformer, Weights
@@ -113,11 +114,20 @@ class Cases:
         self._model, self._device, self._at_start_up = model, model.rotary.device, at_start_up
         self._inputs = RandomInputs(model.config, self._device, model.fp8_cache, model.rank)
         self._x = self._inputs.random(_NUM_TOKENS, model.config.hidden_size, dtype=torch.float32)
+        self._rows = self._x  # Of the residual stream.
+        if model.config.streams:
+            self._rows = self._inputs.random(_NUM_TOKENS, model.width, dtype=torch.float32)
 
     def at(self, steps: Steps) -> Iterator[Case]:
         weights = self._model.weights
         yield from self.layers(self._model, steps)
-        yield from map(self._attention, steps.attention)
+        for step in steps.attention:
+            yield from self._attention(step)
+        for mix in (weights.layers[0].ffn.norm, weights.final_norm):
+            yield from self._mix(mix, steps.dense) if isinstance(mix, Mix) else ()
+        for layer in weights.layers:
+            for weight in layer.mixer.precise[1:]:  # Those that no mixer takes as its inputs.
+                yield from self._project_add(weight, None, steps.dense)
         for step in steps.deltanet if self._model.config.deltanet else ():
             yield Case("deltanet", step, DeltaNetCase(self._inputs, self._model, step))
         yield from self._head(weights, steps.head)
@@ -147,8 +157,8 @@ class Cases:
         ids = torch.randint(len(weights.embedding), (_NUM_TOKENS,), device=self._device).int()
 
         def join(tokens: Tensor, step: Step, kernels: Kernels) -> Tensor:
-            x, norm = self._x[tokens], weights.final_norm
-            return kernels.join(weights.embedding, ids[tokens], x, norm, head.join)
+            model = replace(self._model, kernels=kernels)
+            return model.join(ids[tokens], self._rows[tokens], weights.final_norm, head.join)
 
         yield from self._by_token("join", join, steps.dense)
         yield from self._mixer_inputs(draft.kv_model, 0, steps.dense, "kv")
@@ -162,18 +172,31 @@ class Cases:
         self, model: Transformer, index: int, steps: Sequence[Step], name: str = "qkv"
     ) -> Iterator[Case]:
         def run(part: int, tokens: Tensor, step: Step, kernels: Kernels) -> Tensor:
-            return replace(model, kernels=kernels).start_layer(index, self._x[tokens])[part]
+            return replace(model, kernels=kernels).start_layer(index, self._rows[tokens])[part]
 
         mixer = model.weights.layers[index].mixer
-        parts = {name: mixer.inputs[0]}
-        if isinstance(mixer, DeltaNet):
-            parts = {"qkvz": mixer.inputs[0], "ba": mixer.ba}
-        for part, (label, weight) in enumerate(parts.items()):
+        labels = ("qkvz", "ba") if isinstance(mixer, DeltaNet) else (name, "indexer")
+        weights = mixer.inputs[0], *mixer.precise
+        for part, (label, weight) in enumerate(zip(labels, weights, strict=False)):
             op = f"norm + {label} in {weight.format.name}"
             yield from self._by_token(op, partial(run, part), steps)
 
+    def _mix(self, mix: Mix, steps: Sequence[Step]) -> Iterator[Case]:
+        """A block's mix takes in the last one's result. The head's has none to take."""
+        has_gates = mix.down.shape[0] > mix.up.shape[1]
+
+        def run(part: int, tokens: Tensor, step: Step, kernels: Kernels) -> Tensor:
+            x, added = self._rows[tokens], self._x[tokens]
+            out = torch.zeros_like(x) if has_gates else x
+            hidden = kernels.mix(x, mix, added if has_gates else None, out)
+            return (hidden, torch.cat([out, added], 1), split_row(out)[1][..., 0])[part]
+
+        labels = ("mix", "streams", "streams' gates") if has_gates else ("last mix",)
+        for part, label in enumerate(labels):
+            yield from self._by_token(label, partial(run, part), steps)
+
     def _head(self, weights: Weights, steps: Sequence[Step]) -> Iterator[Case]:
-        norm, weight, scale = weights.final_norm, weights.head, self._model.config.logit_scale
+        norm, weight, scale = _own(weights.final_norm), weights.head, self._model.config.logit_scale
         count = math.lcm(_DEQUANTIZED_ROWS, weight.format.block_rows)
         pieces = (weight.rows(start, count) for start in range(0, weight.shape[0], count))
         parts = [_TWIN.norm_project(self._x, norm, w, torch.float32, scale) for w in pieces]
@@ -184,10 +207,16 @@ class Cases:
         op = f"norm + head in {weight.format.name}"
         return self._by_token(op, run, steps, torch.cat(parts, dim=1))
 
-    def _project_add(self, weight: Weight, upcoming: Weight, steps: list[Step]) -> Iterator[Case]:
+    def _project_add(
+        self, weight: Weight, upcoming: Weight | None, steps: Sequence[Step]
+    ) -> Iterator[Case]:
         hidden = self._inputs.random(_NUM_TOKENS, weight.shape[1])
 
         def run(tokens: Tensor, step: Step, kernels: Kernels) -> Tensor:
+            if self._model.config.streams:  # The next mix adds it.
+                return kernels.norm_project(
+                    hidden[tokens], None, weight, torch.float32, 1.0, upcoming
+                )
             x, scale = self._x[tokens], self._model.config.residual_scale
             kernels.project_add(x, hidden[tokens], weight, scale, upcoming)
             return x.sub_(self._x[tokens])
@@ -202,7 +231,7 @@ class Cases:
             x, scale = self._x[tokens], self._model.config.residual_scale
             own = routing.rows(tokens)
             if experts.gate_up.quantizes:  # The norm writes their input, but the choice is fixed.
-                normed = kernels.route(x, ffn.norm, ffn.router, batch, experts.gate_up)
+                normed = kernels.route(x, _own(ffn.norm), ffn.router, batch, experts.gate_up)
                 # Under one dominant gate, a single tie can move a row by 6e-2 on an H100.
                 own = replace(normed, ids=own.ids, gates=own.gates**0.25)
             kernels.experts_add(x, own, experts, batch, scale)
@@ -220,12 +249,12 @@ class Cases:
         router, K = ffn.router, ffn.router.top_k
         every = replace(router, top_k=router.weight.shape[0] - router.has_shared)
         batch = Step.prompt(_NUM_TOKENS).blank_batch(self._device)
-        gates = _TWIN.route(self._x, ffn.norm, every, batch).gates
+        gates = _TWIN.route(self._x, _own(ffn.norm), every, batch).gates
         row = self._x[int((gates[:, K - 1] - gates[:, K : K + 1].sum(1)).argmax()), None]
 
         def run(kernels: Kernels) -> Outputs:
             x, batch = row.clone(), Step((0,)).blank_batch(self._device)
-            routing = kernels.route(x, ffn.norm, router, batch, ffn.experts.gate_up)
+            routing = kernels.route(x, _own(ffn.norm), router, batch, ffn.experts.gate_up)
             # Trained experts would magnify this rounding, if the twin did without it.
             routing = replace(routing, hidden=routing.hidden.bfloat16())
             kernels.experts_add(x, routing, ffn.experts, batch, self._model.config.residual_scale)
@@ -259,7 +288,8 @@ class Cases:
         """
         format, (E, H) = router.weight.format, router.weight.shape
         router = replace(router, weight=self._inputs.random_weight(format, E, H))
-        norm, every = self._inputs.random_norm(H), replace(router, top_k=E - router.has_shared)
+        norm = None if self._model.config.streams else self._inputs.random_norm(H)
+        every = replace(router, top_k=E - router.has_shared)
 
         def run(x: Tensor, step: Step, kernels: Kernels) -> Outputs:
             batch = (step if len(x) > 1 else Step.prompt(1)).blank_batch(x.device)  # See `_routed`.
@@ -271,25 +301,36 @@ class Cases:
             return ours.hidden, ours.gates, chosen, chosen[:, : router.top_k], count
 
         for step in steps:
-            x = self._inputs.random(step.num_rows, H, dtype=torch.float32)
+            x = self._inputs.random(
+                step.num_rows, H, dtype=torch.float32 if norm else torch.bfloat16
+            )
             yield Case(f"routing in {format.name}", step, partial(run, x, step))
 
-    def _attention(self, step: Step) -> Case:
+    def _attention(self, step: Step) -> Iterator[Case]:
         """The twin gives the whole cache, and at start-up the output of only a few rows."""
         qkv, rope, cache, batch = self._inputs.for_attention(step)
         count = min(len(qkv), _START_UP_ROWS) if self._at_start_up else len(qkv)
         rows = torch.arange(count, device=self._device) * (len(qkv) - 1) // max(count - 1, 1)
         scale = 2 * self._model.config.head_dim**-0.5
+        seen = few_seen = None
+        if self._model.config.streams:
+            indexer = IndexerCase(self._inputs, self._model, batch, rope.table)
+            yield Case("indexer's keys", step, indexer.index)
+            yield Case("indexer's choice", step, indexer.choose)
+            seen = indexer.seen
+            few_seen = replace(
+                seen, positions=seen.positions[rows], page_table=seen.page_table[rows]
+            )
 
         def run(kernels: Kernels) -> Outputs:
             after = replace(cache, entries=cache.entries.clone())
-            out = kernels.attend(qkv, rope, after, batch, scale)
+            out = kernels.attend(qkv, rope, after, batch, scale, seen)
             return out[rows], _cached_rows(after.entries), out
 
         written = replace(cache, entries=cache.entries.clone())
         _TWIN.rope_and_cache(qkv, rope, written, batch)
-        few = _TWIN.attend(qkv[rows], rope, written, batch.rows(rows), scale)
-        return Case("rope + attention", step, run, (few, _cached_rows(written.entries)))
+        few = _TWIN.attend(qkv[rows], rope, written, batch.rows(rows), scale, few_seen)
+        yield Case("rope + attention", step, run, (few, _cached_rows(written.entries)))
 
     def _store(self, step: Step, num_columns: int) -> Case:
         qkv, rope, cache, batch = self._inputs.for_attention(step)
@@ -312,12 +353,17 @@ def _cached_rows(entries: Tensor) -> Tensor:
     return values[None] if entries.dtype == E4M3 else values.transpose(0, 1)
 
 
+def _own(norm: Norm) -> Norm | None:
+    """The norm that the op after it applies. A mix is an op itself."""
+    return None if isinstance(norm, Mix) else norm
+
+
 def _form(*weights: Weight) -> tuple[object, ...]:
     return tuple((weight.shape, weight.format) for weight in weights)
 
 
 def _mixer_form(mixer: Attention | DeltaNet) -> tuple[object, ...]:
-    return _form(*mixer.inputs, mixer.output), isinstance(mixer, DeltaNet) and _form(mixer.ba)
+    return _form(*mixer.inputs, mixer.output, *mixer.precise[:1])
 
 
 def _experts_form(experts: Experts) -> tuple[object, ...]:

@@ -24,7 +24,7 @@ def random_rule(inputs: RandomInputs) -> DeltaRule:
     rates = torch.linspace(math.log(0.002), math.log(0.3), num_heads, device=inputs.device)
     bias = inputs.random(num_heads, std=0.5, dtype=torch.float32)
     gain = 1 + inputs.random(sizes.head_dim, std=0.3, dtype=torch.float32)
-    return DeltaRule(conv, rates, bias, Norm(gain, 1e-4))
+    return DeltaRule(conv, rates, bias, Norm(gain, 1e-4), sizes.sigmoid_gate)
 
 
 def _random_state(inputs: RandomInputs, rule: DeltaRule) -> Tensor:

@@ -12,12 +12,15 @@ from torch import Tensor
 from warpdecode.check.deltanet import random_rule
 from warpdecode.check.inputs import KV_SCALES, RandomInputs
 from warpdecode.check.steps import PAGE_SIZE, Step
+from warpdecode.check.streams import with_streams
 from warpdecode.kernels.ops import Batch, Experts, Join, Kernels, Router, State
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
 from warpdecode.model.config import DeltaNetConfig, ModelConfig
 from warpdecode.model.draft import DraftModel
 from warpdecode.model.quantization import StoredQuantization
 from warpdecode.model.rotary import rotary_table
+from warpdecode.model.streams import StreamTransformer, model_class
+from warpdecode.model.streams_config import StreamsConfig
 from warpdecode.model.transformer import (
     Attention,
     DeltaNet,
@@ -50,6 +53,10 @@ SHAPES = {
         "qwen3_5_moe", 248320, 2048, 5, 16, 2, 256, 64, _DELTANET, 256, 8, 512, has_draft_head=True
     ),
 }
+SHAPES["Qwen4-35B-A3B"] = replace(  # With a small n-gram table.
+    SHAPES["Qwen3.6-35B-A3B"], family="qwen4_moe", deltanet=replace(_DELTANET, sigmoid_gate=True),
+    residual_scale=1.0, logit_scale=1.0, streams=StreamsConfig(256, 4, 128, 512, 1, 8, 2048, 999, 0),
+)  # fmt: skip
 
 
 def _shard(name: str, num_ranks: int) -> tuple[str, ModelConfig]:
@@ -95,8 +102,9 @@ def random_model(
     if config.has_draft_head:
         join = Join(inputs.random_norm(H), inputs.random_norm(H), random(PLAIN, H, 2 * H))
         weights = replace(weights, draft=DraftHead(join, layers[0], inputs.random_norm(H), head))
+    weights = with_streams(weights, inputs) if config.streams else weights
     rotary = rotary_table(config, config.max_positions, device)
-    return Transformer(config, weights, rotary, kernels, inputs.fp8_cache)
+    return model_class(config)(config, weights, rotary, kernels, inputs.fp8_cache)
 
 
 def forward_inputs(model: Transformer, step: Step) -> tuple[Tensor, Batch, Tensor]:
@@ -108,6 +116,8 @@ def forward_inputs(model: Transformer, step: Step) -> tuple[Tensor, Batch, Tenso
     cache = model.new_cache((first + len(states)) * PAGE_SIZE)
     for layer in cache:
         layer.copy_(torch.randn_like(layer, dtype=torch.bfloat16))
+        if isinstance(model, StreamTransformer):
+            model.notes_of(layer).planes.normal_()
     if deltanet := model.config.deltanet:  # Read as FP32, random FP8 entries would overflow a scan.
         State.within(cache, PAGE_SIZE, deltanet.head_dim, 0).pool[:, first:].normal_(0, 0.2)
     ids = torch.randint(model.config.vocab_size, (step.num_rows,), device=device)
@@ -132,7 +142,7 @@ def dry_run(model: Transformer, steps: Iterable[Step], head_steps: Iterable[Step
     sampler = SamplerState.empty(1, model.config.vocab_size, device)
     for step in head_steps:
         rows = step.blank_batch(device).slots
-        logits = model.logits(torch.zeros(len(rows), model.config.hidden_size, device=device))
+        logits = model.logits(torch.zeros(len(rows), model.width, device=device))
         model.kernels.sample(logits, SampleRows(rows, rows, rows, rows), sampler)
 
 

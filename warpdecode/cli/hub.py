@@ -18,18 +18,18 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 from tqdm import tqdm
 
-from warpdecode.files import INDEX, weight_files
+from warpdecode.files import COMPAT, INDEX, weight_files
 from warpdecode.protocol import StartupError
 
-_TEXT_FILES = [
-    "config.json",
-    "hf_quant_config.json",
-    "generation_config.json",
+_TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    INDEX,
+)
+_TEXT_FILES = [
+    *("config.json", "hf_quant_config.json", "generation_config.json", INDEX),
+    *(folder + name for folder in ("", f"{COMPAT}/") for name in _TOKENIZER_FILES),
 ]
 _PARTIAL = ".incomplete"  # The library writes `blobs/ETAG.RANDOM.incomplete`, and never resumes it.
 

@@ -13,6 +13,7 @@ from warpdecode.model import load
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.parallel import LoneRank
 from warpdecode.model.rotary import rotary_table
+from warpdecode.model.streams import model_class
 from warpdecode.model.transformer import Transformer
 from warpdecode.weights.formats import Format
 
@@ -25,10 +26,14 @@ def random_layers(
     config, rank = replace(config, num_layers=NUM_LAYERS), LoneRank(0, num_ranks)
     if config.deltanet:  # Three to one, as in the whole model.
         config = replace(config, deltanet=replace(config.deltanet, layers=frozenset(range(3))))
+    if config.streams:
+        config = replace(config, streams=replace(config.streams, ngram_layer=None))
     weights = load.Loader(config, torch.bfloat16, format, rank).dummy_weights(device)
     for layer in weights.layers:  # With equal gains, comparing with the twin would miss a mix-up.
         layer.mixer.norm.gain.add_(torch.randn_like(layer.mixer.norm.gain), alpha=0.3)
-    return Transformer(config, weights, rotary_table(config, 2**16, device), kernels, rank=rank)
+    return model_class(config)(
+        config, weights, rotary_table(config, 2**16, device), kernels, rank=rank
+    )
 
 
 def step_of(num_rows: int, context: int) -> Step:

@@ -38,6 +38,8 @@ _SIZES = {
     **dict.fromkeys(["tiled", "tma"], ("rows", "tokens", "depth", "splits", "warps", "stages")),
     "token_attention": ("depth", "splits", "warps"),
     "rows_attention": ("depth", "warps", "stages"),
+    **dict.fromkeys(["mix_down", "mix_up", "index_scores"], ("rows", "warps")),
+    "chosen_attention": ("depth", "splits", "warps", "stages"),
     "deltanet_step": ("warps",),
     "deltanet_scan": ("rows", "warps", "stages"),
     "per_token_gate_up": ("rows", "depth", "warps"),

@@ -8,12 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
 from warpdecode.weights.formats import Weight
 
 CONV_WIDTH = 4  # DeltaNet convolves each token with the three before it.
+# Qwen4 has four residual streams, and chooses among groups of four tokens. See `split_row`.
+STREAMS, TAIL, GROUP, MAX_SPARSE_CONTEXT = 4, 16, 4, 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +45,10 @@ class Batch:
     def rows(self, part: slice | Tensor) -> "Batch":
         return replace(self, positions=self.positions[part], slots=self.slots[part])
 
+    def locations(self, slots: Tensor | int, positions: Tensor) -> Tensor:
+        pages = self.page_table[slots, positions // self.page_size]
+        return pages.long() * self.page_size + positions % self.page_size
+
 
 @dataclass(frozen=True, slots=True)
 class Norm:
@@ -50,6 +57,35 @@ class Norm:
     gain: Tensor
     eps: float
     offset: float = 0.0
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), x.shape[-1:], eps=self.eps) * (self.gain.float() + self.offset)
+
+    @property
+    def matrices(self) -> list[Weight]:
+        return []
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Mix(Norm):
+    """Makes a block's input from four streams. With n their norms, each by its part of `gain`:
+
+    input = mean over the streams of n * sigmoid(up silu(down n / 4))
+    """
+
+    # [rank, 4 * H]. Any four further rows give the gates, 2 * sigmoid(row n / 4), by which each
+    # stream takes the block's result. Neither matrix is ever packed.
+    down: Weight
+    up: Weight  # [4 * H, rank]
+
+    @property
+    def matrices(self) -> list[Weight]:
+        return [self.down, self.up]
+
+
+def split_row(x: Tensor) -> tuple[Tensor, Tensor]:
+    """View rows of 4 * H + TAIL as their streams, [T, 4, H], and their gates, [T, 4, 1]."""
+    return x[:, :-TAIL].unflatten(1, (STREAMS, -1)), x[:, -TAIL : STREAMS - TAIL, None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +105,11 @@ class Rope:
     def eps(self) -> float | None:
         return self.norms[0].eps if self.norms else None
 
+    def turn(self, heads: Tensor, positions: Tensor) -> Tensor:
+        cos, sin = self.table[positions, None].chunk(2, dim=-1)
+        low, high, rest = heads.tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+
 
 @dataclass(frozen=True, slots=True)
 class KvScales:
@@ -87,6 +128,24 @@ class Cache:
 
 
 @dataclass(frozen=True, slots=True)
+class Notes:
+    """A few more values for each cached token. They fill its row of one plane, then of the next."""
+
+    planes: Tensor  # [planes, capacity, any width]
+
+    def read(self, locations: Tensor, count: int, first: int = 0) -> Tensor:
+        return self.planes[self._cells(locations, count, first)]
+
+    def write(self, locations: Tensor, values: Tensor, first: int = 0) -> None:
+        self.planes[self._cells(locations, values.shape[1], first)] = values.to(self.planes.dtype)
+
+    def _cells(self, locations: Tensor, count: int, first: int) -> tuple[Tensor, Tensor, Tensor]:
+        """A negative `first` counts from the end."""
+        cells = torch.arange(first, first + count, device=locations.device)
+        return cells // self.planes.shape[2], locations[..., None], cells % self.planes.shape[2]
+
+
+@dataclass(frozen=True, slots=True)
 class DeltaRule:
     """A Gated DeltaNet layer's small weights. Key and value heads have the same size, D."""
 
@@ -94,6 +153,7 @@ class DeltaRule:
     log_rate: Tensor  # [value heads] fp32: how fast each head forgets
     rate_bias: Tensor  # [value heads] fp32
     norm: Norm  # Of each head's output, with no offset.
+    sigmoid_gate: bool = False  # Else SiLU.
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -176,7 +236,7 @@ class Join:
 
     embedding_norm: Norm
     hidden_norm: Norm
-    fc: Weight  # [H, 2 * H], whose first H columns take the embedding
+    fc: Weight  # [H, 2 * H], or in Qwen4 [2 * H, H]. The first half takes the embedding.
 
 
 def by_format(routing: Routing, experts: Experts) -> list[tuple[Routing, Experts]]:
@@ -217,8 +277,19 @@ class Kernels(Protocol):
     ) -> None:
         """Add `scale * hidden @ weight.T` to x."""
 
-    def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
-        """Cache k and v, and return causal attention within each sequence, as [T, heads * D]."""
+    def attend(
+        self,
+        qkv: Tensor,
+        rope: Rope,
+        cache: Cache,
+        batch: Batch,
+        scale: float,
+        seen: Batch | None = None,
+    ) -> Tensor:
+        """Cache k and v, and return causal attention within each sequence, as [T, heads * D].
+
+        With `seen` from `choose`, a row attends only to the tokens that are listed there.
+        """
 
     def store(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> None:
         """Only cache k and v. Each KV head must still have a query or more, which go unused."""
@@ -239,7 +310,12 @@ class Kernels(Protocol):
         """
 
     def route(
-        self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        router: Router,
+        batch: Batch,
+        upcoming: Weight | None = None,
     ) -> Routing:
         """Norm x and choose each row's experts.
 
@@ -250,6 +326,22 @@ class Kernels(Protocol):
         self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float
     ) -> None:
         """Add `scale` times each row's gated sum of its experts to x. Padding may get none."""
+
+    def mix(self, x: Tensor, mix: Mix, added: Tensor | None, out: Tensor) -> Tensor:
+        """Return a block's input, [T, H], and give `out` that block's gates.
+
+        `added` is the last block's result, [T, H] fp32. The streams take it first, as they go from
+        x to another `out`, and it is left zero. Without it, `out` is x.
+        """
+
+    def index(self, qk: Tensor, rope: Rope, notes: Notes, batch: Batch) -> Tensor:
+        """Keep the indexer's keys in the notes, and return its queries, [T, heads, D]."""
+
+    def choose(self, q: Tensor, budget: int, notes: Notes, batch: Batch) -> Batch:
+        """Return a batch with no slots, in which row t's sequence is just the tokens that it sees.
+
+        Its pages are groups: row t of the table has the chosen ones in order, then the open one.
+        """
 
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState) -> Tensor:
         """Return each row's token or FAILED, as [R] int32, and record those that are accepted."""

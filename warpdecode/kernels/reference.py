@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -15,27 +15,21 @@ from warpdecode.kernels.ops import (
     DeltaRule,
     Experts,
     Join,
+    Mix,
     Norm,
     Rope,
     Router,
     Routing,
     State,
     by_format,
+    split_row,
 )
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState, sample
+from warpdecode.kernels.sparse import reference as sparse
 from warpdecode.weights.formats import E4M3, Weight
 from warpdecode.weights.quantize import rounded_inputs
 
 _QUERIES = 256  # Attended at a time, which bounds the memory for their scores.
-
-
-def _normed(x: Tensor, norm: Norm) -> Tensor:
-    return F.rms_norm(x.float(), norm.gain.shape, norm.gain.float() + norm.offset, norm.eps)
-
-
-def _locations(batch: Batch, slots: Tensor | int, positions: Tensor) -> Tensor:
-    pages = batch.page_table[slots, positions // batch.page_size]
-    return pages.long() * batch.page_size + positions % batch.page_size
 
 
 def _entries_at(cache: Cache, locations: Tensor) -> Tensor:
@@ -52,14 +46,8 @@ def rotated_heads(qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> tuple[
     if rope.gated:
         q = q[:, ::2]
     if rope.norms:
-        q, k = _normed(q, rope.norms[0]), _normed(k, rope.norms[1])
-    cos, sin = rope.table[batch.positions, None].chunk(2, dim=-1)
-
-    def rotate(vectors: Tensor) -> Tensor:
-        low, high, rest = vectors.tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
-
-    return rotate(q), rotate(k), v
+        q, k = rope.norms[0](q), rope.norms[1](k)
+    return rope.turn(q, batch.positions), rope.turn(k, batch.positions), v
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +77,7 @@ class ReferenceKernels:
         upcoming: Weight | None = None,
         normed: Tensor | None = None,
     ) -> Tensor:
-        hidden = _normed(x, norm) if norm else x
+        hidden = norm(x) if norm else x
         if normed is not None:
             normed.copy_(hidden)
         return self._project(hidden, weight).to(dtype).mul_(scale)
@@ -104,19 +92,28 @@ class ReferenceKernels:
         entries = torch.cat([k / cache.scales.key, v / cache.scales.value], dim=1)
         if cache.entries.dtype == E4M3:
             entries = entries.clamp(-448, 448)
-        locations = _locations(batch, batch.slots, batch.positions)
+        locations = batch.locations(batch.slots, batch.positions)
         cache.entries[:, locations] = entries.transpose(0, 1).to(cache.entries.dtype)
         return q.to(qkv.dtype)
 
-    def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
+    def attend(
+        self,
+        qkv: Tensor,
+        rope: Rope,
+        cache: Cache,
+        batch: Batch,
+        scale: float,
+        seen: Batch | None = None,
+    ) -> Tensor:
         q = self.rope_and_cache(qkv, rope, cache, batch)
+        batch = replace(seen, slots=torch.arange(len(q))) if seen else batch
         slots, counts = (t.tolist() for t in batch.slots.unique_consecutive(return_counts=True))
         outputs = []
         for slot, queries, positions in zip(
             slots, q.to(self.dtype).split(counts), batch.positions.split(counts), strict=True
         ):
             context = torch.arange(int(positions[-1]) + 1, device=q.device)
-            entries = _entries_at(cache, _locations(batch, slot, context))
+            entries = _entries_at(cache, batch.locations(slot, context))
             keys, values = entries.to(self.dtype)[None].chunk(2, dim=1)
             for part, at in zip(queries.split(_QUERIES), positions.split(_QUERIES), strict=True):
                 heads, visible = part.transpose(0, 1)[None], context <= at[:, None]
@@ -134,8 +131,8 @@ class ReferenceKernels:
         self.rope_and_cache(qkv, rope, cache, batch)
 
     def join(self, embedding: Tensor, ids: Tensor, x: Tensor, norm: Norm, join: Join) -> Tensor:
-        tokens = _normed(embedding.index_select(0, ids.clamp(min=0)), join.embedding_norm)
-        hidden = _normed(_normed(x, norm), join.hidden_norm)
+        tokens = join.embedding_norm(embedding.index_select(0, ids.clamp(min=0)))
+        hidden = join.hidden_norm(norm(x))
         return self._project(torch.cat([tokens, hidden], dim=1), join.fc).float()
 
     def deltanet(
@@ -144,9 +141,14 @@ class ReferenceKernels:
         return deltanet(qkvz, ba, rule, state, batch).to(self.dtype)
 
     def route(
-        self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        router: Router,
+        batch: Batch,
+        upcoming: Weight | None = None,
     ) -> Routing:
-        hidden = _normed(x, norm)
+        hidden = norm(x) if norm else x.float()
         source = torch.arange(len(x), device=x.device).minimum(batch.num_live - 1)
         logits = F.linear(hidden[source], router.weight.dequantize(torch.float32))
         logits, shared = logits.tensor_split([logits.shape[1] - router.has_shared], dim=1)
@@ -184,6 +186,20 @@ class ReferenceKernels:
     ) -> Tensor:
         matrices = [weight.rows(expert * height, height) for expert in experts]
         return torch.cat(list(map(self._project, inputs, matrices)))
+
+    def mix(self, x: Tensor, mix: Mix, added: Tensor | None, out: Tensor) -> Tensor:
+        (streams, gates), rank = split_row(out), mix.up.shape[1]
+        if added is not None:
+            torch.addcmul(*split_row(x), added[:, None], out=streams)
+            added.zero_()
+        normed = Norm(mix.gain.view_as(streams[0]), mix.eps, mix.offset)(streams)
+        low = self._project(normed.flatten(1), mix.down).float() / 4
+        if low.shape[1] > rank:
+            gates.copy_(2 * low[:, rank:, None].sigmoid())
+        weights = self._project(F.silu(low[:, :rank]), mix.up).sigmoid()
+        return (weights.view_as(normed) * normed).mean(1).to(self.dtype)
+
+    index, choose = staticmethod(sparse.index), staticmethod(sparse.choose)
 
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState) -> Tensor:
         return sample(logits, samples, state)

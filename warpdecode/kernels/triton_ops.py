@@ -21,6 +21,7 @@ from warpdecode.kernels.gemm import linear, scaled
 from warpdecode.kernels.gemm.dequant import decode_every_byte
 from warpdecode.kernels.gemm.quantize import quantize_inputs
 from warpdecode.kernels.join import join_rows
+from warpdecode.kernels.mix import mix_streams
 from warpdecode.kernels.moe import grouped, top_k
 from warpdecode.kernels.ops import (
     Batch,
@@ -28,7 +29,9 @@ from warpdecode.kernels.ops import (
     DeltaRule,
     Experts,
     Join,
+    Mix,
     Norm,
+    Notes,
     Rope,
     Router,
     Routing,
@@ -41,6 +44,8 @@ from warpdecode.kernels.runtime.tiles import Tile, bucket
 from warpdecode.kernels.runtime.tuned import load_tuned, tuned_path
 from warpdecode.kernels.sampling.kernels import sample
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
+from warpdecode.kernels.sparse.choose import choose
+from warpdecode.kernels.sparse.index import index
 from warpdecode.kernels.warp_decode import per_expert, per_token
 from warpdecode.kernels.warp_decode.tiles import lone_top_k, warp_form
 from warpdecode.options import MoeKernel
@@ -102,7 +107,7 @@ class TritonKernels:
         if weight.quantizes:
             inputs = quantize_inputs(self.launch, x, weight, norm, normed)
             return scaled.project(self.launch, inputs, weight, scale)[: len(x)].to(dtype)
-        out = x.new_empty(len(x), weight.shape[0], dtype=dtype)
+        x, out = x if norm else x.bfloat16(), x.new_empty(len(x), weight.shape[0], dtype=dtype)
         linear.project(self.launch, x, weight, out, scale, norm, normed, upcoming=upcoming)
         return out
 
@@ -115,8 +120,16 @@ class TritonKernels:
         else:
             linear.project(launch, hidden, weight, x, scale, add=True, upcoming=upcoming)
 
-    def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
-        return paged.attend(self.launch, qkv, rope, cache, batch, scale)
+    def attend(
+        self,
+        qkv: Tensor,
+        rope: Rope,
+        cache: Cache,
+        batch: Batch,
+        scale: float,
+        seen: Batch | None = None,
+    ) -> Tensor:
+        return paged.attend(self.launch, qkv, rope, cache, batch, scale, seen)
 
     def store(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> None:
         num_cached_heads, _, D = cache.entries.shape
@@ -135,7 +148,12 @@ class TritonKernels:
         return out.flatten(1)
 
     def route(
-        self, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None = None
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        router: Router,
+        batch: Batch,
+        upcoming: Weight | None = None,
     ) -> Routing:
         launch, form = self.launch, None
         is_lone = len(x) == 1 and not batch.prefills and self.moe_kernel == "warp"
@@ -156,6 +174,15 @@ class TritonKernels:
             per_token.experts_add(launch, x, routing, experts, scale)
         else:
             per_expert.experts_add(launch, x, routing, experts, scale, batch.num_live, form)
+
+    def mix(self, x: Tensor, mix: Mix, added: Tensor | None, out: Tensor) -> Tensor:
+        return mix_streams(self.launch, x, mix, added, out)
+
+    def index(self, qk: Tensor, rope: Rope, notes: Notes, batch: Batch) -> Tensor:
+        return index(self.launch, qk, rope, notes, batch)
+
+    def choose(self, q: Tensor, budget: int, notes: Notes, batch: Batch) -> Batch:
+        return choose(self.launch, q, budget, notes, batch)
 
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState) -> Tensor:
         return sample(self.launch, logits, samples, state)

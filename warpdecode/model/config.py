@@ -8,10 +8,14 @@ from typing import Any
 from warpdecode.files import INDEX, read_file, read_json
 from warpdecode.model.fields import Fields
 from warpdecode.model.quantization import SUPPORTED, StoredQuantization, parse_quantization
+from warpdecode.model.streams_config import StreamsConfig, parse_streams
 from warpdecode.protocol import StartupError
 
-_HYBRIDS = ("qwen3_5_moe", "qwen3_next")
+_QWEN4 = ("qwen4_moe", "qwen4_exp")
+_HYBRIDS = (*_QWEN4, "qwen3_5_moe", "qwen3_next")
 FAMILIES = (*_HYBRIDS, "qwen3_moe", "granitemoe")
+# Transformers saves Qwen4's full attention under the third name.
+_LAYER_TYPES = ("linear_attention", "full_attention", "indexed_attention")
 _ROPE_KEYS = {
     *("rope_type", "rope_theta", "partial_rotary_factor", "factor", "attention_factor", "truncate"),
     *("original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
@@ -35,6 +39,7 @@ class DeltaNetConfig:
     num_key_heads: int
     num_value_heads: int
     head_dim: int
+    sigmoid_gate: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +70,7 @@ class ModelConfig:
     logit_scale: float
     quantization: StoredQuantization
     has_draft_head: bool = False  # As declared. The tensors may be absent: see `Weights.draft`.
+    streams: StreamsConfig | None = None  # Qwen4's additions.
 
 
 def load_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelConfig:
@@ -135,7 +141,7 @@ def _parse(fields: Fields) -> ModelConfig:
     family = _family(fields)
     qwen, hybrid = family != "granitemoe", family in _HYBRIDS
     always_renormalizes = family in ("qwen3_5_moe", "granitemoe")
-    _refuse_unsupported(fields, hybrid)
+    _refuse_unsupported(fields, family)
     hidden_size, num_heads = fields.count("hidden_size"), fields.count("num_attention_heads")
     head_dim = fields.count("head_dim", default=hidden_size // num_heads)
     rope = Fields(fields.table("rope_parameters"))
@@ -143,6 +149,10 @@ def _parse(fields: Fields) -> ModelConfig:
     yarn = _parse_yarn(rope, max_positions)
     if yarn:  # Qwen's recipe leaves max_position_embeddings as it was.
         max_positions = max(max_positions, int(yarn.original_length * yarn.factor))
+    turning = 0.25 if hybrid and family not in _QWEN4 else 1
+    num_draft_layers = fields.values.get(
+        "mtp_num_hidden_layers", fields.values.get("num_mtp_layers")
+    )
     config = ModelConfig(
         family=family,
         vocab_size=fields.count("vocab_size"),
@@ -151,7 +161,7 @@ def _parse(fields: Fields) -> ModelConfig:
         num_heads=num_heads,
         num_kv_heads=fields.count("num_key_value_heads"),
         head_dim=head_dim,
-        rotary_dim=int(head_dim * rope.number("partial_rotary_factor", 0.25 if hybrid else 1)),
+        rotary_dim=int(head_dim * rope.number("partial_rotary_factor", turning)),
         deltanet=_parse_deltanet(fields) if hybrid else None,
         num_experts=fields.count("num_experts", "num_local_experts"),
         top_k=fields.count("num_experts_per_tok"),
@@ -168,7 +178,8 @@ def _parse(fields: Fields) -> ModelConfig:
         residual_scale=1.0 if qwen else fields.number("residual_multiplier"),
         logit_scale=1.0 if qwen else 1 / fields.number("logits_scaling"),
         quantization=parse_quantization(fields.values.get("quantization_config", {})),
-        has_draft_head=hybrid and bool(fields.values.get("mtp_num_hidden_layers")),
+        has_draft_head=hybrid and bool(num_draft_layers),
+        streams=parse_streams(fields, family) if family in _QWEN4 else None,
     )
     _check_consistent(config)
     return config
@@ -176,7 +187,7 @@ def _parse(fields: Fields) -> ModelConfig:
 
 def _family(fields: Fields) -> str:
     name = fields.values.get("model_type")
-    if name not in (*FAMILIES, "qwen3_5_moe_text"):
+    if name not in (*FAMILIES, *(f"{family}_text" for family in (*_QWEN4, "qwen3_5_moe"))):
         raise ValueError(
             f"the architecture (model_type) is {name!r}, and warpdecode serves "
             f"{', '.join(FAMILIES)}. One model that works is Qwen/Qwen3.6-35B-A3B-FP8"
@@ -184,7 +195,7 @@ def _family(fields: Fields) -> str:
     return str(name).removesuffix("_text")
 
 
-def _refuse_unsupported(fields: Fields, hybrid: bool) -> None:
+def _refuse_unsupported(fields: Fields, family: str) -> None:
     fields.require("hidden_act", "silu", "an activation other than silu")
     fields.require("attention_bias", False, "a bias in attention")
     fields.require("qkv_bias", False, "a bias in attention")
@@ -192,7 +203,7 @@ def _refuse_unsupported(fields: Fields, hybrid: bool) -> None:
     fields.require("mlp_only_layers", [], "a dense layer")
     fields.require("decoder_sparse_step", 1, "a dense layer")
     fields.require("dual_chunk_attention_config", {}, "dual chunk attention")
-    if not hybrid:
+    if family not in _HYBRIDS:
         fields.require("shared_expert_intermediate_size", 0, "a shared expert in this architecture")
         rope = Fields(fields.table("rope_parameters"))
         rope.require("partial_rotary_factor", 1, "partial RoPE in this architecture")
@@ -201,8 +212,9 @@ def _refuse_unsupported(fields: Fields, hybrid: bool) -> None:
     fields.require("shared_expert_intermediate_size", width, f"a width other than {width}")
     fields.require("attn_output_gate", True, "attention without a gate")
     fields.require("linear_conv_kernel_dim", 4, "a convolution width other than 4")
-    if fields.values.get("output_gate_type") != "swish":  # Another name for SiLU.
-        fields.require("output_gate_type", "silu", "a DeltaNet gate other than silu")
+    gates = ("swish", "sigmoid") if family in _QWEN4 else ("swish",)  # Swish is SiLU.
+    if fields.values.get("output_gate_type") not in gates:
+        fields.require("output_gate_type", "silu", "that gate for DeltaNet")
 
 
 def _parse_deltanet(fields: Fields) -> DeltaNetConfig:
@@ -213,7 +225,8 @@ def _parse_deltanet(fields: Fields) -> DeltaNetConfig:
     fields.require("linear_value_head_dim", size, f"a size other than the key heads' {size}")
     if 4 * fields.count("head_dim") % size:  # A state's rows must fill the KV cache's pages.
         raise ValueError(f"linear_key_head_dim must divide four times head_dim, and is {size}")
-    return DeltaNetConfig(_deltanet_layers(fields), num_keys, num_values, size)
+    is_sigmoid = fields.values.get("output_gate_type") == "sigmoid"
+    return DeltaNetConfig(_deltanet_layers(fields), num_keys, num_values, size, is_sigmoid)
 
 
 def _deltanet_layers(fields: Fields) -> frozenset[int]:
@@ -224,7 +237,7 @@ def _deltanet_layers(fields: Fields) -> frozenset[int]:
         layers = frozenset(i for i in range(num_layers) if (i + 1) % interval)
     elif not isinstance(types, list) or len(types) < num_layers:
         raise ValueError(f"layer_types must list a type for each of the {num_layers} layers")
-    elif odd := [kind for kind in types if kind not in ("linear_attention", "full_attention")]:
+    elif odd := [kind for kind in types if kind not in _LAYER_TYPES]:
         raise ValueError(f"layer_types has {odd[0]!r}, not linear_attention or full_attention")
     else:
         layers = frozenset(i for i in range(num_layers) if types[i] == "linear_attention")
@@ -269,5 +282,7 @@ def _check_consistent(config: ModelConfig) -> None:
         raise ValueError(f"head_dim must be even, not {config.head_dim}")
     if config.rotary_dim % 2 or not 0 < config.rotary_dim <= config.head_dim:
         raise ValueError("partial_rotary_factor must give an even part of head_dim")
+    if config.streams and config.deltanet:
+        config.streams.check(config.rotary_dim, config.num_layers, config.deltanet.layers)
     if config.rope_theta <= 1:
         raise ValueError(f"rope_theta must be above 1, not {config.rope_theta}")

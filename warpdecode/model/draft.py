@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from warpdecode.kernels.ops import Batch, Rope
+from warpdecode.kernels.ops import Batch
 from warpdecode.model.transformer import Attention, Layer, Transformer, Weights
 
 
@@ -35,9 +35,8 @@ class DraftModel:
     def remember(self, x: Tensor, next_ids: Tensor, batch: Batch, cache: Tensor) -> None:
         """Only cache the head's keys and values, for any batch, from the target's stream x."""
         model = self.kv_model
-        y = model.kernels.join(model.weights.embedding, next_ids, x, self._target_norm, self._join)
-        [qkv], rope = model.start_layer(0, y), Rope(model.rotary, self._mixer.qk_norms)
-        model.kernels.store(qkv, rope, model.cache_of(self._mixer, cache[-1]), batch)
+        y = model.join(next_ids, x, self._target_norm, self._join)
+        model.store(self._mixer, cache[-1], batch, model.start_layer(0, y))
 
     def forward(
         self, x: Tensor, next_ids: Tensor, batch: Batch, cache: Tensor, depth: int
@@ -48,7 +47,7 @@ class DraftModel:
         """
         model = self.model
         norm = model.weights.final_norm if depth else self._target_norm
-        y = model.kernels.join(model.weights.embedding, next_ids, x, norm, self._join)
+        y = model.join(next_ids, x, norm, self._join)
         [attend] = model.mixers(batch, cache[-1:])
         model.finish_layer(0, y, attend(*model.start_layer(0, y)), batch)
         return y

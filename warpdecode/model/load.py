@@ -1,10 +1,12 @@
 """Allocates a rank's weights, and fills them from a checkpoint or at random."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,15 +15,17 @@ from tqdm import tqdm
 from warpdecode.kernels.ops import KvScales
 from warpdecode.kernels.runtime.card import read_card
 from warpdecode.model.config import ModelConfig
-from warpdecode.model.names import Part, Source, assemble, draft_head
+from warpdecode.model.names import assemble, draft_head
 from warpdecode.model.parallel import ALONE, Rank
+from warpdecode.model.source import Part, Source
 from warpdecode.model.transformer import Weights
 from warpdecode.protocol import StartupError
 from warpdecode.weights import layouts
 from warpdecode.weights.checkpoint import Checkpoint
-from warpdecode.weights.formats import FORMATS, PLAIN, Format, Weight, is_finite
+from warpdecode.weights.formats import E4M3, FORMATS, PLAIN, Format, Weight, is_finite
 from warpdecode.weights.layouts import Fill, Layout, LayoutError, Shape, input_scale_fills
 from warpdecode.weights.quantize import fill_random, quantize_into, requantize
+from warpdecode.weights.table import Table, fill_shard, in_host_memory, stored_shards
 from warpdecode.weights.window import Window
 
 logger = logging.getLogger(__name__)
@@ -57,6 +61,7 @@ class Loader:
     dtype: torch.dtype
     target: Format = PLAIN
     rank: Rank = ALONE
+    table_on_host: bool = False  # Then the bytes that it counts leave the n-gram table out.
 
     def weight_bytes(self) -> int:
         """From the config alone, so for a checkpoint of mixed formats it is a lower bound."""
@@ -187,6 +192,16 @@ class _Allocator(Source):
         self.last_steps.append(partial(requantize, copy, head))
         return copy
 
+    def _new_table(self, num_rows: int, width: int, is_fp8: bool, scale: float = 1.0) -> Table:
+        loader, rank = self.loader, self.loader.rank
+        own = range(rank.index * num_rows // rank.size, (rank.index + 1) * num_rows // rank.size)
+        shape, dtype = (len(own), width), E4M3 if is_fp8 else loader.dtype
+        if loader.table_on_host and self.device != _META:
+            return Table(in_host_memory(shape, dtype, self.device), own, num_rows, scale)
+        data = torch.empty(shape, dtype=dtype, device=self.device)
+        self.num_bytes += 0 if loader.table_on_host else data.nbytes
+        return Table(data, own, num_rows, scale)
+
     def _fused(self, parts: list[Part], whole: Format) -> Weight:
         (name, shape, window), format = parts[0], whole
         layouts.require_whole_blocks(whole, name, shape)
@@ -227,11 +242,14 @@ class _Random(_Allocator):
         elif tensor.ndim == 1:
             tensor.fill_(not config.deltanet or "linear_attn" in name)  # Or 1 is added.
         else:
-            tensor.normal_(0, 1 / config.embedding_scale, generator=self._generator)
+            std = 0.05 if ".ple." in name else 1 / config.embedding_scale
+            tensor.normal_(0, std, generator=self._generator)
 
     def format_of(self, part: Part, precise: bool = False) -> Format:
         stored, target = self.loader.config.quantization, self.loader.target
         usual = stored.format if target is PLAIN else target.name
+        if self.loader.config.streams and target is PLAIN:  # As Qwen4 is published.
+            precise |= ".experts." not in part.name
         return FORMATS[stored.format_of(part.name) or (PLAIN.name if precise else usual)]
 
     def matrix(self, parts: list[Part], matrix_rows: int, precise: bool = False) -> Weight:
@@ -244,6 +262,15 @@ class _Random(_Allocator):
 
     def kv_scales(self, attention: str) -> KvScales:
         return KvScales()
+
+    def table(self, module: str, num_rows: int, width: int) -> Table:
+        table = self._new_table(num_rows, width, self.loader.config.quantization.format != "bf16")
+        for rows in table.data.split(2**20) if self._own_generator else ():
+            rows.copy_(torch.randn(rows.shape, generator=self._own_generator, device=self.device))
+        return table
+
+    def integers(self, name: str, made_up: Sequence[int]) -> Sequence[int]:
+        return made_up
 
 
 @dataclass
@@ -303,6 +330,28 @@ class _Stored(_Allocator):
             lambda: torch.cat([piece.dequantize(dtype) for piece in pieces], out=weight.data)
         )
         return weight
+
+    def table(self, module: str, num_rows: int, width: int) -> Table:
+        shards, first, scale = stored_shards(self.checkpoint.entries, module, width), 0, 1.0
+        if is_fp8 := self.checkpoint.entries[next(iter(shards))].dtype == "F8_E4M3":
+            [scale] = self._numbers(f"{module}.weight_scale", 1, layouts.FLOAT_TYPES)
+        table = self._new_table(sum(shards.values()), width, is_fp8, scale)
+        for name, count in shards.items():
+            self.fills[name].append(partial(fill_shard, table, first))
+            first += count
+        self.origins.append(([table.data], list(shards)))
+        return table
+
+    def integers(self, name: str, made_up: Sequence[int]) -> Sequence[int]:
+        return self._numbers(name, len(made_up), ["I64"])
+
+    def _numbers(self, name: str, count: int, dtypes: Sequence[str]) -> list[Any]:
+        entries = self.checkpoint.entries
+        if math.prod(entries[layouts.find(entries, [name], dtypes)].shape) != count:
+            layouts.require_shape(entries, name, (count,))
+        _require_finite(self.checkpoint, name)
+        self.fills[name] = []
+        return self.checkpoint.read(name).flatten().tolist()
 
     def kv_scales(self, attention: str) -> KvScales:
         return KvScales(*(self._kv_scale(attention, kind) for kind in "kv"))

@@ -1,19 +1,17 @@
 """Each family's tensor names, the weights that they make up, and a rank's shard of each."""
 
-import math
 from collections.abc import Container, Sequence
 from itertools import groupby
-from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor
 
-from warpdecode.kernels.ops import CONV_WIDTH, DeltaRule, Experts, Join, KvScales, Norm, Router
+from warpdecode.kernels.ops import CONV_WIDTH, STREAMS, DeltaRule, Experts, Join, Norm, Router
+from warpdecode.model import streams_names
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.parallel import Rank
+from warpdecode.model.source import Part, Source
 from warpdecode.model.transformer import Attention, DeltaNet, DraftHead, Layer, MoE, Weights
-from warpdecode.weights.formats import Format, Weight
-from warpdecode.weights.layouts import Shape
+from warpdecode.weights.formats import Weight
 from warpdecode.weights.window import Window
 
 _HEAD = "lm_head.weight"
@@ -27,47 +25,6 @@ _MOE_NAMES = {
 }
 
 
-class Part(NamedTuple):
-    """A matrix, or a stack of them, as a checkpoint stores it."""
-
-    name: str
-    shape: Shape
-    window: Window
-
-    @classmethod
-    def of(cls, name: str, height: int, width: int, **window: range) -> "Part":
-        return cls(name, (height, width), Window.of(height, width, **window))
-
-    @property
-    def num_rows(self) -> int:
-        """The rows in the window, over all the matrices that it takes."""
-        stack = range(math.prod(self.shape[:-1]) // self.window.height)
-        return len(self.window.matrices or stack) * len(self.window.rows)
-
-
-class Source(Protocol):
-    """Allocates each weight, and knows how to fill it."""
-
-    def plain(
-        self, name: str, shape: Shape, dtype: torch.dtype | None = None, rows: Sequence[int] = ()
-    ) -> Tensor:
-        """These rows of a tensor that is never quantised."""
-
-    def format_of(self, part: Part) -> Format:
-        """The format that the checkpoint, or for random weights the config, gives it."""
-
-    def matrix(self, parts: list[Part], matrix_rows: int, precise: bool = False) -> Weight:
-        """Fuse the parts into one weight. A stack is made of matrices of `matrix_rows`.
-
-        A precise weight is never quantised by us. Only its parts may differ in format.
-        """
-
-    def kv_scales(self, attention: str) -> KvScales: ...
-
-    def for_drafts(self, head: Weight) -> Weight:
-        """A copy of the output head that is quicker to read, or else the head itself."""
-
-
 def assemble(config: ModelConfig, source: Source, stored: Container[str], rank: Rank) -> Weights:
     H, V = config.hidden_size, config.vocab_size
     with_vision = "model.language_model.embed_tokens.weight" in stored
@@ -75,12 +32,13 @@ def assemble(config: ModelConfig, source: Source, stored: Container[str], rank: 
     embedding, vocabulary = source.plain(f"{model}.embed_tokens.weight", (V, H)), rank.shard(V)
     layers = []
     for index in range(config.num_layers):
-        mixer = _deltanet if config.deltanet and index in config.deltanet.layers else _attention
+        build = _deltanet if config.deltanet and index in config.deltanet.layers else _attention
         name = f"{model}.layers.{index}"
-        layers.append(
-            Layer(mixer(config, source, rank, name), _moe(config, source, stored, rank, name))
-        )
-    final_norm = _norm(config, source, f"{model}.norm", H)
+        mixer = build(config, source, rank, name)
+        if config.streams and index == config.streams.ngram_layer:
+            mixer = streams_names.with_ngrams(config, source, f"{name}.ple", mixer)
+        layers.append(Layer(mixer, _moe(config, source, stored, rank, name)))
+    final_norm = _input_norm(config, source, model, "norm")
     # A stored head wins over a tie, as in Transformers.
     if config.tied_head and _HEAD not in stored and f"{_HEAD}_packed" not in stored:
         head = Weight(embedding[vocabulary.start : vocabulary.stop])
@@ -94,11 +52,14 @@ def draft_head(
     config: ModelConfig, source: Source, stored: Container[str], rank: Rank, head: Weight
 ) -> DraftHead:
     H, name = config.hidden_size, "mtp.layers.0"
-    fc = source.matrix([Part.of("mtp.fc.weight", H, 2 * H)], H, precise=True)
-    embedding_norm, hidden_norm, final_norm = (
-        _norm(config, source, f"mtp.{norm}", H)
-        for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
-    )
+    joined, hidden_size = [Part.of("mtp.fc.weight", H, 2 * H)], H
+    if config.streams:
+        joined = [Part.of(f"mtp.fc_{kind}.weight", H, H) for kind in ("embedding", "hidden")]
+        hidden_size *= STREAMS
+    fc = source.matrix(joined, H, precise=True)
+    embedding_norm = _norm(config, source, "mtp.pre_fc_norm_embedding", H)
+    hidden_norm = _norm(config, source, "mtp.pre_fc_norm_hidden", hidden_size)
+    final_norm = _input_norm(config, source, "mtp", "norm")
     layer = Layer(_attention(config, source, rank, name), _moe(config, source, stored, rank, name))
     join = Join(embedding_norm, hidden_norm, fc)
     return DraftHead(join, layer, final_norm, source.for_drafts(head))
@@ -107,6 +68,13 @@ def draft_head(
 def _norm(config: ModelConfig, source: Source, name: str, size: int) -> Norm:
     offset = 1.0 if config.deltanet else 0.0
     return Norm(source.plain(f"{name}.weight", (size,)), config.norm_eps, offset)
+
+
+def _input_norm(config: ModelConfig, source: Source, module: str, name: str) -> Norm:
+    """What a block or the head reads the residual stream through."""
+    if config.streams:
+        return streams_names.mix(config, source, module, name)
+    return _norm(config, source, f"{module}.{name}", config.hidden_size)
 
 
 def _inputs(source: Source, parts: list[Part], matrix_rows: int) -> list[Weight]:
@@ -121,14 +89,15 @@ def _attention(config: ModelConfig, source: Source, rank: Rank, layer: str) -> A
     q, k, v, o = (f"{prefix}.{name}_proj.weight" for name in "qkvo")
     parts = [Part.of(q, num_heads * q_rows, H, rows=rank.shard(num_heads, q_rows))]
     parts += [Part.of(name, kv_size, H, rows=rank.shard(config.num_kv_heads, D)) for name in (k, v)]
-    norm = _norm(config, source, f"{layer}.input_layernorm", H)
+    norm = _input_norm(config, source, layer, "input_layernorm")
     qkv, qk_norms = _inputs(source, parts, kv_size), None
     if config.qk_norm:
         q_norm, k_norm = (_norm(config, source, f"{prefix}.{name}_norm", D) for name in "qk")
         qk_norms = q_norm, k_norm
     kv_scales = source.kv_scales(prefix)
     output = source.matrix([Part.of(o, H, num_heads * D, columns=rank.shard(num_heads, D))], H)
-    return Attention(norm, qkv, output, qk_norms, kv_scales)
+    mixer = Attention(norm, qkv, output, qk_norms, kv_scales)
+    return streams_names.with_indexer(config, source, prefix, mixer) if config.streams else mixer
 
 
 def _deltanet(config: ModelConfig, source: Source, rank: Rank, layer: str) -> DeltaNet:
@@ -155,10 +124,11 @@ def _deltanet(config: ModelConfig, source: Source, rank: Rank, layer: str) -> De
         log_rate=source.plain(f"{prefix}.A_log", (num_heads,), torch.float32, heads),
         rate_bias=source.plain(f"{prefix}.dt_bias", (num_heads,), torch.float32, heads),
         norm=Norm(source.plain(f"{prefix}.norm.weight", (D,), torch.float32), config.norm_eps),
+        sigmoid_gate=config.deltanet.sigmoid_gate,
     )
     output = Part.of(f"{prefix}.out_proj.weight", H, value_size, columns=rank.shard(value_size))
     return DeltaNet(
-        norm=_norm(config, source, f"{layer}.input_layernorm", H),
+        norm=_input_norm(config, source, layer, "input_layernorm"),
         inputs=_inputs(source, inputs, key_size),
         output=source.matrix([output], H),
         ba=source.matrix(ba, num_heads, precise=True),
@@ -212,7 +182,7 @@ def _moe(
             gate_ups, downs = [*gate_ups, gate, up], [*downs, last]
         else:
             shared = Experts(source.matrix([gate, up], I), source.matrix([last], H))
-    norm = _norm(config, source, f"{layer}.post_attention_layernorm", H)
+    norm = _input_norm(config, source, layer, "post_attention_layernorm")
     weight = source.matrix(logits, E, precise=True)
     experts = Experts(source.matrix(gate_ups, I), source.matrix(downs, H), shared)
     return MoE(norm, Router(weight, config.top_k, config.renormalize, has_shared), experts)

@@ -40,6 +40,11 @@ class Attention:
     qk_norms: tuple[Norm, Norm] | None
     kv_scales: KvScales
 
+    @property
+    def precise(self) -> list[Weight]:
+        """The small matrices, which we never quantise."""
+        return []
+
 
 @dataclass(frozen=True, slots=True)
 class DeltaNet:
@@ -50,6 +55,10 @@ class DeltaNet:
     output: Weight  # [H, value heads * D]
     ba: Weight  # [2 * value heads, H]
     rule: DeltaRule
+
+    @property
+    def precise(self) -> list[Weight]:
+        return [self.ba]
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +103,7 @@ class DraftHead:
 
     def matrices(self) -> tuple[list[Weight], list[Weight]]:
         """As `Weights.matrices`, for one draft token."""
-        return _matrices([self.head, self.join.fc], [self.layer])
+        return _matrices([self.head, self.join.fc, *self.final_norm.matrices], [self.layer])
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +122,7 @@ class Weights:
 
     def matrices(self) -> tuple[list[Weight], list[Weight]]:
         """Return the dense matrices, which every token reads, and the experts'."""
-        return _matrices([self.head], self.layers)
+        return _matrices([self.head, *self.final_norm.matrices], self.layers)
 
     def packed_formats(self) -> list[str]:
         dense, experts = self.matrices()
@@ -125,8 +134,7 @@ def _matrices(dense: list[Weight], layers: list[Layer]) -> tuple[list[Weight], l
     for layer in layers:
         dense += [*layer.mixer.inputs, layer.mixer.output, layer.ffn.router.weight]
         experts += [layer.ffn.experts.gate_up, layer.ffn.experts.down]
-        if isinstance(layer.mixer, DeltaNet):
-            dense.append(layer.mixer.ba)
+        dense += [*layer.mixer.precise, *layer.mixer.norm.matrices, *layer.ffn.norm.matrices]
         if shared := layer.ffn.experts.shared:
             dense += [shared.gate_up, shared.down]
     return dense, experts
@@ -141,6 +149,11 @@ class Transformer:
     fp8_cache: bool = False
     rank: Rank = ALONE
     quantized: frozenset[str] = frozenset()  # The formats whose inputs a long prefill quantises.
+
+    @property
+    def width(self) -> int:
+        """Of a row of the residual stream."""
+        return self.config.hidden_size
 
     def new_cache(self, num_tokens: int) -> Tensor:
         """Return the KV of each attention layer, whose pages hold the DeltaNet states too.
@@ -238,8 +251,23 @@ class Transformer:
         self.kernels.experts_add(x, routing, ffn.experts, batch, scale)
         self.rank.finish_sum(x)
 
+    def between(self, index: int, x: Tensor, mixed: Tensor, batch: Batch) -> list[Tensor]:
+        """All that lies between the mixers of layers `index - 1` and `index`, if they exist."""
+        if index:
+            self.finish_layer(index - 1, x, mixed, batch)
+        return self.start_layer(index, x, batch) if index < len(self.weights.layers) else []
+
     def logits(self, x: Tensor) -> Tensor:
         """Return [T, V] fp32 for rows of the residual stream."""
         weights, scale = self.weights, self.config.logit_scale
         shard = self.kernels.norm_project(x, weights.final_norm, weights.head, torch.float32, scale)
         return self.rank.gather(shard, self.config.vocab_size)
+
+    def join(self, ids: Tensor, x: Tensor, norm: Norm, join: Join) -> Tensor:
+        """For a draft head: return its stream, from the next tokens and `norm(x)`."""
+        return self.kernels.join(self.weights.embedding, ids, x, norm, join)
+
+    def store(self, mixer: Attention, entries: Tensor, batch: Batch, inputs: list[Tensor]) -> None:
+        """For a draft head: only cache what attention would."""
+        rope = Rope(self.rotary, mixer.qk_norms)
+        self.kernels.store(inputs[0], rope, self.cache_of(mixer, entries), batch)

@@ -39,7 +39,7 @@ class DraftRunner:
         num_slots, new = len(sampler.num_accepted), step_inputs.new_zeros
         self._padding_slot, self._zeros = num_slots - 1, new(max_rows)
         self._greedy = SamplerState.empty(1, model.config.vocab_size, step_inputs.device)
-        self._hidden = new(num_slots, model.config.hidden_size, dtype=torch.float32)
+        self._hidden = new(num_slots, model.width, dtype=torch.float32)
         self._inputs = new(inputs.max_packed_length(MAX_HEAD_DRAFTS * max_rows))
         self.sizes = [size // 2 for size in graphs.padded_draft_sizes(max_rows)]
         self._replays: graphs.Replays = {}

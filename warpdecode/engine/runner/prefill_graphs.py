@@ -24,7 +24,7 @@ class PrefillGraphs:
         self._sizes = [size for size in _SIZES if size < self.max_rows] + [self.max_rows]
         self._buffer = cache(self._new_buffer)  # Layers of a kind share theirs.
         self._inputs: dict[int, list[Tensor]] = {}  # Each layer's mixer's.
-        self._x = self._buffer("x", model.config.hidden_size, torch.float32)
+        self._x = self._buffer("x", model.width, torch.float32)
         self._num_live = torch.ones(1, dtype=torch.int32, device=self._x.device)
         self._mixed = [
             self._buffer("mixed", layer.mixer.output.shape[1], model.weights.embedding.dtype)
@@ -47,17 +47,15 @@ class PrefillGraphs:
         return self._x[:count]
 
     def _piece(self, size: int, index: int) -> None:
-        """All that lies between the mixers of layers `index - 1` and `index`."""
         x, none = self._x[:size], self._num_live[:0]
         batch = Batch(none, none, none, 0, self._num_live, prefills=(range(size),))
-        if index:
-            self._model.finish_layer(index - 1, x, self._mixed[index - 1][:size], batch)
-        if index < len(self._model.weights.layers):
-            parts = self._model.start_layer(index, x, batch)
-            buffers = [self._buffer(i, part.shape[1], part.dtype) for i, part in enumerate(parts)]
-            for buffer, part in zip(buffers, parts, strict=True):
-                buffer[:size] = part
-            self._inputs[index] = buffers
+        parts = self._model.between(index, x, self._mixed[index - 1][:size], batch)
+        self._inputs[index] = [
+            self._x if part is x else self._buffer(i, part.shape[1], part.dtype)
+            for i, part in enumerate(parts)
+        ]
+        for buffer, part in zip(self._inputs[index], parts, strict=True):
+            buffer[:size] = part
 
     def _new_buffer(self, name: Hashable, width: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(self.max_rows, width, dtype=dtype, device=self._model.rotary.device)

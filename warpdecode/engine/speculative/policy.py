@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from warpdecode.engine.plan import FROM_HEAD, PAGE_SIZE, ChunkResult, Drafts, Sequence, StepPlan
 from warpdecode.engine.speculative.acceptance import MAX_HEAD_DRAFTS, PUBLISHED_RATE, Acceptance
+from warpdecode.kernels.ops import GROUP
 from warpdecode.model.transformer import Transformer
 
 _MARGIN = 1.05  # Odds and costs are estimates, so drafts must promise this much of a gain.
@@ -57,6 +58,10 @@ class StepCosts:
         self.head_context_s = page[0].nbytes / PAGE_SIZE / speeds.bytes_per_s  # One layer's KV.
         self.context_s = num_layers * self.head_context_s  # Once for all of a sequence's rows.
         self.attention_s = 4 * num_layers * query_size / speeds.flops_per_s  # For each further row.
+        if sparse := config.streams:  # Each row reads the KV that it chose, and the groups' keys.
+            self.row_s += GROUP * sparse.budget * self.context_s
+            self.head_context_s = 2 * sparse.index_dim / GROUP / speeds.bytes_per_s
+            self.context_s, self.attention_s = num_layers * self.head_context_s, 0.0
 
         self.head_s: float | None = None  # For one pass of the draft head, if there is one.
         if head := model.weights.draft:

@@ -30,11 +30,13 @@ from warpdecode.engine.startup.device import (
 from warpdecode.engine.startup.kernel_check import check_kernels, ragged_sizes
 from warpdecode.engine.startup.memory import MemoryBudget, gib
 from warpdecode.engine.startup.warmup import precompile, warm_up
+from warpdecode.files import tokenizer_file
 from warpdecode.model.config import ModelConfig, load_config, require_divisible
 from warpdecode.model.load import Loader, target_format
 from warpdecode.model.parallel import Rank
 from warpdecode.model.rotary import rotary_table
-from warpdecode.model.transformer import Transformer, Weights
+from warpdecode.model.streams import model_class
+from warpdecode.model.transformer import Weights
 from warpdecode.options import DEFAULT_BATCHED_TOKENS, EngineOptions
 from warpdecode.protocol import EngineInfo, StartupError
 from warpdecode.weights.checkpoint import Checkpoint
@@ -73,7 +75,7 @@ def start_engine(
         weights = _weights(loader, options, budget, fetch_once)
         rotary = rotary_table(config, max(context, max_step_tokens), device)
         fp8_cache = options.kv_cache_dtype == "fp8"
-        model = Transformer(config, weights, rotary, kernels, fp8_cache, rank)
+        model = model_class(config)(config, weights, rotary, kernels, fp8_cache, rank)
         runner = Runner(model, num_slots, max_rows_with_drafts)
         if device.type == "cuda":
             _prepare_kernels(runner, max_step_tokens, options.prefill_activations == "auto")
@@ -102,7 +104,7 @@ def start_engine(
     info = EngineInfo(context, config.vocab_size, capacity, describe(device), _kernel_path(runner))
     manager = HybridCacheManager if runner.states else KVCacheManager
     cache = manager(num_pages, options.enable_prefix_caching, runner.num_state_pages, host)
-    grammars = Grammars(options.model / "tokenizer.json", config.vocab_size)
+    grammars = Grammars(tokenizer_file(options.model, "tokenizer.json"), config.vocab_size)
     scheduler = Scheduler(cache, num_slots, max_step_tokens, has_head=bool(runner.head))
     speculator = None
     if max_rows_with_drafts:
@@ -145,17 +147,20 @@ def _kernel_path(runner: Runner) -> str:
 def _weights(
     loader: Loader, options: EngineOptions, budget: MemoryBudget, fetch: Callable[[], object] | None
 ) -> Weights:
-    num_bytes, rank, device = loader.weight_bytes(), loader.rank, budget.device
-    budget.require(num_bytes)
+    rank, device = loader.rank, budget.device
+    placed, num_bytes = budget.place(loader, Loader.weight_bytes)
     each = f", for each of {rank.size} ranks" if rank.size > 1 else ""
     logger.info("Loading about %s of weights on the %s%s.", gib(num_bytes), describe(device), each)
+    if options.load_format != "dummy":
+        if fetch:
+            fetch()
+        checkpoint = Checkpoint(options.model)
+        placed, _ = budget.place(loader, lambda own: own.verify(checkpoint))
+    if placed.table_on_host:
+        logger.info("The n-gram table stays in host memory, to leave room for the KV cache.")
     if options.load_format == "dummy":
-        return loader.dummy_weights(device)
-    if fetch:
-        fetch()
-    checkpoint = Checkpoint(options.model)
-    budget.require(loader.verify(checkpoint))
-    weights = loader.load_weights(checkpoint, device)
+        return placed.dummy_weights(device)
+    weights = placed.load_weights(checkpoint, device)
     is_whole = rank.minimum(int(bool(weights.draft)), device)  # A NaN may lie in one shard alone.
     return weights if is_whole else replace(weights, draft=None)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from warpdecode.kernels.ops import Kernels
+from warpdecode.kernels.ops import MAX_SPARSE_CONTEXT, Kernels
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.kernels.runtime.card import read_card
 from warpdecode.model.config import ModelConfig
@@ -138,6 +138,17 @@ def choose_kernels(
         )
     if config.num_heads > (most := 128 if config.head_dim <= 128 else 64) * config.num_kv_heads:
         raise StartupError(f"The GPU kernels need at most {most} query heads for each KV head.")
+    if sizes := config.streams:
+        counts = sizes.num_index_heads, sizes.index_dim // 16, sizes.budget
+        is_odd = (
+            any(n.bit_count() != 1 for n in counts) or sizes.rank % 16 or config.hidden_size % 16
+        )
+        if is_odd or sizes.budget > 512 or config.max_positions > MAX_SPARSE_CONTEXT:
+            raise StartupError(
+                "The GPU kernels need powers of two for the indexer's sizes, an indexer_budget of "
+                f"at most 2048, at most {MAX_SPARSE_CONTEXT} positions, and an hc_lowrank and a "
+                "hidden_size that 16 divides."
+            )
     packed = options.quantization or config.quantization.format != "bf16"
     if (packed or options.kv_cache_dtype == "fp8") and not read_card(device).has_fp8:
         raise StartupError(

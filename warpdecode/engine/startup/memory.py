@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ from warpdecode.engine.plan import PAGE_SIZE, pages_for
 from warpdecode.engine.runner.transfers import STAGING_BYTES
 from warpdecode.engine.scheduler.host_cache import HostCache
 from warpdecode.engine.startup.device import describe
+from warpdecode.model.load import Loader
 from warpdecode.model.parallel import Rank
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import StartupError
@@ -46,6 +48,32 @@ class MemoryBudget:
         else:
             own = _host_available(self._rank.size)
         return self._rank.minimum(own, self.device)
+
+    def place(self, loader: Loader, measure: Callable[[Loader], int]) -> tuple[Loader, int]:
+        """Return a loader whose weights fit, and their bytes on the device.
+
+        An n-gram table stays on a GPU only if as much memory again is left for the KV cache.
+        """
+        num_bytes, size = measure(loader), self._rank.size
+        if loader.config.streams and self.device.type == "cuda":
+            table = num_bytes - measure(on_host := replace(loader, table_on_host=True))
+            table = -self._rank.minimum(-table, self.device)  # Every rank must decide alike.
+            if table and not self._rank.minimum(
+                int(num_bytes + table <= self.available()), self.device
+            ):
+                share = psutil.virtual_memory().total // size // self._options.num_engines
+                if table > (
+                    room := self._rank.minimum(min(_host_available(size), share), self.device)
+                ):
+                    raise StartupError(
+                        f"The n-gram table takes {gib(table * size)}, which the "
+                        f"{describe(self.device)} cannot spare, and {gib(room * size)} of host "
+                        "memory is available to an engine. Raise the container's memory limit, "
+                        "use the FP8 checkpoint, or add GPUs with --tensor-parallel-size."
+                    )
+                loader, num_bytes = on_host, num_bytes - table
+        self.require(num_bytes)
+        return loader, num_bytes
 
     def require(self, weight_bytes: int) -> None:
         if weight_bytes > (available := self.available()):

@@ -36,8 +36,9 @@ def precompile(runner: Runner, max_step_tokens: int) -> None:
     head_steps = map(Step.prompt, _sizes(most_head_rows(runner, max_step_tokens)))
     with model.kernels.compiling() as compilers:
         dry_run(replace(model, kernels=compilers), steps, head_steps)
-        num_heads = len(model.rank.shard(model.config.num_heads))
-        cudnn.plan(model.kernels.launch.card, max_step_tokens, num_heads, runner.cache[0])
+        if not model.config.streams:  # Sparse attention has no use for it.
+            num_heads = len(model.rank.shard(model.config.num_heads))
+            cudnn.plan(model.kernels.launch.card, max_step_tokens, num_heads, runner.cache[0])
 
 
 def warm_up(runner: Runner, max_step_tokens: int) -> None:

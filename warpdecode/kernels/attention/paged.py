@@ -132,6 +132,30 @@ def _attend_rows_kernel(
         first += count
 
 
+@triton.jit(do_not_specialize=["ends", "capacity"])
+def _attend_chosen_kernel(
+    q, cache, ends, table, parts, log_totals, scale, capacity,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, TABLE_WIDTH: tl.constexpr,
+    TILE_M: tl.constexpr, TILE_KV: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Program (t, kv head, split) attends to a split of the groups of four that token t chose."""
+    release(PDL)
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    t, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    m, num_splits = tl.arange(0, TILE_M), tl.num_programs(2)
+    row = (t * HEADS + kv_head * GROUP + tl.minimum(m, GROUP - 1)).to(tl.int64)
+    context = softmax.context_of(q, cache, table, t, kv_head, capacity, TABLE_WIDTH, KV_HEADS, D)
+    wait(PDL)
+    queries, last = tl.load(q + row[:, None] * D + tl.arange(0, D)[None, :]), tl.load(ends + t)
+    length = tl.cdiv(last + 1, num_splits * TILE_KV) * TILE_KV
+    start, end = split * length, tl.minimum((split + 1) * length, last + 1)
+    state = softmax.empty_state(TILE_M, D)
+    state = softmax.absorb(
+        state, queries, last + 0 * m, context, start, end, scale, 4, TILE_KV, True
+    )
+    softmax.store_part(parts, log_totals, row * num_splits + split, m < GROUP, state)
+
+
 @triton.jit(do_not_specialize=["positions", "num_splits"])
 def _merge_kernel(
     parts, log_totals, out, gates, value_scale, positions, num_splits,
@@ -160,12 +184,15 @@ def _merge_kernel(
 
 
 def attend(
-    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float
-) -> Tensor:
+    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float,
+    seen: Batch | None = None,
+) -> Tensor:  # fmt: skip
     num_cached_heads, _, D = cache.entries.shape
     T = len(qkv)
     out = qkv.new_empty(T, (qkv.shape[1] // D - num_cached_heads) // (1 + rope.gated), D)
     scale *= math.log2(math.e) * cache.scales.key
+    if seen:
+        return _attend_chosen(seen, launch, qkv, rope, cache, batch, scale, out).flatten(1)
     for form, start, stop in _forms(launch, batch, *out.shape):
         if stop - start == T:
             return form(launch, qkv, rope, cache, batch, scale, out).flatten(1)
@@ -229,6 +256,26 @@ def _attend_rows(
         q, cache.entries, batch.positions, batch.slots, batch.page_table, parts, log_totals,
         scale, T, cache.entries.shape[1], batch.page_table.shape[1],
         HEADS=num_heads, KV_HEADS=num_kv, D=D, PAGE=batch.page_size,
+        TILE_M=tile.rows, TILE_KV=tile.depth,
+    )  # fmt: skip
+    _merge(launch, parts, log_totals, out, qkv if rope.gated else None, cache, tile)
+    return out
+
+
+def _attend_chosen(
+    seen: Batch, launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch,
+    scale: float, out: Tensor,
+) -> Tensor:  # fmt: skip
+    (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
+    q = torch.empty_like(out, dtype=torch.float16 if cache.entries.itemsize == 1 else None)
+    rope_and_cache(launch, qkv, rope, cache, batch, q)
+    sizes = bucket(T, 1, 512), num_kv, num_heads // num_kv, D, (width := seen.page_table.shape[1])
+    tile = launch.tile(tiles.chosen_attention, *sizes, launch.card)
+    parts, log_totals = _new_parts(out, tile.splits)
+    launch(
+        _attend_chosen_kernel, (T, num_kv, tile.splits), tile,
+        q, cache.entries, seen.positions, seen.page_table, parts, log_totals, scale,
+        cache.entries.shape[1], HEADS=num_heads, KV_HEADS=num_kv, D=D, TABLE_WIDTH=width,
         TILE_M=tile.rows, TILE_KV=tile.depth,
     )  # fmt: skip
     _merge(launch, parts, log_totals, out, qkv if rope.gated else None, cache, tile)

@@ -70,6 +70,13 @@ def token_attention(
     return replace(tile, depth=2 * depth, warps=8 if itemsize == 2 and head_dim == 128 else 4)
 
 
+def chosen_attention(
+    num_tokens: int, num_kv_heads: int, group: int, head_dim: int, num_groups: int, card: Card
+) -> Tile:
+    splits = min(max(2 * card.num_sms // (num_tokens * num_kv_heads), 1), cdiv(num_groups, 8))
+    return Tile(bucket(group, 16), depth=32, splits=splits, stages=3, early=True)
+
+
 def merge_tile(num_rows: int, num_splits: int, head_dim: int, card: Card) -> Tile:
     """A row is one token's head. After many, the projection gains nothing by starting early."""
     depth = min(head_dim, bucket(1024 // num_splits, 16))

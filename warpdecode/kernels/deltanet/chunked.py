@@ -178,7 +178,8 @@ def _deltanet_norm_kernel(layer, out, TILE_M: tl.constexpr, PDL: tl.constexpr):
     wait(PDL)
     z = tl.load(inputs_of(layer, t) + channel_of(layer, head, 3) + d, real, 0.0).to(tl.float32)
     reads = tl.load(at, real, 0.0).to(tl.float32)
-    tl.store(at, narrow(formulas.normed(layer, reads) * gain * formulas.silu(z), out), real)
+    gate = tl.sigmoid(z) if layer.SIGMOID_GATE else formulas.silu(z)
+    tl.store(at, narrow(formulas.normed(layer, reads) * gain * gate, out), real)
 
 
 def deltanet_scan(num_heads: int, head_dim: int, card: Card) -> Tile:

@@ -28,13 +28,15 @@ class Layer(NamedTuple):
     PLANES: tl.constexpr
     PIECE_ROWS: tl.constexpr
     TABLE_WIDTH: tl.constexpr
+    SIGMOID_GATE: tl.constexpr
 
     @classmethod
     def of(cls, qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: State, batch: Batch) -> "Layer":
         assert batch.state_table is not None
         weights = rule.conv, rule.log_rate, rule.rate_bias, rule.norm.gain, rule.norm.eps
         sizes = *rule.sizes, len(state.pool), state.pool.shape[2], batch.state_table.shape[1]
-        return cls(qkvz, ba, *weights, state.pool, batch.state_table, *map(tl.constexpr, sizes))
+        constants = map(tl.constexpr, (*sizes, rule.sigmoid_gate))
+        return cls(qkvz, ba, *weights, state.pool, batch.state_table, *constants)
 
 
 @triton.jit

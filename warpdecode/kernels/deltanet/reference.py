@@ -38,7 +38,7 @@ def deltanet(qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: State, batch: Bat
         if not batch.has_drafts or batch.accepted is not None:
             pool[own] = held
     out = F.rms_norm(out, (D,), rule.norm.gain.float(), rule.norm.eps)
-    return out.transpose(0, 1).flatten(1) * F.silu(z)
+    return out.transpose(0, 1).flatten(1) * (z.sigmoid() if rule.sigmoid_gate else F.silu(z))
 
 
 def state_rows(state: State, rule: DeltaRule, batch: Batch, index: int) -> Tensor:

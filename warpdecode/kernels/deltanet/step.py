@@ -39,11 +39,12 @@ def _load_token(layer, head, t):
 
 
 @triton.jit
-def _mix(qkvz, past, taps, gain):
+def _mix(layer, qkvz, past, taps, gain):
     """Return q, k, v and the gate as the rows of a small tile, and the next token's past."""
     part, now = tl.arange(0, 4)[:, None], qkvz.to(tl.float32)
     mixed, past = formulas.convolve(past, now, taps)
-    mixed = formulas.silu(tl.where(part < 3, mixed, now))
+    mixed = tl.where(part < 3, mixed, now)
+    mixed = (tl.where(part < 3, mixed, 1.0) if layer.SIGMOID_GATE else mixed) * tl.sigmoid(mixed)
     return mixed * tl.where(part < 2, formulas.inverse_length(mixed, 1), gain), past
 
 
@@ -97,7 +98,7 @@ def _deltanet_step_kernel(
             if DRAFTS:  # The next token loads while this one computes.
                 token = _load_token(layer, head, t + tl.minimum(i + 1, count - 1))
             beta, g = formulas.gates(ba, decay)
-            mixed, past = _mix(qkvz, past, taps, gain)
+            mixed, past = _mix(layer, qkvz, past, taps, gain)
             if WRITES:  # Not last, when it would have held registers that S needs.
                 for age in tl.static_range(3):
                     tl.store(places[age], past[age], part < 3)

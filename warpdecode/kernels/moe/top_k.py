@@ -117,18 +117,20 @@ def _top_k_kernel(choice, num_live, ids, gates, PDL: tl.constexpr):
 
 
 def route(
-    launch: Launcher, x: Tensor, norm: Norm, router: Router, batch: Batch, upcoming: Weight | None,
-    experts_choose: bool,
+    launch: Launcher, x: Tensor, norm: Norm | None, router: Router, batch: Batch,
+    upcoming: Weight | None, experts_choose: bool,
 ) -> Routing:  # fmt: skip
     shared = router.has_shared
     T, E, K = len(x), router.weight.shape[0], router.top_k + shared
-    hidden, logits = torch.empty_like(x, dtype=torch.bfloat16), x.new_empty(T, E)
-    routing = Routing(hidden, x.new_empty(T, K, dtype=torch.int32), x.new_empty(T, K), shared)
+    hidden = torch.empty_like(x, dtype=torch.bfloat16) if norm else x.bfloat16()
+    normed, logits = hidden if norm else None, x.new_empty(T, E, dtype=torch.float32)
+    routing = Routing(hidden, x.new_empty(T, K, dtype=torch.int32), logits.new_empty(T, K), shared)
     if upcoming and upcoming.quantizes:
-        routing = replace(routing, quantized=quantize_inputs(launch, x, upcoming, norm, hidden))
+        routing = replace(routing, quantized=quantize_inputs(launch, x, upcoming, norm, normed))
         project(launch, hidden, router.weight, logits)
     else:
-        project(launch, x, router.weight, logits, norm=norm, normed=hidden, upcoming=upcoming)
+        x = x if norm else hidden
+        project(launch, x, router.weight, logits, norm=norm, normed=normed, upcoming=upcoming)
     sizes = E - shared, router.top_k, int(shared), router.renormalize
     choice = Choice(logits, *map(tl.constexpr, sizes))
     if experts_choose:

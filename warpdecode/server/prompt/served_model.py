@@ -7,7 +7,7 @@ from random import Random
 
 from jinja2 import TemplateSyntaxError
 
-from warpdecode.files import IF_CUT_OFF, read_file, read_json
+from warpdecode.files import IF_CUT_OFF, read_file, read_json, tokenizer_file
 from warpdecode.options import ServerOptions
 from warpdecode.protocol import Sampling, StartupError
 from warpdecode.server.body import validate
@@ -46,10 +46,10 @@ def load_served_model(options: ServerOptions) -> ServedModel:
     generation_path = folder / "generation_config.json"
     config = read_json(config_path) | options.hf_overrides
     generation = _read_optional(generation_path)
-    tokenizer_config = _read_optional(folder / "tokenizer_config.json")
-    named_tokens = _named_tokens(_read_optional(folder / "special_tokens_map.json"))
+    tokenizer_config = _read_optional(tokenizer_file(folder, "tokenizer_config.json"))
+    named_tokens = _named_tokens(_read_optional(tokenizer_file(folder, "special_tokens_map.json")))
     named_tokens |= _named_tokens(tokenizer_config)
-    tokenizer = _load_tokenizer(folder / "tokenizer.json")
+    tokenizer = _load_tokenizer(tokenizer_file(folder, "tokenizer.json"))
 
     end_ids = _end_ids(config, config_path) | _end_ids(generation, generation_path)
     if isinstance(text_config := config.get("text_config"), dict):
@@ -132,11 +132,14 @@ def _default_sampling(generation: Json, path: Path, overrides: Json) -> Sampling
 def _load_template(
     options: ServerOptions, config: Json, named_tokens: dict[str, str]
 ) -> ChatTemplate | None:
-    path = options.chat_template or options.model / "chat_template.jinja"
+    path = options.chat_template or tokenizer_file(options.model, "chat_template.jinja")
     if options.chat_template or lexists(path):
         source: object = _read_text(path)
     else:
-        path, source = options.model / "tokenizer_config.json", config.get("chat_template")
+        path, source = (
+            tokenizer_file(options.model, "tokenizer_config.json"),
+            config.get("chat_template"),
+        )
     if isinstance(source, list):
         entries = (e for e in source if isinstance(e, dict) and e.get("name") == "default")
         source = next(entries, {}).get("template", "")

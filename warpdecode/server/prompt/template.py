@@ -14,7 +14,7 @@ from jinja2.utils import Namespace
 from warpdecode.server.conversation import Chat, Json
 from warpdecode.server.errors import ApiError, invalid
 
-_EFFORTS = ("max", "xhigh", "high", "medium", "low", "minimal", "none")
+_EFFORTS = ("max", "xhigh", "high", "medium", "low", "minimal", "none", "off")
 _DICT_ATTRIBUTES = frozenset(dir(dict))  # To Jinja, `a.items` is the method even beside such a key.
 
 

@@ -1,0 +1,46 @@
+"""The indexer in plain PyTorch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from warpdecode.kernels.ops import GROUP, Batch, Notes, Rope
+
+_QUERIES = 256  # Scored at a time, which bounds the memory.
+
+
+def index(qk: Tensor, rope: Rope, notes: Notes, batch: Batch) -> Tensor:
+    assert rope.norms
+    (q_norm, k_norm), positions = rope.norms, batch.positions
+    heads = qk.unflatten(1, (-1, len(q_norm.gain)))
+    notes.write(batch.locations(batch.slots, positions), heads[:, -1])
+    is_last = positions % GROUP == GROUP - 1
+    group = positions[is_last, None] + torch.arange(1 - GROUP, 1, device=qk.device)
+    places = batch.locations(batch.slots[is_last, None], group)
+    mean = notes.read(places, heads.shape[2]).float().mean(1, keepdim=True)
+    notes.write(places[:, -1], rope.turn(k_norm(mean), group[:, 0])[:, 0])
+    return rope.turn(q_norm(heads[:, :-1]), positions).to(qk.dtype)
+
+
+def scores(q: Tensor, notes: Notes, batch: Batch, slot: int, positions: Tensor) -> Tensor:
+    """Return one sequence's rows' scores of each group, with -1 for those that are not complete."""
+    ends = torch.arange(1, (int(positions.max()) + 1) // GROUP + 1, device=q.device) * GROUP - 1
+    keys = notes.read(batch.locations(slot, ends), q.shape[2]).float()
+    return (q.float() @ keys.T).relu().sum(1).masked_fill(ends > positions[:, None], -1)
+
+
+def choose(q: Tensor, budget: int, notes: Notes, batch: Batch) -> Batch:
+    slots, counts = (t.tolist() for t in batch.slots.unique_consecutive(return_counts=True))
+    parts = []
+    for slot, own, places in zip(
+        slots, q.split(counts), batch.positions.split(counts), strict=True
+    ):
+        for part, positions in zip(own.split(_QUERIES), places.split(_QUERIES), strict=True):
+            padded = F.pad(scores(part, notes, batch, slot, positions), (0, budget), value=-1)
+            best = padded.argsort(dim=1, descending=True, stable=True)[:, :budget]
+            parts.append(best.sort().values * GROUP)
+    last = batch.positions[:, None]
+    firsts = torch.cat([torch.cat(parts).minimum(last), last], dim=1)
+    table = (batch.locations(batch.slots[:, None], firsts) // GROUP).int()
+    num_left_out = ((batch.positions + 1) // GROUP - budget).clamp(min=0) * GROUP
+    return Batch(batch.positions - num_left_out, batch.slots[:0], table, GROUP, batch.num_live)

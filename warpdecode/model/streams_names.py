@@ -1,0 +1,89 @@
+"""The tensor names of what Qwen4 adds. Every rank holds all of them whole, but the table."""
+
+from dataclasses import fields
+from typing import Any
+
+import torch
+
+from warpdecode.kernels.ops import CONV_WIDTH, STREAMS, Mix, Norm
+from warpdecode.model.config import ModelConfig
+from warpdecode.model.ngrams import Ngrams
+from warpdecode.model.source import Part, Source
+from warpdecode.model.streams import NgramDeltaNet, SparseAttention
+from warpdecode.model.transformer import Attention, DeltaNet
+from warpdecode.weights.layouts import LayoutError
+
+_MIXES = {  # In the place of these norms.
+    "input_layernorm": "attn_hyper_connection",
+    "post_attention_layernorm": "mlp_hyper_connection",
+    "norm": "hyper_connection_mixer",
+}
+_MULTIPLIERS = (0x1F3A9C4E67B1, 0x0B85D2F1A947, 0x16C07E93D5A3)  # Any large odd numbers will do.
+
+
+def mix(config: ModelConfig, source: Source, parent: str, norm: str) -> Mix:
+    assert config.streams
+    module, rank, width = (
+        f"{parent}.{_MIXES[norm]}",
+        config.streams.rank,
+        STREAMS * config.hidden_size,
+    )
+    rows = [Part.of(f"{module}.input_mix_weight_down.weight", rank, width)]
+    if norm != "norm":
+        rows.append(Part.of(f"{module}.block_inject_weight.weight", STREAMS, width))
+    down = source.matrix(rows, STREAMS, precise=True)
+    up = source.matrix([Part.of(f"{module}.input_mix_weight_up.weight", width, rank)], width, True)
+    if min(down.format.bits, up.format.bits) < 16:
+        raise LayoutError(f"{module} is quantised, and the streams' mixes must not be")
+    gain = source.plain(f"{module}.hc_norm.weight", (width,))
+    return Mix(gain, config.norm_eps, 1.0, down=down, up=up)
+
+
+def with_indexer(config: ModelConfig, source: Source, module: str, mixer: Attention) -> Attention:
+    sizes = config.streams
+    assert sizes
+    module, D = f"{module}.indexer", sizes.index_dim
+    part = Part.of(
+        f"{module}.index_qk_proj.weight", (sizes.num_index_heads + 1) * D, config.hidden_size
+    )
+    gains = (source.plain(f"{module}.{name}_layernorm.weight", (D,)) for name in "qk")
+    q_norm, k_norm = (Norm(gain, config.norm_eps, 1.0) for gain in gains)
+    index = source.matrix([part], part.num_rows, precise=True)
+    return SparseAttention(
+        **_parts(mixer), index=index, index_norms=(q_norm, k_norm), budget=sizes.budget
+    )
+
+
+def with_ngrams(
+    config: ModelConfig, source: Source, module: str, mixer: Attention | DeltaNet
+) -> DeltaNet:
+    streams = config.streams
+    assert streams
+    H, count, width = config.hidden_size, 2 * streams.num_ngram_heads, streams.ngram_width
+    each, hashes = streams.ngram_rows, f"{module}.ple_embedding"
+    table = source.table(f"{hashes}.ngram_embedding", count * each, width // count)
+    multipliers = source.integers(f"{hashes}.layer_multipliers", _MULTIPLIERS)
+    sizes = source.integers(f"{hashes}.ngram_heads_vocab_sizes", [each] * count)
+    offsets = source.integers(f"{hashes}.ngram_heads_offsets", range(0, count * each, each))
+    if not all(0 <= at < at + n <= table.num_rows for at, n in zip(offsets, sizes, strict=True)):
+        raise LayoutError(
+            f"{hashes}.ngram_heads_offsets and the sizes name rows that its table lacks. "
+            f"That has {table.num_rows}: is a shard missing?"
+        )
+    key, value = (
+        source.matrix([Part.of(f"{module}.{name}_proj.weight", height, width)], height, True)
+        for name, height in (("key", STREAMS * H), ("value", H))
+    )
+    names = (f"{module}.norm_{name}.weight" for name in ("key", "query", "conv"))
+    gains = (source.plain(name, (STREAMS * H,)).view(STREAMS, H) for name in names)
+    conv = source.plain(f"{module}.conv1d.weight", (STREAMS * H, 1, CONV_WIDTH))
+    heads = torch.tensor([sizes, offsets], device=conv.device).view(2, 2, -1)
+    ngrams = Ngrams(
+        table, heads.new_tensor(multipliers), heads[0], heads[1], streams.end_id, key, value,
+        [Norm(gain, config.norm_eps, 1.0) for gain in gains], conv.view(STREAMS, H, CONV_WIDTH),
+    )  # fmt: skip
+    return NgramDeltaNet(**_parts(mixer), ngrams=ngrams)
+
+
+def _parts(mixer: Attention | DeltaNet) -> dict[str, Any]:
+    return {field.name: getattr(mixer, field.name) for field in fields(mixer)}

@@ -1,0 +1,61 @@
+"""Qwen4's n-gram table: how it is stored, a rank's rows of it, and its place in host memory."""
+
+import math
+import weakref
+from collections.abc import Mapping
+from itertools import count, takewhile
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warpdecode.weights.checkpoint import Entry
+from warpdecode.weights.layouts import FLOAT_TYPES, find, require_shape
+
+
+class Table(NamedTuple):
+    data: Tensor  # Plain, or FP8.
+    own: range  # The rows that it holds.
+    num_rows: int  # On all ranks.
+    scale: float = 1.0
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """Return them unscaled, with zeros for those of other ranks."""
+        if len(self.own) == self.num_rows:
+            return self.data.index_select(0, indices)
+        local = indices - self.own.start
+        inside = local.clamp(0, len(self.own) - 1)
+        return self.data.index_select(0, inside).float() * (inside == local)[:, None]
+
+
+def stored_shards(entries: Mapping[str, Entry], module: str, width: int) -> dict[str, int]:
+    """Each tensor's count of rows, in order. All have the type of the first."""
+    numbered = (f"{module}.shard_{index}.weight" for index in count())
+    names = list(takewhile(entries.__contains__, numbered)) or [f"{module}.weight"]
+    dtype = entries[find(entries, names[:1], (*FLOAT_TYPES, "F8_E4M3"))].dtype
+    for name in names:
+        require_shape(entries, find(entries, [name], [dtype]), (*entries[name].shape[:1], width))
+    return {name: entries[name].shape[0] for name in names}
+
+
+def fill_shard(table: Table, first: int, shard: Tensor) -> None:
+    start, stop = max(first, table.own.start), min(first + len(shard), table.own.stop)
+    if start < stop:
+        table.data[start - table.own.start :][: stop - start] = shard[start - first : stop - first]
+
+
+class _Pinned:
+    """PyTorch's own pinned memory would round the size up to a power of two."""
+
+    def __init__(self, size: int) -> None:
+        self._host, runtime = torch.empty(size, dtype=torch.uint8), torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(address := self._host.data_ptr(), size, 0))
+        weakref.finalize(self, runtime.cudaHostUnregister, address).atexit = False
+        layout = {"shape": (size,), "typestr": "|u1", "data": (address, False)}
+        self.__cuda_array_interface__ = layout | {"version": 2}
+
+
+def in_host_memory(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A GPU's tensor whose bytes lie on the host. Kernels read them straight over PCIe."""
+    pinned = _Pinned(math.prod(shape) * dtype.itemsize)
+    return torch.as_tensor(pinned, device=device).view(dtype).view(shape)
