@@ -103,6 +103,8 @@ def write_tiny(folder, family, save=None, draft_head=None, **changes):
             parameter.data.uniform_(0.5, 1.5)
         else:
             parameter.data.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
+    if family in QWEN4:  # The last mix gives a third of what a norm would.
+        model.lm_head.weight.data *= 3
     head = _draw_draft_head(model, draft_head) if draft_head else {}
     model.bfloat16().save_pretrained(folder, **save or {})
     if head:

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from warpdecode.kernels.ops import GROUP
 from warpdecode.model.transformer import Transformer
 from warpdecode.weights.formats import Weight
 
@@ -50,8 +51,15 @@ def step_bytes(model: Transformer, num_experts: float, batch: int, context: int)
     (dense, experts), ffn = model.weights.matrices(), model.weights.layers[0].ffn
     is_stacked = ffn.router.has_shared and not ffn.experts.shared
     fraction = (num_experts + is_stacked) / (model.config.num_experts + is_stacked)
-    num_tokens = batch * (context + 2 * model.num_state_pages(1))
-    return size_of(*dense) + size_of(*experts) * fraction + num_tokens * model.new_cache(1).nbytes
+    cache = model.new_cache(1)
+    each = (context + 2 * model.num_state_pages(1)) * cache.nbytes
+    if sparse := model.config.streams:  # Only the chosen KV, and past the budget each group's key.
+        kv = model.cache_of(model.weights.layers[-1].mixer, cache[0]).entries.nbytes
+        keys = context // GROUP * 2 * sparse.index_dim if context > GROUP * sparse.budget else 0
+        each += (
+            len(cache) * (min(context, GROUP * sparse.budget) * kv + keys) - context * cache.nbytes
+        )
+    return size_of(*dense) + size_of(*experts) * fraction + batch * each
 
 
 def size_of(*weights: Weight) -> int:

@@ -53,6 +53,8 @@ _HYBRID_TARGETS: Targets = {
 
 def targets(model: str, format: str) -> dict[str, float | None]:
     """By the name of the model's folder."""
+    if model == "Qwen4-35B-A3B":  # vLLM 0.26 lacks it.
+        return dict.fromkeys(["decode-1x1k", "decode-1x4k", "decode-1x200k", "prefill-128k"])
     return (_HYBRID_TARGETS if model == "Qwen3.6-35B-A3B" else TARGETS).get(format, {})
 
 

@@ -57,6 +57,12 @@ def test_without_an_index_the_single_file_is_downloaded(hub):
     assert download() == {"config.json", SINGLE}
 
 
+def test_qwen4s_plain_tokenizer_is_downloaded_and_its_code_is_not(hub):
+    plain = {"tokenizer-compat/tokenizer.json", "tokenizer-compat/chat_template.jinja"}
+    hub.files |= dict.fromkeys([*plain, "tokenization_qwen4.py"], b"{}")
+    assert download() == {"config.json", SINGLE, *plain}
+
+
 def test_the_shards_are_those_of_the_index_and_then_need_no_network(hub, monkeypatch):
     shards = ["part [1].safetensors", "sub/folder/b.st", "*.safetensors"]
     hub.files |= {name: name.encode() for name in shards} | {INDEX: index_of(*shards)}

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from support.checkpoints import HYBRIDS, write_tiny
+from support.checkpoints import HYBRIDS, QWEN4, write_tiny
 from support.driving import cpu_engine, drain, random_tokens, run, tokens_of
 from support.harness import wait_until
 from tests.engine.test_engine import assert_idle
@@ -25,7 +25,7 @@ NOISE = Sampling(1e6, seed=1)  # It alone decides each token, so rounding in the
 
 def small_pool(family):
     """It holds one history beside a stream, and not three."""
-    return {"max_total_tokens": 480 if family in HYBRIDS else 256, "host_cache_gib": 0.01}
+    return {"max_total_tokens": 256 if family == "qwen3_moe" else 480, "host_cache_gib": 0.01}
 
 
 def reply_of(deltas):
@@ -62,7 +62,7 @@ def assert_replies_come_back(engine, length=149, num_sessions=3, stream_length=4
 
 @pytest.mark.parametrize(
     ("family", "kv_cache_dtype"),
-    [("qwen3_moe", "auto"), ("qwen3_moe", "fp8"), (HYBRIDS[0], "auto")],
+    [("qwen3_moe", "auto"), ("qwen3_moe", "fp8"), (HYBRIDS[0], "auto"), (QWEN4[0], "fp8")],
 )
 def test_replies_from_host_memory_equal_those_that_never_left(tmp_path, family, kv_cache_dtype):
     engine = cpu_engine(

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.checkpoints import HYBRIDS, oracle, write_tiny
+from support.checkpoints import END_TOKEN, HYBRIDS, QWEN4, oracle, write_tiny
 from support.driving import (
     GREEDY,
     cpu_engine,
@@ -25,11 +25,12 @@ from warpdecode.engine.startup.warmup import warm_up
 from warpdecode.protocol import Request, Sampling
 
 TOLERANCE = 1e-4  # On log-probabilities. Both sides are float32, and sum in different orders.
-TEXT = random_tokens(200)
+# Qwen4's n-grams stop at an end token. These follow page ends, where prompts resume.
+TEXT = [END_TOKEN if i in (5, 6, 15, 46, 111) else t for i, t in enumerate(random_tokens(200))]
 loaded = functools.cache(oracle)
 
 
-@pytest.fixture(scope="module", params=HYBRIDS)
+@pytest.fixture(scope="module", params=(*HYBRIDS, QWEN4[0]))
 def hybrid(request, tmp_path_factory):
     return write_tiny(tmp_path_factory.mktemp(request.param), request.param)
 

@@ -31,6 +31,8 @@ VOCAB_SIZE = 151936
 PACKED = {"quantization": "nvfp4", "kv_cache_dtype": "fp8"}
 HYBRID = {"model": "Qwen3.6-35B-A3B", "hf_overrides": {"num_hidden_layers": 4}}
 HYBRID |= {"max_total_tokens": 2**19}  # Room for a state in every slot.
+QWEN4 = HYBRID | {"model": "Qwen4-35B-A3B"}
+QWEN4["hf_overrides"] = {"num_hidden_layers": 4, "ngram_vocab_size_base": 10007}
 SAMPLINGS = [
     GREEDY,
     Sampling(temperature=0.7, top_k=20, top_p=0.8, repetition_penalty=1.05),

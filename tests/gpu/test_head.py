@@ -1,4 +1,4 @@
-"""The draft head's cycle through the kernels and CUDA graphs, on four layers of Qwen3.6."""
+"""The draft head's cycle through the kernels and CUDA graphs, on four layers at full width."""
 
 import gc
 
@@ -7,7 +7,7 @@ import torch
 
 from support.driving import run, tokens_of
 from tests.engine.speculative.test_head import always_drafting
-from tests.gpu.test_engine import HYBRID, SAMPLINGS, gpu_engine, rows
+from tests.gpu.test_engine import HYBRID, QWEN4, SAMPLINGS, gpu_engine, rows
 from tests.gpu.test_grammar import without_waiting
 from warpdecode.protocol import Request, Sampling
 
@@ -32,7 +32,9 @@ def agreeing(engine):
     return steps
 
 
-@pytest.mark.parametrize("options", [{}, {"quantization": "fp8"}], ids=["bf16", "fp8"])
+@pytest.mark.parametrize(
+    "options", [{}, {"quantization": "fp8"}, QWEN4], ids=["bf16", "fp8", "Qwen4"]
+)
 def test_a_cycle_that_runs_ahead_in_graphs_equals_eager_ones_that_wait(options):
     engine = gpu_engine(**HYBRID | options)
     engine.runner.cache.view(torch.uint8).fill_(255)  # NaN in every type.
@@ -54,7 +56,11 @@ def test_a_cycle_that_runs_ahead_in_graphs_equals_eager_ones_that_wait(options):
         del engine.scheduler.can_plan_ahead
 
 
-@pytest.mark.parametrize("options", [{}, {"quantization": "nvfp4", "kv_cache_dtype": "fp8"}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"quantization": "nvfp4", "kv_cache_dtype": "fp8"}, QWEN4],
+    ids=["bf16", "nvfp4", "Qwen4"],
+)
 def test_the_head_changes_no_token_compiles_nothing_and_never_waits(options, monkeypatch):
     import triton
 

@@ -34,32 +34,37 @@ def last_logits(model, rows):
 
 @pytest.fixture(scope="module")
 def contest(tmp_path_factory):
-    """Our engine, and Transformers' logits in float32 and in BF16, all on the same weights."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
-    folder = tmp_path_factory.mktemp("wide")
     config = AutoConfig.from_pretrained(CONFIGS / "Qwen3.6-35B-A3B").text_config
     config.num_hidden_layers, config.layer_types = 4, config.layer_types[:4]
+    return contest_of(config, CASES, tmp_path_factory.mktemp("wide"))
+
+
+def contest_of(config, cases, folder):
+    """Our engine, and Transformers' logits in float32 and in BF16, all on the same weights."""
+    from transformers import AutoModelForCausalLM
+
     torch.manual_seed(0)
     with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for name, parameter in model.named_parameters():
         fill_hybrid(name, parameter.data)
     model.save_pretrained(folder, save_original_format=False)
-    rounded = {case: last_logits(model, rows) for case, rows in CASES.items()}
+    rounded = {case: last_logits(model, rows) for case, rows in cases.items()}
     model.set_experts_implementation("eager")
     model.float()
-    exact = {case: last_logits(model, rows) for case, rows in CASES.items()}
+    exact = {case: last_logits(model, rows) for case, rows in cases.items()}
     del model
     torch.cuda.empty_cache()
     engine = start_engine(EngineOptions(folder, max_total_tokens=2**17))
     shutil.rmtree(folder)
-    return engine, exact, rounded
+    return engine, cases, exact, rounded
 
 
 def errors(contest, case):
-    engine, exact, rounded = contest
-    ours = median_error(forced_logits(engine, CASES[case], case[1]), exact[case])
+    engine, cases, exact, rounded = contest
+    ours = median_error(forced_logits(engine, cases[case], case[1]), exact[case])
     theirs = median_error(rounded[case], exact[case])
     print(f"{case}: median logit error {ours:.2e}, Transformers' BF16 {theirs:.2e}")
     return ours, theirs

@@ -5,7 +5,7 @@ Usage, without TRITON_INTERPRET: python -m tests.kernels.compile_offline ARCH:SH
 An extent of `all` takes every step, `few` enough steps to reach each kernel, and `once` only the
 first variant of each kernel in those. `mixers` and `experts` take only the kernels of those, whose
 code differs in a hybrid shape, `lone` those of one token's projections and experts, and `draft`
-only what its draft head launches after every step.
+only what its draft head launches after every step. `streams` takes the kernels that Qwen4 adds.
 `scaled` takes the first variant of each kernel for quantised activations, and `scaled-all` all.
 """
 
@@ -26,7 +26,7 @@ from triton.compiler import make_backend
 from triton.runtime.cache import FileCacheManager
 
 from tests.kernels.rig import Rig
-from warpdecode.check.models import SHAPES, SHARDS
+from warpdecode.check.models import SHAPES, SHARDS, dry_run
 from warpdecode.check.steps import STEPS, Step
 from warpdecode.kernels.gemm import dequant
 from warpdecode.kernels.ops import Cache, Rope, State
@@ -63,6 +63,8 @@ STEPS_BY_EXTENT = {
     ],
     "experts": [Step((0,) * count) for count in (1, 8, 32)],
     "lone": [Step((0,))],
+    "streams": [Step((0,)), Step.prompt(8192)],
+    "streams-once": [Step((0,))],
     "draft": [*(Step((0,) * count) for count in (1, 4, 32)), Step.prompt(600)],
     "scaled": [Step.prompt(8192)],
     "scaled-all": [Step.prompt(512 << n) for n in range(5)],
@@ -71,6 +73,7 @@ KERNELS_BY_EXTENT = {
     "mixers": "attend|merge|rope|fold|deltanet",
     "experts": "top_k|_per_",
     "lone": "_per_|matvec",
+    **dict.fromkeys(["streams", "streams-once"], "mix|index|score|choose|chosen"),
     **dict.fromkeys(["scaled", "scaled-all"], "scaled|quantize|grouped"),
 }
 
@@ -101,9 +104,13 @@ def launch_everything(kernels, rig, step):
     )
 
 
+def launch_qwen4(kernels, rig, step):
+    dry_run(replace(rig.model, kernels=kernels), [step], [Step.prompt(min(step.num_rows, 256))])
+
+
 def launch_quantized(kernels, rig, step):
     model = replace(rig.model, kernels=kernels, quantized=frozenset({rig.qkv.format.name}))
-    x, batch = torch.empty(step.num_rows, rig.config.hidden_size), step.blank_batch(rig.device)
+    x, batch = torch.empty(step.num_rows, model.width), step.blank_batch(rig.device)
     for index, layer in enumerate(model.weights.layers[:2]):
         mixed = torch.empty(len(x), layer.mixer.output.shape[1], dtype=torch.bfloat16)
         model.finish_layer(index, x, mixed, batch)
@@ -202,6 +209,7 @@ def compile_case(variants, arch, name, format, extent):
         is_scaled = extent.startswith("scaled")
         rig = Rig(shape, torch.device("meta"), FORMATS[format])
         launch = launch_draft_head if extent == "draft" else launch_everything
+        launch = launch_qwen4 if shape.streams else launch
         for step in STEPS_BY_EXTENT.get(extent, FEW_STEPS):
             (launch_quantized if is_scaled else launch)(kernels, rig, step)
     decode = {(1,): partial(add, dequant._decode_kernel, (1,))}

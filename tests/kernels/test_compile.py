@@ -41,6 +41,8 @@ USUAL_CASES = [
         "90:30B:fp8:scaled",
         *(f"90:3.6:{case}" for case in HYBRID_CASES),
         *(f"{arch}:3.6:bf16:once" for arch in OLDER_ARCHITECTURES),
+        "90:Qwen4:bf16:streams",
+        *(f"{arch}:Qwen4:bf16:streams-once" for arch in OLDER_ARCHITECTURES),
     ],
     [
         "100:30B:bf16:all",
@@ -52,6 +54,7 @@ USUAL_CASES = [
         *(f"100:30B:{format}:scaled" for format in ("fp8", "mxfp8", "mxfp4", "nvfp4")),
         "103:30B:nvfp4:scaled",
         *(f"{arch}:3.6:{case}" for arch in (100, 103) for case in HYBRID_CASES),
+        *(f"{arch}:Qwen4:bf16:streams" for arch in (100, 103)),
     ],
 ]
 EVERY_CASE = [

@@ -25,8 +25,11 @@ def listed_tensors(folder, config):
     for line in (folder / "tensors.txt").read_text().splitlines():
         name, shape = line.split(" ", 1)
         entry = Entry(None, tuple(map(int, shape.strip("[]").split(","))), "BF16")
+        if name.endswith(("multipliers", "offsets", "sizes")):
+            entry = replace(entry, dtype="I64")
         for layer in range(config.num_layers):
-            if ("linear_attn" if layer % 4 == 3 else "self_attn") not in name:
+            is_absent = ("linear_attn" if layer % 4 == 3 else "self_attn") in name
+            if not is_absent and (".ple." not in name or layer == 1):
                 for expert in range(config.num_experts if ".E." in name else 1):
                     entries[name.replace(".N.", f".{layer}.").replace(".E.", f".{expert}.")] = entry
     return entries

@@ -44,12 +44,13 @@ def _mix_down_kernel(
     if added is not None:
         gate = tl.load(x + t * WIDTH + 4 * H + s)
         stream += gate * load_columns(added + t * H + 0 * first, 0, H, K, 8, "")
-        tl.store(out + t * WIDTH + first + k, stream, (k < H) & (tile == 0))
-    factor = tl.rsqrt(tl.sum(stream * stream) / H + eps)
-    stream *= gains
-    tl.store(normed + t * 4 * H + first + k, narrow(stream * factor, normed), (k < H) & (tile == 0))
+    factor, scaled = tl.rsqrt(tl.sum(stream * stream) / H + eps), stream * gains
     if down is not None:
-        tl.store(low + (4 * t + s) * N + n, tl.sum(rows.to(tl.float32) * stream, 1) * factor, n < N)
+        tl.store(low + (4 * t + s) * N + n, tl.sum(rows.to(tl.float32) * scaled, 1) * factor, n < N)
+    if tile == 0:
+        tl.store(normed + t * 4 * H + first + k, narrow(scaled * factor, normed), k < H)
+        if added is not None:
+            tl.store(out + t * WIDTH + first + k, stream, k < H)
 
 
 @triton.jit

@@ -145,7 +145,7 @@ class StreamTransformer(Transformer):
         torch.addcmul(*split_row(y), added[:, None], out=split_row(x)[0])
 
     def _blocks(self, index: int, x: Tensor, mixed: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return the streams with the mixer's result, and the experts', which is yet to be added."""
+        """Return the streams with the mixer's result, and the experts' result, yet to be added."""
         layer, kernels, y = self._layer(index, x, batch), self.kernels, torch.empty_like(x)
         ffn, mix = layer.ffn, cast(Mix, layer.ffn.norm)
         added = kernels.norm_project(mixed, None, layer.mixer.output, torch.float32, 1.0, mix.down)

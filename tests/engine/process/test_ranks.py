@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from support.checkpoints import CONFIGS, HYBRIDS, change_tensors, edit_config, write_tiny
+from support.checkpoints import CONFIGS, HYBRIDS, QWEN4, change_tensors, edit_config, write_tiny
 from support.driving import (
     GREEDY,
     forced_logits,
@@ -211,7 +211,9 @@ def hybrid_turns(engine):
     return request, plain, again, engine.scheduler.stats
 
 
-@pytest.mark.parametrize(("family", "with_graphs"), [*zip(HYBRIDS, [False, True], strict=True)])
+@pytest.mark.parametrize(
+    ("family", "with_graphs"), [*zip(HYBRIDS + QWEN4, [False, True] * 2, strict=True)]
+)
 def test_ranks_load_snapshots_and_verify_drafts_on_states(on_ranks, tmp_path, family, with_graphs):
     folder = write_tiny(tmp_path, family)
     job = partial(leading, hybrid_turns, with_graphs=with_graphs)
@@ -234,9 +236,11 @@ def drafted_replies(engine):
     return replies, late, engine.scheduler.stats
 
 
-@pytest.mark.parametrize("with_graphs", [False, True])
-def test_ranks_plan_ahead_of_the_heads_drafts(on_ranks, tmp_path, with_graphs):
-    folder = write_tiny(tmp_path, HYBRIDS[0], draft_head="right")
+@pytest.mark.parametrize(
+    ("family", "with_graphs"), [(HYBRIDS[0], False), (HYBRIDS[0], True), (QWEN4[0], True)]
+)
+def test_ranks_plan_ahead_of_the_heads_drafts(on_ranks, tmp_path, family, with_graphs):
+    folder = write_tiny(tmp_path, family, draft_head="right")
     job = partial(leading, drafted_replies, with_graphs=with_graphs)
     replies, late, stats = on_ranks(2, job, folder, max_num_batched_tokens=27)[0]
     [(plain, *_)] = on_ranks(1, job, folder, max_draft_tokens=0)

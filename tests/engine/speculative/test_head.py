@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from support.checkpoints import END_TOKEN, HYBRIDS, DraftOracle, write_tiny
+from support.checkpoints import END_TOKEN, HYBRIDS, QWEN4, DraftOracle, write_tiny
 from support.driving import GREEDY, cpu_engine, drain, has_drafts, random_tokens, run, tokens_of
 from tests.engine.masks.test_grammar import constrained
 from tests.engine.speculative.test_speculation import assert_same_reply
@@ -86,7 +86,9 @@ def steering(engine, output, counts):
     return cycles
 
 
-@pytest.mark.parametrize(("family", "with_graphs"), [(HYBRIDS[0], True), (HYBRIDS[1], False)])
+@pytest.mark.parametrize(
+    ("family", "with_graphs"), [(HYBRIDS[0], True), (HYBRIDS[1], False), (QWEN4[1], True)]
+)
 def test_each_depth_matches_transformers_after_any_hit_and_any_count(tiny, family, with_graphs):
     folder = tiny("random", family)
     oracle, engine = DraftOracle(folder), engine_of(folder, with_graphs, max_num_batched_tokens=23)

@@ -33,6 +33,22 @@ def test_end_tokens_are_the_union_of_every_file(byte_folder):
     assert load(byte_folder, eos_token_id=[9]).end_ids == {9, 2, 3, 257}
 
 
+def test_qwen4s_plain_tokenizer_and_template_are_found_in_their_subfolder(byte_folder):
+    (compat := byte_folder / "tokenizer-compat").mkdir()
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (byte_folder / name).rename(compat / name)
+    write_json(byte_folder / "tokenizer_config.json", {"tokenizer_class": "Qwen4Tokenizer"})
+    efforts = "['off', 'low', 'high', 'xhigh']"
+    refusal = (
+        f"{{% if reasoning_effort not in {efforts} %}}{{{{ raise_exception('no') }}}}{{% endif %}}"
+    )
+    (compat / "chat_template.jinja").write_text(refusal + "{{ reasoning_effort }}")
+    model, asked = load(byte_folder), ("none", "minimal", "medium", "max")
+    chats = (Chat(HELLO["messages"], {"reasoning_effort": effort}) for effort in asked)
+    assert [*map(model.template.render, chats)] == ["off", "low", "high", "xhigh"]
+    assert 257 in model.end_ids
+
+
 def test_end_token_may_be_under_the_text_config(byte_folder):
     write_json(byte_folder / "config.json", {"text_config": {"eos_token_id": 4}})
     assert load(byte_folder).end_ids == {4, 257}

@@ -94,7 +94,7 @@ class ThinkingFields(Fields):
             self._flag("enable_thinking"),
             self.thinking.type != "disabled" if self.thinking and self.thinking.type else None,
             self.reasoning.enabled,
-            effort != "none" if effort else None,
+            effort not in ("none", "off") if effort else None,
             True if self._budget() else None,
         )
         return next((switch for switch in switches if switch is not None), None)

@@ -1,0 +1,93 @@
+"""The kernels of Qwen4's streams and sparse attention, against their twins."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+from tests.kernels.rig import Rig, shape_of
+from warpdecode.check.compare import TOLERANCE, row_error
+from warpdecode.check.models import forward_inputs
+from warpdecode.check.steps import Step
+from warpdecode.check.streams import IndexerCase
+from warpdecode.kernels.reference import ReferenceKernels
+from warpdecode.kernels.sparse import choose
+from warpdecode.model.config import DeltaNetConfig
+from warpdecode.model.streams_config import StreamsConfig
+from warpdecode.weights.formats import FORMATS
+
+SHAPE = replace(
+    shape_of(96, 6, 2, 32, num_experts=3, top_k=2, expert_width=32, vocab_size=37),
+    rotary_dim=8, residual_scale=1.0, logit_scale=1.0, has_draft_head=True,
+    deltanet=DeltaNetConfig(frozenset({1}), 1, 2, 16, sigmoid_gate=True),
+    streams=StreamsConfig(48, 4, 32, 4, 1, 2, 32, 11, 0),
+)  # fmt: skip
+OWN = ("mix", "last mix", "streams", "streams' gates", "indexer's keys", "indexer's choice")
+CHANGED = ("rope + attention", "deltanet", "norm + indexer", "routing", "draft head's join")
+
+
+def rig_for(device, format="bf16"):
+    torch.manual_seed(0)
+    return Rig(SHAPE, device, FORMATS[format])
+
+
+@pytest.mark.parametrize(
+    ("format", "step"),
+    [
+        ("bf16", Step((703,))),
+        ("fp8", Step((18, 0, 3, 19, 259), num_drafts=5)),
+        ("bf16", Step((), ((0, 22), (301, 7)))),
+    ],
+    ids=str,
+)
+def test_each_op_matches_its_twin(format, step, triton_kernels, triton_device):
+    cases = rig_for(triton_device, format).cases(step)
+    results = [cases[op].judge(triton_kernels, num_runs=1) for op in OWN + CHANGED]
+    assert not [str(result) for result in results if not result.passed]
+
+
+def test_a_lone_row_takes_whole_layers_as_the_twins_do(triton_kernels, triton_device):
+    model = rig_for(triton_device).model
+    ids, batch, cache = forward_inputs(model, Step((11,)))
+    models = (replace(model, kernels=k) for k in (triton_kernels, ReferenceKernels(torch.bfloat16)))
+    assert (
+        row_error(*(m.logits(m.forward(ids, batch, cache.clone())) for m in models)) < 5 * TOLERANCE
+    )
+
+
+@pytest.mark.parametrize("step", [Step((255, 256, 259, 260)), Step.prompt(5, 1030)], ids=str)
+def test_the_choice_is_exact_in_each_search_and_in_pieces(
+    step, triton_kernels, triton_device, monkeypatch
+):
+    """Up to 64 groups need no search of blocks, and with this limit 257 need the long one."""
+    if triton_device.type == "cpu":
+        monkeypatch.setattr(choose, "_MOST_BLOCKS", type(choose._MOST_BLOCKS)(64))
+    monkeypatch.setattr(choose, "_MOST_SCORES", 2048)
+    rig = rig_for(triton_device)
+    case = IndexerCase(rig, rig.model, step.batch(triton_device), rig.model.rotary)
+    assert all(same.all() for same in case.choose(triton_kernels))
+
+
+@dataclass(frozen=True)
+class Faulty(ReferenceKernels):
+    """A mix that leaves its input, keys that turn wrongly, one wrong group, and dense attention."""
+
+    def mix(self, x, mix, added, out):
+        return super().mix(x, mix, None if added is None else added.clone(), out)
+
+    def index(self, qk, rope, notes, batch):
+        return super().index(qk, replace(rope, table=rope.table.flip(0)), notes, batch)
+
+    def choose(self, q, budget, notes, batch):
+        seen = super().choose(q, budget, notes, batch)
+        seen.page_table[0, 0] += 1
+        return seen
+
+    def attend(self, qkv, rope, cache, batch, scale, seen=None):
+        return super().attend(qkv, rope, cache, batch, scale)
+
+
+def test_the_comparison_catches_a_fault_in_each():
+    results = rig_for(torch.device("cpu")).compare(Faulty(), Step((4, 30)), num_runs=1)
+    failed = {result.op for result in results if not result.passed}
+    assert failed == {"streams", "indexer's keys", "indexer's choice", "rope + attention"}
