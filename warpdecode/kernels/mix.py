@@ -103,9 +103,10 @@ def mix_down(num_tokens: int, num_rows: int, hidden_size: int, card: Card) -> Ti
 
 
 def mix_up(num_tokens: int, rank: int, hidden_size: int, card: Card) -> Tile:
-    tokens, depth = bucket(num_tokens // 8, 16, 128), math.gcd(rank, 64)
-    rows = math.gcd(hidden_size, 32 if tokens == 128 else 16)
-    return Tile(rows, depth, tokens, warps=8 if tokens == 128 else 4, early=num_tokens <= 16)
+    depth = math.gcd(rank, 64)
+    if num_tokens < 1024:
+        return Tile(16, depth, bucket(num_tokens // 8, 16), early=num_tokens <= 16)
+    return Tile(math.gcd(hidden_size, 32), depth, tokens=128, warps=8, registers=255)
 
 
 def mix_streams(launch: Launcher, x: Tensor, mix: Mix, added: Tensor | None, out: Tensor) -> Tensor:

@@ -148,6 +148,7 @@ def test_no_effort_switches_reasoning_off_and_anthropics_does_not_switch_it_on(t
     off = f"<|im_start|>user\nFix it<|im_end|>\n{OPENED}\n</think>\n\n"
     for route, fields in [
         (CHAT, {"reasoning_effort": "none"}),
+        (CHAT, {"reasoning_effort": "off"}),
         (CHAT, {"chat_template_kwargs": {"reasoning_effort": "none"}}),
         (MESSAGES, {"output_config": {"effort": "high"}}),
     ]:
