@@ -8,13 +8,14 @@ that go up again and then any gates.
 import math
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from warpdecode.kernels.gemm.dequant import columns, load_columns
 from warpdecode.kernels.gemm.linear import project
-from warpdecode.kernels.gemm.loops import dot, narrow, row_tile
+from warpdecode.kernels.gemm.loops import narrow, row_tile
 from warpdecode.kernels.ops import Mix
 from warpdecode.kernels.runtime.card import Card
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
@@ -54,44 +55,40 @@ def _mix_down_kernel(
 
 
 @triton.jit
-def _load_low(low, t, n, N: tl.constexpr, PARTS: tl.constexpr):
-    total = tl.load(low + t * PARTS * N + n)
-    for part in tl.static_range(1, PARTS):
-        total += tl.load(low + (t * PARTS + part) * N + n)
-    return total / 4
-
-
-@triton.jit(do_not_specialize=["num_tokens"])
 def _mix_up_kernel(
-    low, up, normed, hidden, added, out, num_tokens,
+    low, up, logits, normed, hidden, added, out,
     H: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr, RANK: tl.constexpr, PARTS: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_T: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
+    TILE_N: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program weighs and averages the four streams, in TILE_N columns of TILE_T tokens."""
+    """Program (t, j) weighs and averages the four streams in TILE_N columns.
+
+    It is given either `up`, or `logits` [T, 4 * H], which are the products with that.
+    """
     release(PDL)
-    tl.static_assert(H % TILE_N == 0 and RANK % TILE_K == 0)
-    column, i = tl.program_id(0) * TILE_N, tl.arange(0, 4 * TILE_N)[None, :]
-    t = tl.program_id(1).to(tl.int64) * TILE_T + tl.arange(0, TILE_T)[:, None]
-    rows, k = i // TILE_N * H + column + i % TILE_N, tl.arange(0, TILE_K)
-    weights = ()  # type: tuple[tl.tensor, ...]
-    for start in tl.static_range(0, RANK, TILE_K):
-        weights += (tl.load(up + rows * RANK + start + k[:, None]),)
-    live, safe_t = t < num_tokens, tl.minimum(t, num_tokens - 1)
+    tl.static_assert(H % TILE_N == 0)
+    K: tl.constexpr = triton.next_power_of_2(RANK)
+    t, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
+    rows = tl.arange(0, 4)[:, None] * H + n[None, :]
+    if up is not None:
+        weights = load_columns(up + rows[:, :, None] * RANK, 0, RANK, K, 8, "evict_first")
     wait(PDL)
-    streams = tl.load(normed + safe_t * 4 * H + rows)
-    logits = tl.zeros((TILE_T, 4 * TILE_N), tl.float32)
-    for j in tl.static_range(len(weights)):
-        act = _load_low(low, safe_t, j * TILE_K + k[None, :], N, PARTS)
-        logits = dot(narrow(act * tl.sigmoid(act), up), weights[j], logits)
-    mixed = tl.sum((tl.sigmoid(logits) * streams.to(tl.float32)).reshape(TILE_T, 4, TILE_N), 1)
-    at = t * H + column + tl.arange(0, TILE_N)[None, :]
-    tl.store(hidden + at, narrow(mixed / 4, hidden), live)
+    streams, own = tl.load(normed + t * 4 * H + rows).to(tl.float32), low + t * PARTS * N
+    if N > RANK:
+        s = tl.arange(0, 4)
+        gates = tl.load(own + tl.arange(0, PARTS)[:, None] * N + RANK + s[None, :])
+    if up is not None:
+        act = tl.zeros((1, 1, K), tl.float32)
+        for part in tl.static_range(PARTS):
+            act += load_columns(own + tl.full((1, 1, 1), part * N, tl.int32), 0, RANK, K, 8, "") / 4
+        products = tl.sum(weights.to(tl.float32) * (act * tl.sigmoid(act)), 2)
+    else:
+        products = tl.load(logits + t * 4 * H + rows).to(tl.float32)
+    tl.store(hidden + t * H + n, narrow(tl.sum(tl.sigmoid(products) * streams, 0) / 4, hidden))
     if added is not None:
-        tl.store(added + at, 0.0, live)
-    if N > RANK and column == 0:
-        s = tl.arange(0, 4)[None, :]
-        gates = 2 * tl.sigmoid(_load_low(low, safe_t, RANK + s, N, PARTS))
-        tl.store(out + t * WIDTH + 4 * H + s, gates, live)
+        tl.store(added + t * H + n, 0.0)
+    if N > RANK:  # noqa: SIM102 - this test is made at compile time
+        if tl.program_id(1) == 0:
+            tl.store(out + t * WIDTH + 4 * H + s, 2 * tl.sigmoid(tl.sum(gates, 0) / 4))
 
 
 def mix_down(num_tokens: int, num_rows: int, hidden_size: int, card: Card) -> Tile:
@@ -102,11 +99,8 @@ def mix_down(num_tokens: int, num_rows: int, hidden_size: int, card: Card) -> Ti
     return Tile(8, warps=warps, early=True, form="per_token")
 
 
-def mix_up(num_tokens: int, rank: int, hidden_size: int, card: Card) -> Tile:
-    depth = math.gcd(rank, 64)
-    if num_tokens < 1024:
-        return Tile(16, depth, bucket(num_tokens // 8, 16), early=num_tokens <= 16)
-    return Tile(math.gcd(hidden_size, 32), depth, tokens=128, warps=8, registers=255)
+def mix_up(is_fused: bool, rank: int, hidden_size: int, card: Card) -> Tile:
+    return Tile(math.gcd(hidden_size, 8 if is_fused else 1024), early=is_fused)
 
 
 def mix_streams(launch: Launcher, x: Tensor, mix: Mix, added: Tensor | None, out: Tensor) -> Tensor:
@@ -121,12 +115,14 @@ def mix_streams(launch: Launcher, x: Tensor, mix: Mix, added: Tensor | None, out
         x, added, out, mix.gain, normed, mix.down.data if is_fused else None, low,
         mix.eps, mix.offset, **sizes, TILE_N=tile.rows,
     )  # fmt: skip
-    if not is_fused:
+    up, logits = (mix.up.data, None) if is_fused else (None, torch.empty_like(normed))
+    if logits is not None:
         project(launch, normed, mix.down, low[:, 0])
-    tile = launch.tile(mix_up, bucket(T, 1, 1024), rank, H, launch.card)
+        project(launch, F.silu(low[:, 0, :rank] / 4).bfloat16(), mix.up, logits)
+    tile = launch.tile(mix_up, is_fused, rank, H, launch.card)
     launch(
-        _mix_up_kernel, (H // tile.rows, cdiv(T, tile.tokens)), tile,
-        low, mix.up.data, normed, hidden, added, out, T, **sizes, RANK=rank, PARTS=low.shape[1],
-        TILE_N=tile.rows, TILE_T=tile.tokens, TILE_K=tile.depth,
+        _mix_up_kernel, (T, H // tile.rows), tile,
+        low, up, logits, normed, hidden, added, out,
+        **sizes, RANK=rank, PARTS=low.shape[1], TILE_N=tile.rows,
     )  # fmt: skip
     return hidden

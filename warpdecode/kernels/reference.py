@@ -148,7 +148,7 @@ class ReferenceKernels:
         batch: Batch,
         upcoming: Weight | None = None,
     ) -> Routing:
-        hidden = norm(x) if norm else x.float()
+        hidden = norm(x) if norm else x.to(torch.float32, copy=True)
         source = torch.arange(len(x), device=x.device).minimum(batch.num_live - 1)
         logits = F.linear(hidden[source], router.weight.dequantize(torch.float32))
         logits, shared = logits.tensor_split([logits.shape[1] - router.has_shared], dim=1)

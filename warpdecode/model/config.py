@@ -14,8 +14,8 @@ from warpdecode.protocol import StartupError
 _QWEN4 = ("qwen4_moe", "qwen4_exp")
 _HYBRIDS = (*_QWEN4, "qwen3_5_moe", "qwen3_next")
 FAMILIES = (*_HYBRIDS, "qwen3_moe", "granitemoe")
-# Transformers saves Qwen4's full attention under the third name.
-_LAYER_TYPES = ("linear_attention", "full_attention", "indexed_attention")
+# Transformers saves Qwen4's full attention under one of the last two names.
+_LAYER_TYPES = ("linear_attention", "full_attention", "indexed_attention", "qwen_sparse_attention")
 _ROPE_KEYS = {
     *("rope_type", "rope_theta", "partial_rotary_factor", "factor", "attention_factor", "truncate"),
     *("original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
