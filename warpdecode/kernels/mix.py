@@ -96,11 +96,12 @@ def mix_down(num_tokens: int, num_rows: int, hidden_size: int, card: Card) -> Ti
     warps = bucket(hidden_size // 256, 1, 16)
     if num_tokens > 8:
         return Tile(num_rows, warps=warps, early=True)
-    return Tile(8, warps=warps, early=True, form="per_token")
+    return Tile(4, warps=max(warps // 2, 1), early=True, form="per_token")
 
 
 def mix_up(is_fused: bool, rank: int, hidden_size: int, card: Card) -> Tile:
-    return Tile(math.gcd(hidden_size, 8 if is_fused else 1024), early=is_fused)
+    """With one warp, the sum over the streams needs no shared memory."""
+    return Tile(2, warps=1, early=True) if is_fused else Tile(math.gcd(hidden_size, 1024))
 
 
 def mix_streams(launch: Launcher, x: Tensor, mix: Mix, added: Tensor | None, out: Tensor) -> Tensor:
