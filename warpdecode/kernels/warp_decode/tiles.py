@@ -14,6 +14,8 @@ def warp_form(num_tokens: int, width: int, format: Format, num_experts: int) -> 
     most = 16 if format.bits == 16 and num_experts > 256 else 64  # So do many narrow BF16 experts.
     if format.bits == 8 and num_experts >= 128:
         most = 128
+    elif 16 <= num_experts <= 32:  # Granite's few get that many sooner.
+        most = 32
     if num_tokens > (8 if format.bits == 4 else most):
         return Tile(form="tiled")
     few = 4 if format.bits == 4 else 8
