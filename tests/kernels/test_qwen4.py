@@ -83,8 +83,8 @@ class Faulty(ReferenceKernels):
         seen.page_table[0, 0] += 1
         return seen
 
-    def attend(self, qkv, rope, cache, batch, scale, seen=None):
-        return super().attend(qkv, rope, cache, batch, scale)
+    def attend(self, qkv, rope, cache, batch, scale):
+        return super().attend(qkv, rope, cache, replace(batch, seen=None), scale)
 
 
 def test_the_comparison_catches_a_fault_in_each():

@@ -122,6 +122,7 @@ def test_an_override_may_be_flat_or_under_text_config():
         ({"num_hidden_layers": 41}, "layer_types must list a type for each of the 41"),
         ({"layer_types": "full_attention"}, "layer_types must list"),
         ({"layer_types": ["sliding_attention"] * 40}, "layer_types has 'sliding_attention'"),
+        ({"layer_types": ["indexed_attention"] * 40}, "layer_types has 'indexed_attention'"),
         ({"partial_rotary_factor": 2}, "partial_rotary_factor must"),
         ({"partial_rotary_factor": 0.1}, "partial_rotary_factor must"),
         ({"mlp_only_layers": [0]}, "dense layer"),

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
@@ -16,7 +17,7 @@ from tests.model import test_hybrid
 from tests.model.test_draft import assert_drafts_match, draft_logits
 from tests.model.test_hybrid import IDS, WIDE, assert_matches, load_model, logits_of, pack
 from tests.model.test_published import listed_tensors
-from warpdecode.engine.startup import memory
+from warpdecode.engine.startup import device, memory
 from warpdecode.model.config import load_config
 from warpdecode.model.load import Loader
 from warpdecode.model.parallel import ALONE, Rank
@@ -160,7 +161,6 @@ def test_a_wrong_tensor_is_refused_by_name(saved, tmp_path, changes, message):
         ({"model_type": "qwen4_exp", "indexer_budget": None}, "indexer_budget is missing"),
         ({"ple_layer_ids": [2, 3]}, "ple_layer_ids may list one layer"),
         ({"ple_layer_ids": [4]}, "ple_layer_ids must name a layer with linear_attention"),
-        ({"eos_token_id": None}, "needs an eos_token_id"),
         ({"ple_embed_dim": 100}, "ple_embed_dim must"),
         ({"output_gate_type": "tanh"}, "output_gate_type is 'tanh'"),
     ],
@@ -168,6 +168,26 @@ def test_a_wrong_tensor_is_refused_by_name(saved, tmp_path, changes, message):
 def test_what_is_not_computed_is_refused_by_name(overrides, message):
     with pytest.raises(StartupError, match=message):
         load_config(PUBLISHED, overrides)
+
+
+def test_only_the_text_models_own_end_token_stops_ngrams(tmp_path):
+    folder, stops = shutil.copytree(PUBLISHED, tmp_path / "copy"), [248046, 248044]
+    edit_config(folder, eos_token_id=stops)
+    assert load_config(folder, {"eos_token_id": stops}).streams.end_id == 248044
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    for wrong in (None, -1, "248044"):
+        edit_config(folder, text_config=text | {"eos_token_id": wrong})
+        with pytest.raises(StartupError, match="needs an eos_token_id"):
+            load_config(folder)
+
+
+def test_a_gpu_refuses_a_longer_context_than_its_top_k_takes(monkeypatch):
+    monkeypatch.setattr(device, "gpu_kernels", lambda *_: "kernels")
+    config = load_config(PUBLISHED, {"max_position_embeddings": 2**22})
+    choose = partial(device.choose_kernels, config, torch.device("cuda"), torch.bfloat16)
+    assert choose(EngineOptions(PUBLISHED, max_model_len=2**20)) == "kernels"
+    with pytest.raises(StartupError, match="--max-model-len 1048576 or less"):
+        choose(EngineOptions(PUBLISHED))
 
 
 def test_every_listed_tensor_has_its_place():
@@ -197,7 +217,8 @@ def placed(monkeypatch, card_gib, host_gib, num_engines=1, **overrides):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (card_gib * GIB,) * 2)
     monkeypatch.setattr(memory, "describe", lambda _: "card")
     monkeypatch.setattr(memory, "_host_available", lambda _: host_gib * GIB)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=host_gib * GIB))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=2048 * GIB))
+    monkeypatch.setattr(memory, "_text", lambda _: f"{host_gib * GIB}\n")  # The container's limit.
     options = EngineOptions(PUBLISHED, gpu_memory_utilization=1, num_engines=num_engines)
     budget = memory.MemoryBudget(torch.device("cuda"), options, ALONE)
     loader = Loader(load_config(PUBLISHED, overrides), torch.bfloat16)

@@ -312,24 +312,23 @@ class Cases:
         count = min(len(qkv), _START_UP_ROWS) if self._at_start_up else len(qkv)
         rows = torch.arange(count, device=self._device) * (len(qkv) - 1) // max(count - 1, 1)
         scale = 2 * self._model.config.head_dim**-0.5
-        seen = few_seen = None
+        some = batch.rows(rows)
         if self._model.config.streams:
             indexer = IndexerCase(self._inputs, self._model, batch, rope.table)
             yield Case("indexer's keys", step, indexer.index)
             yield Case("indexer's choice", step, indexer.choose)
-            seen = indexer.seen
-            few_seen = replace(
-                seen, positions=seen.positions[rows], page_table=seen.page_table[rows]
-            )
+            batch = replace(batch, seen=(seen := indexer.seen))
+            own = replace(seen, positions=seen.positions[rows], page_table=seen.page_table[rows])
+            some = replace(some, seen=own)
 
         def run(kernels: Kernels) -> Outputs:
             after = replace(cache, entries=cache.entries.clone())
-            out = kernels.attend(qkv, rope, after, batch, scale, seen)
+            out = kernels.attend(qkv, rope, after, batch, scale)
             return out[rows], _cached_rows(after.entries), out
 
         written = replace(cache, entries=cache.entries.clone())
         _TWIN.rope_and_cache(qkv, rope, written, batch)
-        few = _TWIN.attend(qkv[rows], rope, written, batch.rows(rows), scale, few_seen)
+        few = _TWIN.attend(qkv[rows], rope, written, some, scale)
         yield Case("rope + attention", step, run, (few, _cached_rows(written.entries)))
 
     def _store(self, step: Step, num_columns: int) -> Case:

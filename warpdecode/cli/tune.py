@@ -38,7 +38,7 @@ _SIZES = {
     **dict.fromkeys(["tiled", "tma"], ("rows", "tokens", "depth", "splits", "warps", "stages")),
     "token_attention": ("depth", "splits", "warps"),
     "rows_attention": ("depth", "warps", "stages"),
-    **dict.fromkeys(["mix_down", "mix_up", "index_scores"], ("rows", "warps")),
+    **dict.fromkeys(["mix_down", "mix_up"], ("rows", "warps")),
     "chosen_attention": ("depth", "splits", "warps", "stages"),
     "deltanet_step": ("warps",),
     "deltanet_scan": ("rows", "warps", "stages"),

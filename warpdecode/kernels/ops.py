@@ -41,6 +41,9 @@ class Batch:
     # and takes each sequence's rows up to its first zero. That pass leaves its result unset,
     # and waits for no kernel of ours: a PyTorch op must come between the step and its first layer.
     accepted: Tensor | None = None
+    seen: "Batch | None" = (
+        None  # From `choose`: attention then takes only the tokens that it lists.
+    )
 
     def rows(self, part: slice | Tensor) -> "Batch":
         return replace(self, positions=self.positions[part], slots=self.slots[part])
@@ -277,19 +280,8 @@ class Kernels(Protocol):
     ) -> None:
         """Add `scale * hidden @ weight.T` to x."""
 
-    def attend(
-        self,
-        qkv: Tensor,
-        rope: Rope,
-        cache: Cache,
-        batch: Batch,
-        scale: float,
-        seen: Batch | None = None,
-    ) -> Tensor:
-        """Cache k and v, and return causal attention within each sequence, as [T, heads * D].
-
-        With `seen` from `choose`, a row attends only to the tokens that are listed there.
-        """
+    def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
+        """Cache k and v, and return causal attention within each sequence, as [T, heads * D]."""
 
     def store(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> None:
         """Only cache k and v. Each KV head must still have a query or more, which go unused."""

@@ -96,17 +96,9 @@ class ReferenceKernels:
         cache.entries[:, locations] = entries.transpose(0, 1).to(cache.entries.dtype)
         return q.to(qkv.dtype)
 
-    def attend(
-        self,
-        qkv: Tensor,
-        rope: Rope,
-        cache: Cache,
-        batch: Batch,
-        scale: float,
-        seen: Batch | None = None,
-    ) -> Tensor:
+    def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
         q = self.rope_and_cache(qkv, rope, cache, batch)
-        batch = replace(seen, slots=torch.arange(len(q))) if seen else batch
+        batch = replace(batch.seen, slots=torch.arange(len(q))) if batch.seen else batch
         slots, counts = (t.tolist() for t in batch.slots.unique_consecutive(return_counts=True))
         outputs = []
         for slot, queries, positions in zip(

@@ -120,16 +120,8 @@ class TritonKernels:
         else:
             linear.project(launch, hidden, weight, x, scale, add=True, upcoming=upcoming)
 
-    def attend(
-        self,
-        qkv: Tensor,
-        rope: Rope,
-        cache: Cache,
-        batch: Batch,
-        scale: float,
-        seen: Batch | None = None,
-    ) -> Tensor:
-        return paged.attend(self.launch, qkv, rope, cache, batch, scale, seen)
+    def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
+        return paged.attend(self.launch, qkv, rope, cache, batch, scale)
 
     def store(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> None:
         num_cached_heads, _, D = cache.entries.shape

@@ -14,8 +14,7 @@ from warpdecode.protocol import StartupError
 _QWEN4 = ("qwen4_moe", "qwen4_exp")
 _HYBRIDS = (*_QWEN4, "qwen3_5_moe", "qwen3_next")
 FAMILIES = (*_HYBRIDS, "qwen3_moe", "granitemoe")
-# Transformers saves Qwen4's full attention under one of the last two names.
-_LAYER_TYPES = ("linear_attention", "full_attention", "indexed_attention", "qwen_sparse_attention")
+_SPARSE_TYPES = ("indexed_attention", "qwen_sparse_attention")  # As Transformers saves Qwen4's.
 _ROPE_KEYS = {
     *("rope_type", "rope_theta", "partial_rotary_factor", "factor", "attention_factor", "truncate"),
     *("original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
@@ -84,6 +83,10 @@ def load_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelC
     if is_next and (folder / INDEX).exists() and b'"mtp.fc.weight"' in read_file(folder / INDEX):
         stored.setdefault("mtp_num_hidden_layers", 1)
     try:
+        # An outer or overridden end token stops replies. Qwen4's n-grams know only the model's own.
+        stored["own_eos_token_id"] = (Fields(stored).table("text_config") or stored).get(
+            "eos_token_id"
+        )
         return _parse(_overridden(_flattened(stored), _flattened(overrides or {})))
     except ValueError as error:
         source = f"{path} with --hf-overrides" if overrides else path
@@ -232,12 +235,13 @@ def _parse_deltanet(fields: Fields) -> DeltaNetConfig:
 def _deltanet_layers(fields: Fields) -> frozenset[int]:
     """`layer_types` may be too long, so that `num_hidden_layers` alone can shorten a model."""
     num_layers, types = fields.count("num_hidden_layers"), fields.values.get("layer_types")
+    known = ("linear_attention", "full_attention", *_SPARSE_TYPES * (_family(fields) in _QWEN4))
     if types is None:
         interval = fields.count("full_attention_interval", default=4)
         layers = frozenset(i for i in range(num_layers) if (i + 1) % interval)
     elif not isinstance(types, list) or len(types) < num_layers:
         raise ValueError(f"layer_types must list a type for each of the {num_layers} layers")
-    elif odd := [kind for kind in types if kind not in _LAYER_TYPES]:
+    elif odd := [kind for kind in types if kind not in known]:
         raise ValueError(f"layer_types has {odd[0]!r}, not linear_attention or full_attention")
     else:
         layers = frozenset(i for i in range(num_layers) if types[i] == "linear_attention")

@@ -6,7 +6,7 @@ And before one layer, it adds rows of an n-gram table.
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
@@ -120,9 +120,9 @@ class StreamTransformer(Transformer):
         def attend(mixer: SparseAttention, entries: Tensor, qkv: Tensor, qk: Tensor) -> Tensor:
             notes, kv = self.notes_of(entries), self.cache_of(mixer, entries)
             q = self.kernels.index(qk, Rope(self.rotary, mixer.index_norms), notes, batch)
-            seen = self.kernels.choose(q, mixer.budget, notes, batch)
+            sparse = replace(batch, seen=self.kernels.choose(q, mixer.budget, notes, batch))
             rope = Rope(self.rotary, mixer.qk_norms, gated=True)
-            return self.kernels.attend(qkv, rope, kv, batch, self.config.attention_scale, seen)
+            return self.kernels.attend(qkv, rope, kv, sparse, self.config.attention_scale)
 
         def recall(ngrams: Ngrams, index: int, mix: Callable[..., Tensor], x: Tensor) -> Tensor:
             notes = self.notes_of(cache[0], torch.float32)

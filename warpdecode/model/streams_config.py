@@ -43,10 +43,10 @@ def parse_streams(fields: Fields, family: str) -> StreamsConfig:
     )
     if budget % 4:
         raise ValueError(f"indexer_budget must be a multiple of 4, not {budget}")
-    match fields.values.get("ple_layer_ids", []), fields.values.get("eos_token_id"):
+    match fields.values.get("ple_layer_ids", []), fields.values.get("own_eos_token_id"):
         case [], _:
             layer, end_id = None, 0
-        case [int(number)], (int(end_id) | [int(end_id), *_]) if number > 0:
+        case [int(number)], (int(end_id) | [int(end_id), *_]) if number > 0 and 0 <= end_id < 2**24:
             layer = number - 1
         case _:
             raise ValueError(

@@ -119,7 +119,7 @@ def test_only_completions_get_the_tokenizers_bos_and_nothing_is_cut_or_padded(by
     ("name", "content", "problem"),
     [
         ("config.json", None, "is missing"),
-        ("tokenizer.json", None, "is missing"),
+        ("tokenizer.json", None, "is missing, and tokenizer-compat/ has none"),
         ("tokenizer.json", b'{"version": "1.', "not a usable tokenizer.* cut off"),
         ("tokenizer.json", b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("chat_template.jinja", b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),

@@ -143,11 +143,14 @@ def choose_kernels(
         is_odd = (
             any(n.bit_count() != 1 for n in counts) or sizes.rank % 16 or config.hidden_size % 16
         )
-        if is_odd or sizes.budget > 512 or config.max_positions > MAX_SPARSE_CONTEXT:
+        if is_odd or sizes.budget > 512:
             raise StartupError(
                 "The GPU kernels need powers of two for the indexer's sizes, an indexer_budget of "
-                f"at most 2048, at most {MAX_SPARSE_CONTEXT} positions, and an hc_lowrank and a "
-                "hidden_size that 16 divides."
+                "at most 2048, and an hc_lowrank and a hidden_size that 16 divides."
+            )
+        if (options.max_model_len or config.max_positions) > MAX_SPARSE_CONTEXT:
+            raise StartupError(
+                f"Sparse attention needs --max-model-len {MAX_SPARSE_CONTEXT} or less."
             )
     packed = options.quantization or config.quantization.format != "bf16"
     if (packed or options.kv_cache_dtype == "fp8") and not read_card(device).has_fp8:

@@ -61,7 +61,7 @@ class MemoryBudget:
             if table and not self._rank.minimum(
                 int(num_bytes + table <= self.available()), self.device
             ):
-                share = psutil.virtual_memory().total // size // self._options.num_engines
+                share = _host_total() // size // self._options.num_engines
                 if table > (
                     room := self._rank.minimum(min(_host_available(size), share), self.device)
                 ):
@@ -145,6 +145,11 @@ class MemoryBudget:
         default = min(room // 2, _HOST_CACHE_POOLS * pool_bytes * num_engines)
         num_rows = (int(wanted * 2**30) // size if wanted else default) // num_engines // page_bytes
         return HostCache(num_rows, lambda: bool(wanted) or _host_available(size) > room // 4)
+
+
+def _host_total() -> int:
+    limits = (_text(path).strip() for path, _ in _cgroup_limits())
+    return min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))])
 
 
 def _host_available(num_ranks: int) -> int:

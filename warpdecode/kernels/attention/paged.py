@@ -184,15 +184,14 @@ def _merge_kernel(
 
 
 def attend(
-    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float,
-    seen: Batch | None = None,
-) -> Tensor:  # fmt: skip
+    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float
+) -> Tensor:
     num_cached_heads, _, D = cache.entries.shape
     T = len(qkv)
     out = qkv.new_empty(T, (qkv.shape[1] // D - num_cached_heads) // (1 + rope.gated), D)
     scale *= math.log2(math.e) * cache.scales.key
-    if seen:
-        return _attend_chosen(seen, launch, qkv, rope, cache, batch, scale, out).flatten(1)
+    if batch.seen:
+        return _attend_chosen(batch.seen, launch, qkv, rope, cache, batch, scale, out).flatten(1)
     for form, start, stop in _forms(launch, batch, *out.shape):
         if stop - start == T:
             return form(launch, qkv, rope, cache, batch, scale, out).flatten(1)

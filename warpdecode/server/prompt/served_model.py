@@ -7,7 +7,7 @@ from random import Random
 
 from jinja2 import TemplateSyntaxError
 
-from warpdecode.files import IF_CUT_OFF, read_file, read_json, tokenizer_file
+from warpdecode.files import COMPAT, IF_CUT_OFF, read_file, read_json, tokenizer_file
 from warpdecode.options import ServerOptions
 from warpdecode.protocol import Sampling, StartupError
 from warpdecode.server.body import validate
@@ -89,6 +89,11 @@ def _read_text(path: Path) -> str:
 
 
 def _load_tokenizer(path: Path) -> Tokenizer:
+    if not lexists(path):
+        raise StartupError(
+            f"{path} is missing, and {COMPAT}/ has none either. Put one there: a tokenizer's code "
+            "is never run, and tiktoken files are not read."
+        )
     definition = _read_text(path)
     try:
         return Tokenizer(definition)
