@@ -51,15 +51,19 @@ def step_bytes(model: Transformer, num_experts: float, batch: int, context: int)
     (dense, experts), ffn = model.weights.matrices(), model.weights.layers[0].ffn
     is_stacked = ffn.router.has_shared and not ffn.experts.shared
     fraction = (num_experts + is_stacked) / (model.config.num_experts + is_stacked)
-    cache = model.new_cache(1)
-    each = (context + 2 * model.num_state_pages(1)) * cache.nbytes
-    if sparse := model.config.streams:  # Only the chosen KV, and past the budget each group's key.
-        kv = model.cache_of(model.weights.layers[-1].mixer, cache[0]).entries.nbytes
-        keys = context // GROUP * 2 * sparse.index_dim if context > GROUP * sparse.budget else 0
-        each += (
-            len(cache) * (min(context, GROUP * sparse.budget) * kv + keys) - context * cache.nbytes
-        )
+    state = 2 * model.num_state_pages(1) * model.new_cache(1).nbytes
+    each = state + _context_bytes(model, context)
     return size_of(*dense) + size_of(*experts) * fraction + batch * each
+
+
+def _context_bytes(model: Transformer, context: int) -> int:
+    """Sparse attention reads only the chosen KV, and past its budget each group's key."""
+    cache, sparse = model.new_cache(1), model.config.streams
+    if not sparse:
+        return context * cache.nbytes
+    kv = model.cache_of(model.weights.layers[-1].mixer, cache[0]).entries.nbytes
+    keys = context // GROUP * 2 * sparse.index_dim if context > GROUP * sparse.budget else 0
+    return len(cache) * (min(context, GROUP * sparse.budget) * kv + keys)
 
 
 def size_of(*weights: Weight) -> int:

@@ -25,7 +25,7 @@ from warpdecode.engine.startup.warmup import warm_up
 from warpdecode.protocol import Request, Sampling
 
 TOLERANCE = 1e-4  # On log-probabilities. Both sides are float32, and sum in different orders.
-# Qwen4's n-grams stop at an end token. These follow page ends, where prompts resume.
+# Qwen4's n-grams stop at an end token. Some lie just before page ends, where prompts resume.
 TEXT = [END_TOKEN if i in (5, 6, 15, 46, 111) else t for i, t in enumerate(random_tokens(200))]
 loaded = functools.cache(oracle)
 

@@ -64,7 +64,6 @@ STEPS_BY_EXTENT = {
     "experts": [Step((0,) * count) for count in (1, 8, 32)],
     "lone": [Step((0,))],
     "streams": [Step((0,)), Step.prompt(8192)],
-    "streams-once": [Step((0,))],
     "draft": [*(Step((0,) * count) for count in (1, 4, 32)), Step.prompt(600)],
     "scaled": [Step.prompt(8192)],
     "scaled-all": [Step.prompt(512 << n) for n in range(5)],
@@ -73,7 +72,7 @@ KERNELS_BY_EXTENT = {
     "mixers": "attend|merge|rope|fold|deltanet",
     "experts": "top_k|_per_",
     "lone": "_per_|matvec",
-    **dict.fromkeys(["streams", "streams-once"], "mix|index|score|choose|chosen"),
+    "streams": "mix|index|score|choose|chosen",
     **dict.fromkeys(["scaled", "scaled-all"], "scaled|quantize|grouped"),
 }
 

@@ -42,7 +42,7 @@ USUAL_CASES = [
         *(f"90:3.6:{case}" for case in HYBRID_CASES),
         *(f"{arch}:3.6:bf16:once" for arch in OLDER_ARCHITECTURES),
         "90:Qwen4:bf16:streams",
-        *(f"{arch}:Qwen4:bf16:streams-once" for arch in OLDER_ARCHITECTURES),
+        *(f"{arch}:Qwen4:bf16:once" for arch in OLDER_ARCHITECTURES),
     ],
     [
         "100:30B:bf16:all",
