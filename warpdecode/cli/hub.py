@@ -31,7 +31,7 @@ _TEXT_FILES = [
     *("config.json", "hf_quant_config.json", "generation_config.json", INDEX),
     *(folder + name for folder in ("", f"{COMPAT}/") for name in _TOKENIZER_FILES),
 ]
-_PARTIAL = ".incomplete"  # The library writes `blobs/ETAG.RANDOM.incomplete`, and never resumes it.
+_PARTIAL = "blobs/*.incomplete"  # The library writes ETAG.RANDOM.incomplete, and never resumes it.
 
 
 def find_model(model: str, revision: str | None) -> tuple[Path, Callable[[], object] | None]:
@@ -94,7 +94,7 @@ def _require_room(name: str, commit: str, files: Sequence[str]) -> None:
     patterns, folder = [glob.escape(file) for file in files], _cache_folder(name)
     with _explaining_errors(name, commit):
         # Measured first, so that a file that another replica finishes meanwhile counts only once.
-        free, begun = shutil.disk_usage(folder).free, _partial_bytes(name)
+        free, begun = shutil.disk_usage(folder).free, _partial_bytes(folder)
         found = snapshot_download(name, revision=commit, allow_patterns=patterns, dry_run=True)
     if absent := sorted(set(files) - {file.filename for file in found}):
         raise StartupError(f"{name} has no file {absent[0]}. Weights must be safetensors files.")
@@ -110,7 +110,7 @@ def _require_room(name: str, commit: str, files: Sequence[str]) -> None:
 def remove_partial_files(name: str) -> None:
     """Remove what killed downloads have left. A running one holds its file's lock."""
     folder = _cache_folder(name)
-    for file in _partial_files(name):
+    for file in folder.glob(_PARTIAL):
         etag = file.name.partition(".")[0]
         lock = folder.parent / ".locks" / folder.name / f"{etag}.lock"
         with suppress(OSError), WeakFileLock(lock, timeout=0.1):  # Held, or a read-only cache.
@@ -122,14 +122,10 @@ def _cache_folder(name: str) -> Path:
     return root / repo_folder_name(repo_id=name, repo_type="model")
 
 
-def _partial_files(name: str) -> list[Path]:
-    return list(_cache_folder(name).glob(f"blobs/*{_PARTIAL}"))
-
-
-def _partial_bytes(name: str) -> int:
+def _partial_bytes(folder: Path) -> int:
     """The disk that other replicas' downloads of this model have taken so far."""
     total = 0
-    for file in _partial_files(name):
+    for file in folder.glob(_PARTIAL):
         with suppress(FileNotFoundError):
             total += file.stat().st_blocks * 512
     return total

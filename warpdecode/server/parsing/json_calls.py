@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 
 from warpdecode.server.body import parse_json
 from warpdecode.server.parsing.collector import Collector
@@ -56,7 +57,7 @@ def _read_call(reader: Reader, start: Sink, add_arguments: Sink) -> Reading[bool
 
 
 def _whole_call(text: str) -> tuple[str, str] | None:
-    try:
+    with suppress(ValueError):
         call = parse_json(text)
         name, arguments = call.pop("name", None), call.pop("arguments", None)
         if arguments is None:
@@ -65,8 +66,6 @@ def _whole_call(text: str) -> tuple[str, str] | None:
             arguments = parse_json(arguments)
         if name and isinstance(name, str) and isinstance(arguments, dict) and not call:
             return name, json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-    except ValueError:
-        pass
     return None
 
 

@@ -22,8 +22,8 @@ def type_name(value: object) -> str:
 
 def properties(schema: Json, root: Json) -> Json:
     """The parameters that an object schema lists, through references and unions."""
-    listed = (branch.get("properties") for branch in branches(schema, root))
-    return {name: item for part in listed if isinstance(part, dict) for name, item in part.items()}
+    listed = (_as_object(branch.get("properties")) for branch in branches(schema, root))
+    return {name: item for part in listed for name, item in part.items()}
 
 
 def parameter_types(root: Json, name: str, text: str | None = None) -> set[str]:

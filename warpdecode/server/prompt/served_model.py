@@ -141,10 +141,8 @@ def _load_template(
     if options.chat_template or lexists(path):
         source: object = _read_text(path)
     else:
-        path, source = (
-            tokenizer_file(options.model, "tokenizer_config.json"),
-            config.get("chat_template"),
-        )
+        path = tokenizer_file(options.model, "tokenizer_config.json")
+        source = config.get("chat_template")
     if isinstance(source, list):
         entries = (e for e in source if isinstance(e, dict) and e.get("name") == "default")
         source = next(entries, {}).get("template", "")
