@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from warpdecode.engine.masks.matcher import GrammarError, Matcher, compile_grammar
 from warpdecode.engine.plan import Sequence
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _NUM_CACHED = 8  # The choices of one request share a grammar, and agents repeat theirs.
 _NUM_SLOW_THREADS = 2
@@ -32,7 +33,7 @@ class Grammars:
         self._slow_threads = ThreadPoolExecutor(_NUM_SLOW_THREADS, "slow-grammar")
         self._compile_cached = lru_cache(_NUM_CACHED)(self._compile)
         self._matchers: dict[str, Matcher] = {}
-        self.compiling: dict[str, tuple[Request, Future[Matcher]]] = {}
+        self.compiling: dict[str, Future[Matcher]] = {}
         self.late: dict[str, Future[list[bytearray]]] = {}  # Masks that a step went on without.
         # Building it holds the GIL, so it is done now. If it fails, only grammars do.
         self._tokenizer = self._compiler.submit(_load_tokenizer, tokenizer_path, vocab_size)
@@ -46,35 +47,27 @@ class Grammars:
         return self._tokenizer.result().decode_str([token]).isspace()
 
     def add(self, request: Request) -> None:
-        self.compiling[request.id] = request, self._compiler.submit(self._new_matcher, request)
+        self.compiling[request.id] = self._compiler.submit(self._new_matcher, request)
 
     def remove(self, request_id: str) -> None:
         self._matchers.pop(request_id, None)
-        if future := self.late.pop(request_id, None):
+        if future := self.late.pop(request_id, None) or self.compiling.pop(request_id, None):
             future.cancel()
-        if entry := self.compiling.pop(request_id, None):
-            entry[1].cancel()
 
     def start_compiled(self, start: Callable[[Request], None], wait_s: float) -> list[TokenDelta]:
         """Start the requests that now can, and return the final deltas of those that never can."""
-        wait([future for _, future in self.compiling.values()], wait_s, FIRST_COMPLETED)
         failed = []
-        for request, future in [entry for entry in self.compiling.values() if entry[1].done()]:
-            del self.compiling[request.id]
+        for request_id, future in _take_done(self.compiling, wait_s).items():
             if error := future.exception():
-                failed.append(failure(request.id, error))
+                failed.append(failure(request_id, error))
             else:
-                self._matchers[request.id] = future.result()
-                start(request)
+                self._matchers[request_id] = matcher = future.result()
+                start(matcher.request)
         return failed
 
     def take_late(self, timeout_s: float) -> list[str]:
         """Return the requests whose late mask is ready."""
-        wait(self.late.values(), timeout_s, FIRST_COMPLETED)
-        ready = [request_id for request_id, future in self.late.items() if future.done()]
-        for request_id in ready:
-            del self.late[request_id]
-        return ready
+        return list(_take_done(self.late, timeout_s))
 
     def advance(self, seq: Sequence, tokens: list[int]) -> None:
         matcher = self._matchers[seq.request.id]
@@ -115,6 +108,11 @@ class Grammars:
         matcher = compile_grammar(self._tokenizer.result(), grammar)
         matcher.compute_bitmask()  # The first is the slowest, since it builds the lexer's states.
         return matcher
+
+
+def _take_done(futures: dict[str, Future[T]], timeout_s: float) -> dict[str, Future[T]]:
+    wait(futures.values(), timeout_s, FIRST_COMPLETED)
+    return {key: futures.pop(key) for key in list(futures) if futures[key].done()}
 
 
 def _load_tokenizer(path: Path, vocab_size: int) -> "LLTokenizer":

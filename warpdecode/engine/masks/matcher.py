@@ -47,7 +47,7 @@ class Matcher:
     """
 
     def __init__(self, request: Request, tokenizer: "LLTokenizer", compiled: "LLMatcher") -> None:
-        self._request, self._tokenizer, self._matcher = request, tokenizer, compiled
+        self.request, self._tokenizer, self._matcher = request, tokenizer, compiled
         self._num_bytes = mask_bytes(tokenizer.vocab_size)
         self.output: list[int] = []
         self._num_consumed = 0
@@ -84,7 +84,7 @@ class Matcher:
         # Each byte may add a state, as it does in a string whose length is bounded.
         num_states = _LEXER_STATES + 2 * len(self._tokenizer.decode_bytes(self.output))
         limits = _SLOW_LIMITS | {"max_lexer_states": num_states}
-        self._matcher = compile_grammar(self._tokenizer, self._request.grammar or "", **limits)
+        self._matcher = compile_grammar(self._tokenizer, self.request.grammar or "", **limits)
         self._num_consumed = 0
         for end in range(0, len(self.output), _TOKENS_PER_HOLD):
             self._consume(end)
@@ -99,7 +99,7 @@ class Matcher:
     def _mask(self, matcher: "LLMatcher") -> bytearray:
         """One bit for each token, lowest first. Stop ids are set only once the output is whole."""
         mask = bytearray(matcher.compute_bitmask()[: self._num_bytes])
-        is_whole, stop_ids = _checked(matcher).is_accepting(), self._request.stop_ids
+        is_whole, stop_ids = _checked(matcher).is_accepting(), self.request.stop_ids
         for token in (self._tokenizer.eos_token, *stop_ids):
             byte, bit = divmod(token, 8)
             mask[byte] &= ~(1 << bit)
