@@ -122,36 +122,10 @@ def choose_kernels(
 ) -> Kernels:
     if device.type == "cpu":
         return ReferenceKernels(dtype)
-    if config.head_dim not in (16, 32, 64, 128, 256):
-        raise StartupError(
-            f"The GPU kernels need a head_dim of 16, 32, 64, 128 or 256, not {config.head_dim}."
-        )
-    if config.rotary_dim.bit_count() != 1:
-        raise StartupError(
-            f"The GPU kernels rotate a power of two of a head's elements, not {config.rotary_dim}."
-        )
-    if config.deltanet and (size := config.deltanet.head_dim) not in (16, 32, 64, 128):
-        raise StartupError(f"The GPU kernels need DeltaNet heads of 16, 32, 64 or 128, not {size}.")
-    if config.hidden_size % 8:
-        raise StartupError(
-            f"The GPU kernels need a hidden_size that 8 divides, not {config.hidden_size}."
-        )
-    if config.num_heads > (most := 128 if config.head_dim <= 128 else 64) * config.num_kv_heads:
-        raise StartupError(f"The GPU kernels need at most {most} query heads for each KV head.")
-    if sizes := config.streams:
-        counts = sizes.num_index_heads, sizes.index_dim // 16, sizes.budget
-        is_odd = (
-            any(n.bit_count() != 1 for n in counts) or sizes.rank % 16 or config.hidden_size % 16
-        )
-        if is_odd or sizes.budget > 512:
-            raise StartupError(
-                "The GPU kernels need powers of two for the indexer's sizes, an indexer_budget of "
-                "at most 2048, and an hc_lowrank and a hidden_size that 16 divides."
-            )
-        if (options.max_model_len or config.max_positions) > MAX_SPARSE_CONTEXT:
-            raise StartupError(
-                f"Sparse attention needs --max-model-len {MAX_SPARSE_CONTEXT} or less."
-            )
+    if need := _unmet_need(config):
+        raise StartupError(f"The GPU kernels {need}.")
+    if config.streams and (options.max_model_len or config.max_positions) > MAX_SPARSE_CONTEXT:
+        raise StartupError(f"Sparse attention needs --max-model-len {MAX_SPARSE_CONTEXT} or less.")
     packed = options.quantization or config.quantization.format != "bf16"
     if (packed or options.kv_cache_dtype == "fp8") and not read_card(device).has_fp8:
         raise StartupError(
@@ -159,6 +133,28 @@ def choose_kernels(
             f"{describe(device)} lacks."
         )
     return gpu_kernels(device, options.moe_kernel)
+
+
+def _unmet_need(config: ModelConfig) -> str | None:
+    if config.head_dim not in (16, 32, 64, 128, 256):
+        return f"need a head_dim of 16, 32, 64, 128 or 256, not {config.head_dim}"
+    if config.rotary_dim.bit_count() != 1:
+        return f"rotate a power of two of a head's elements, not {config.rotary_dim}"
+    if config.deltanet and (size := config.deltanet.head_dim) not in (16, 32, 64, 128):
+        return f"need DeltaNet heads of 16, 32, 64 or 128, not {size}"
+    if config.hidden_size % 8:
+        return f"need a hidden_size that 8 divides, not {config.hidden_size}"
+    if config.num_heads > (most := 128 if config.head_dim <= 128 else 64) * config.num_kv_heads:
+        return f"need at most {most} query heads for each KV head"
+    if sizes := config.streams:
+        counts = sizes.num_index_heads, sizes.index_dim // 16, sizes.budget
+        are_powers = all(n.bit_count() == 1 for n in counts)
+        if not are_powers or sizes.budget > 512 or sizes.rank % 16 or config.hidden_size % 16:
+            return (
+                "need powers of two for the indexer's sizes, an indexer_budget of at most 2048, "
+                "and an hc_lowrank and a hidden_size that 16 divides"
+            )
+    return None
 
 
 def graph_microseconds(run: Callable[[], object], repeats: int = 1, replays: int = 7) -> float:
