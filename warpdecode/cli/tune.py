@@ -1,6 +1,6 @@
 """`warpdecode tune`: times other tiles on the GPU in hand, and keeps those that win."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -75,32 +75,6 @@ def neighbours(name: str, tile: Tile) -> Iterator[Tile]:
                 yield replace(tile, **{size: value})  # type: ignore[arg-type]
 
 
-def improve(
-    tuned: Tiles,
-    used: Callable[[Tiles], Tiles],
-    prepare: Callable[[list[Tiles]], None],
-    measure: Callable[[Tiles], float],
-    settled: set[str],
-) -> Tiles:
-    """Move each tile that a step uses to its best neighbour, until none is better.
-
-    Tiles that steps share are `settled` by the first of them.
-    """
-    while unsettled := {name: tile for name, tile in used(tuned).items() if name not in settled}:
-        prepare(
-            [{**tuned, name: t} for name, now in unsettled.items() for t in neighbours(name, now)]
-        )
-        for name, now in unsettled.items():
-            best = min(
-                ({**tuned, name: t} for t in neighbours(name, now)), key=measure, default=None
-            )
-            if best and measure(best) < _GAIN * measure(tuned):  # Again, or luck would win.
-                tuned = best
-            else:
-                settled.add(name)
-    return tuned
-
-
 class _Timer:
     """Runs one step of the layers with any tiles."""
 
@@ -125,6 +99,26 @@ class _Timer:
             return float("inf")
 
 
+def improve(tuned: Tiles, timer: _Timer, settled: set[str]) -> Tiles:
+    """Move each tile that a step uses to its best neighbour, until none is better.
+
+    Tiles that steps share are `settled` by the first of them.
+    """
+    while unsettled := {n: tile for n, tile in timer.used(tuned).items() if n not in settled}:
+        timer.prepare(
+            [{**tuned, name: t} for name, now in unsettled.items() for t in neighbours(name, now)]
+        )
+        for name, now in unsettled.items():
+            candidates = [{**tuned, name: tile} for tile in neighbours(name, now)]
+            best = min(candidates, key=timer.measure, default=None)
+            # It is measured again, or luck would win.
+            if best and timer.measure(best) < _GAIN * timer.measure(tuned):
+                tuned = best
+            else:
+                settled.add(name)
+    return tuned
+
+
 def run_tune(options: EngineOptions, row_counts: list[int]) -> None:
     config = load_config(options.model, options.hf_overrides)
     require_divisible(config, options.tensor_parallel_size)
@@ -137,17 +131,16 @@ def run_tune(options: EngineOptions, row_counts: list[int]) -> None:
     except torch.OutOfMemoryError:
         raise StartupError(f"The {describe(device)} has no room for the layers to time.") from None
     model = replace(model, fp8_cache=options.kv_cache_dtype == "fp8")
+    steps = [timing.step_of(count, _CONTEXT) for count in row_counts]
     if options.prefill_activations == "auto":
-        steps = [timing.step_of(count, _CONTEXT) for count in row_counts]
         model = choose_activations(model, steps, lambda _, finding: print(finding))
     tuned, settled = kernels.launch.tuned, set[str]()
     print(f"{describe(device)}, µs a layer:")
-    for count in row_counts:
-        step = timing.step_of(count, _CONTEXT)
+    for step in steps:
         timer = _Timer(kernels, model, step)
         with explaining_triton_errors(device):
             timer.prepare([tuned])
-            better = improve(tuned, timer.used, timer.prepare, timer.measure, settled)
+            better = improve(tuned, timer, settled)
             before, after = timer.measure({}), timer.measure(better)
             _verify(replace(model, kernels=kernels.with_tiles(better)), step)
         print(f"{step!s:>26}: {before:8.1f} by rule, {after:8.1f} tuned", flush=True)

@@ -1,5 +1,6 @@
 import logging
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -77,9 +78,10 @@ def test_the_search_walks_to_the_fastest_tile_and_passes_over_those_that_fail():
         tile = used(tiles)[name]
         return float("inf") if tile.warps > 8 else 10 + abs(tile.rows - 16) + 16 / tile.warps
 
-    found = improve({}, used, lambda _: None, measure, settled=set())
+    timer = SimpleNamespace(used=used, prepare=lambda _: None, measure=measure)
+    found = improve({}, timer, settled=set())
     assert found == {name: replace(start, rows=16, warps=8)}
-    assert improve({}, used, lambda _: None, measure, settled={name}) == {}
+    assert improve({}, timer, settled={name}) == {}
 
 
 @pytest.mark.parametrize(
