@@ -137,11 +137,11 @@ class Engine:
     def _sample_masked(self, step: PendingStep) -> list[TokenDelta]:
         """The masks need step N's tokens, and are computed while the forward pass of N + 1 runs."""
         masks: dict[int, bytearray] = {}
-        chunks = [*step.with_drafts(step.sampling)]  # The wait for them is not the masks' time.
+        chunks = [*step.with_drafts()]  # The wait for them is not the masks' time.
         failed, end, start = [], 0, time.monotonic()
         for chunk in chunks:
             request, first, end = chunk.seq.request, end, end + len(chunk.samples)
-            if chunk.seq.ended:
+            if chunk.seq.ended or not chunk.samples:
                 continue
             try:
                 own = self._grammar_masks(chunk, step.plan, start)

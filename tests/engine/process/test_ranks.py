@@ -116,11 +116,16 @@ def on_ranks():
         yield start
 
 
+def follow(engine, peers):
+    with pytest.raises(EOFError):
+        engine.runner.follow(peers)
+
+
 def leading(scenario, options, peers, with_graphs=False):
     engine = start_engine(options, peers=peers)
     if with_graphs:
         replay_on_cpu(engine)
-    return engine.runner.follow(peers) if peers.rank else scenario(engine)
+    return follow(engine, peers) if peers.rank else scenario(engine)
 
 
 def logits(engine):
@@ -163,7 +168,7 @@ def busy_day(options, peers):
     with mock.patch.object(engine.runner, "followers", NO_PEERS):  # As a GPU's start-up does.
         warm_up(engine.runner, 4)
     if peers.rank:
-        return engine.runner.follow(peers)
+        return follow(engine, peers)
     prompt, sampled = random_tokens(40), Sampling(seed=1, frequency_penalty=0.5)
     first = run(
         engine,

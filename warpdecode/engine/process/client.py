@@ -42,7 +42,8 @@ class EngineProcess:
         self._options, self._fetch = options, fetch
         self._children: list[BaseProcess] = []  # These two are indexed by rank.
         self._pipes: list[Connection] = []
-        self._sender = ThreadPoolExecutor(1)  # In order, and a long prompt never blocks the loop.
+        # In order, and a long prompt never blocks the loop. `_receive` reports a broken pipe.
+        self._sender = ThreadPoolExecutor(1)
         self.open: dict[str, Callable[[TokenDelta], None]] = {}
         self._owes_report = False  # A report stays due even if every request is aborted.
         self._num_silent_checks = 0.0
@@ -85,11 +86,11 @@ class EngineProcess:
             return
         self.open[request.id] = deliver
         self._owes_report = True
-        self._sender.submit(self._send, request)
+        self._sender.submit(self._pipes[0].send, request)
 
     def abort(self, request_id: str) -> None:
         if self.open.pop(request_id, None):
-            self._sender.submit(self._send, request_id)
+            self._sender.submit(self._pipes[0].send, request_id)
 
     async def _fail_on_stall(self) -> None:
         """Counts checks and not seconds, so that a suspended machine is not taken for a stall."""
@@ -106,10 +107,6 @@ class EngineProcess:
                 if self._owes_report:
                     self._num_silent_checks += 1 / _CPU_PATIENCE if is_computing else 1
             self._fail("The engine stalled: it has work, but has stopped finishing steps.")
-
-    def _send(self, message: Request | str) -> None:
-        with contextlib.suppress(OSError):  # `_receive` reports a dead engine.
-            self._pipes[0].send(message)
 
     def _receive(self, rank: int, unread: bytearray) -> None:
         """Take what has come. `recv` would block the loop, and a thread costs more at each step."""

@@ -54,7 +54,6 @@ def run_worker(
         gc.freeze()  # A full collection over torch's objects would stall every stream.
         if peers.rank:
             engine.runner.follow(peers)
-            return
         pipe.send(_report(engine, []))
         pipe.send(engine.info)
         while True:

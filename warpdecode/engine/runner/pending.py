@@ -55,21 +55,17 @@ class PendingStep:
     logprobs: PendingLogprobs | None = None
     scores: dict[int, list[PendingLogprobs]] = field(default_factory=dict)  # By chunk index.
 
-    @property
-    def sampling(self) -> list[Chunk]:
-        return [chunk for chunk in self.plan.chunks if chunk.sample is not None]
-
-    def with_drafts(self, chunks: list[Chunk]) -> Iterator[Chunk]:
-        """Fill in what the head has drafted, which is known before the forward pass ends."""
+    def with_drafts(self) -> Iterator[Chunk]:
+        """The chunks with the head's drafts, which are known before the forward pass ends."""
         inputs, end = self.drafts.wait() if self.drafts else [], 0
-        for chunk in chunks:
+        for chunk in self.plan.chunks:
             first, end = end + 1, end + len(chunk.samples)
             yield replace(chunk, drafts=(*inputs[first:end],)) if chunk.has_head_drafts else chunk
 
     def wait(self) -> list[ChunkResult]:
         assert self.tokens
         sampled, results, row = self.tokens.wait(), [], 0
-        for index, chunk in enumerate(self.with_drafts(self.plan.chunks)):
+        for index, chunk in enumerate(self.with_drafts()):
             num_top, end = chunk.seq.request.num_logprobs, row + len(chunk.samples)
             parts = self.scores.get(index, ())
             scores = [part.read(i, num_top or 0) for part in parts for i in range(len(part))]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import fields, replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -87,14 +87,11 @@ class Runner:
         self.followers.send(transfer)
         self.transfers.start(transfer)
 
-    def follow(self, leader: RankPipes) -> None:
-        """Compute this rank's shard of each step that rank 0 launches, until the pipe closes."""
+    def follow(self, leader: RankPipes) -> NoReturn:
+        """Compute this rank's shard of each step that rank 0 launches. EOFError ends it."""
         step = PendingStep(StepPlan())
         while True:
-            try:
-                message = leader.receive()
-            except EOFError:
-                return
+            message = leader.receive()
             if message == _SAMPLED:
                 assert step.unsampled
                 self._accept(step.plan, step.unsampled, torch.empty_like(step.unsampled.positions))
@@ -111,10 +108,11 @@ class Runner:
 
         `masks` holds the allowed tokens of some rows, as bits.
         """
-        rows, chunks, step.unsampled = step.unsampled, step.sampling, None
+        rows, step.unsampled = step.unsampled, None
         if rows is None:
             step.tokens = Download(self._decode_inputs[:0])  # Only to mark the step's end.
             return
+        chunks = [chunk for chunk in step.plan.chunks if chunk.sample is not None]
         allowed = self.sampler.mask(rows.logits, masks) if masks else rows.logits
         tokens = self.sampler.sample(self.model.kernels, allowed, chunks, rows.samples)
         if wanted := [n for c in chunks if (n := c.seq.request.num_logprobs) is not None]:
