@@ -103,7 +103,8 @@ class Faulty(ReferenceKernels):
         return super().join(embedding, ids, x, replace(norm, gain=0 * norm.gain), join)
 
     def store(self, qkv, rope, cache, batch):
-        super().store(qkv, replace(rope, table=rope.table.flip(0)), cache, batch)
+        turned = rope if rope.gated else replace(rope, table=rope.table.flip(0))  # Not attention's.
+        return super().store(qkv, turned, cache, batch)
 
     def experts_add(self, x, routing, experts, batch, scale):
         super().experts_add(x, routing, experts, batch, scale * (1 + (experts is self.experts)))

@@ -1,4 +1,4 @@
-"""The kernels of Qwen4's streams and sparse attention, against their twins."""
+"""The kernels of Qwen4's streams, sparse attention and n-grams, against their twins."""
 
 from dataclasses import dataclass, replace
 
@@ -9,12 +9,12 @@ from tests.kernels.rig import Rig, shape_of
 from warpdecode.check.compare import TOLERANCE, row_error
 from warpdecode.check.models import forward_inputs
 from warpdecode.check.steps import Step
-from warpdecode.check.streams import IndexerCase
+from warpdecode.check.streams import IndexerCase, NgramCase
+from warpdecode.kernels.qwen4 import choose
 from warpdecode.kernels.reference import ReferenceKernels
-from warpdecode.kernels.sparse import choose
 from warpdecode.model.config import DeltaNetConfig
 from warpdecode.model.streams_config import StreamsConfig
-from warpdecode.weights.formats import FORMATS
+from warpdecode.weights.formats import E4M3, FORMATS
 
 SHAPE = replace(
     shape_of(96, 6, 2, 32, num_experts=3, top_k=2, expert_width=32, vocab_size=37),
@@ -22,7 +22,10 @@ SHAPE = replace(
     deltanet=DeltaNetConfig(frozenset({1}), 1, 2, 16, sigmoid_gate=True),
     streams=StreamsConfig(48, 4, 32, 4, 1, 2, 32, 11, 0),
 )  # fmt: skip
-OWN = ("mix", "last mix", "streams", "streams' gates", "indexer's keys", "indexer's choice")
+OWN = (
+    *("mix", "last mix", "streams", "streams' gates"),
+    *("indexer's keys", "indexer's choice", "n-grams"),
+)
 CHANGED = ("rope + attention", "deltanet", "norm + indexer", "routing", "draft head's join")
 
 
@@ -68,9 +71,18 @@ def test_the_choice_is_exact_in_each_search_and_in_pieces(
     assert all(same.all() for same in case.choose(triton_kernels))
 
 
+def test_a_rank_looks_up_only_its_own_rows_of_an_fp8_table(triton_kernels, triton_device):
+    rig = rig_for(triton_device)
+    ngrams, batch = rig.deltanet.ngrams, Step((2, 30)).batch(triton_device)
+    table = ngrams.table._replace(data=ngrams.table.data[9:30].to(E4M3), own=range(9, 30))
+    case = NgramCase(rig, rig.model, batch, replace(ngrams, table=table))
+    found, expected = (case(kernels)[0] for kernels in (triton_kernels, ReferenceKernels()))
+    assert torch.equal(found.float(), expected) and 0.2 < (expected == 0).float().mean() < 0.8
+
+
 @dataclass(frozen=True)
 class Faulty(ReferenceKernels):
-    """A mix that leaves its input, keys that turn wrongly, one wrong group, and dense attention."""
+    """One fault in each op that Qwen4 adds, and dense attention."""
 
     def mix(self, x, mix, added, out):
         return super().mix(x, mix, None if added is None else added.clone(), out)
@@ -83,6 +95,9 @@ class Faulty(ReferenceKernels):
         seen.page_table[0, 0] += 1
         return seen
 
+    def look_up(self, x, ngrams, notes, batch):
+        return super().look_up(x, replace(ngrams, end_id=99), notes, batch)
+
     def attend(self, qkv, rope, cache, batch, scale):
         return super().attend(qkv, rope, cache, replace(batch, seen=None), scale)
 
@@ -90,4 +105,4 @@ class Faulty(ReferenceKernels):
 def test_the_comparison_catches_a_fault_in_each():
     results = rig_for(torch.device("cpu")).compare(Faulty(), Step((4, 30)), num_runs=1)
     failed = {result.op for result in results if not result.passed}
-    assert failed == {"streams", "indexer's keys", "indexer's choice", "rope + attention"}
+    assert failed == {"streams", *OWN[-3:], "rope + attention"}

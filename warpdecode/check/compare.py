@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,10 +17,11 @@ from torch import Tensor
 from warpdecode.check.deltanet import DeltaNetCase
 from warpdecode.check.inputs import RandomInputs, SamplingCase
 from warpdecode.check.steps import Step, Steps
-from warpdecode.check.streams import IndexerCase
+from warpdecode.check.streams import IndexerCase, NgramCase
 from warpdecode.kernels.ops import Experts, Kernels, Mix, Norm, Router, split_row
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.draft import DraftModel
+from warpdecode.model.streams import NgramDeltaNet
 from warpdecode.model.transformer import Attention, DeltaNet, DraftHead, MoE, Transformer, Weights
 from warpdecode.weights.formats import E4M3, FORMATS, Weight
 
@@ -123,11 +124,8 @@ class Cases:
         yield from self.layers(self._model, steps)
         for step in steps.attention:
             yield from self._attention(step)
-        for mix in (weights.layers[0].ffn.norm, weights.final_norm):
-            yield from self._mix(mix, steps.dense) if isinstance(mix, Mix) else ()
-        for layer in weights.layers:
-            for weight in layer.mixer.precise[1:]:  # Those that no mixer takes as its inputs.
-                yield from self._project_add(weight, None, steps.dense)
+        if self._model.config.streams:
+            yield from self._streams(weights, steps)
         for step in steps.deltanet if self._model.config.deltanet else ():
             yield Case("deltanet", step, DeltaNetCase(self._inputs, self._model, step))
         yield from self._head(weights, steps.head)
@@ -181,6 +179,16 @@ class Cases:
             op = f"norm + {label} in {weight.format.name}"
             yield from self._by_token(op, partial(run, part), steps)
 
+    def _streams(self, weights: Weights, steps: Steps) -> Iterator[Case]:
+        for mix in (weights.layers[0].ffn.norm, weights.final_norm):
+            yield from self._mix(cast(Mix, mix), steps.dense)
+        for mixer in (ly.mixer for ly in weights.layers if isinstance(ly.mixer, NgramDeltaNet)):
+            for weight in (mixer.ngrams.key, mixer.ngrams.value):
+                yield from self._project_add(weight, None, steps.dense)
+            for step in steps.deltanet:
+                case = NgramCase(self._inputs, self._model, step.batch(self._device), mixer.ngrams)
+                yield Case("n-grams", step, case)
+
     def _mix(self, mix: Mix, steps: Sequence[Step]) -> Iterator[Case]:
         """A block's mix takes in the last one's result. The head's has none to take."""
         has_gates = mix.down.shape[0] > mix.up.shape[1]
@@ -214,9 +222,7 @@ class Cases:
 
         def run(tokens: Tensor, step: Step, kernels: Kernels) -> Tensor:
             if self._model.config.streams:  # The next mix adds it.
-                return kernels.norm_project(
-                    hidden[tokens], None, weight, torch.float32, 1.0, upcoming
-                )
+                return kernels.norm_project(hidden[tokens], None, weight, torch.float, 1, upcoming)
             x, scale = self._x[tokens], self._model.config.residual_scale
             kernels.project_add(x, hidden[tokens], weight, scale, upcoming)
             return x.sub_(self._x[tokens])
@@ -301,9 +307,7 @@ class Cases:
             return ours.hidden, ours.gates, chosen, chosen[:, : router.top_k], count
 
         for step in steps:
-            x = self._inputs.random(
-                step.num_rows, H, dtype=torch.float32 if norm else torch.bfloat16
-            )
+            x = self._inputs.random(step.num_rows, H, dtype=torch.float if norm else torch.bfloat16)
             yield Case(f"routing in {format.name}", step, partial(run, x, step))
 
     def _attention(self, step: Step) -> Iterator[Case]:
@@ -327,7 +331,7 @@ class Cases:
             return out[rows], _cached_rows(after.entries), out
 
         written = replace(cache, entries=cache.entries.clone())
-        _TWIN.rope_and_cache(qkv, rope, written, batch)
+        _TWIN.store(qkv, rope, written, batch)
         few = _TWIN.attend(qkv[rows], rope, written, some, scale)
         yield Case("rope + attention", step, run, (few, _cached_rows(written.entries)))
 

@@ -56,9 +56,9 @@ class RandomInputs:
     def random(self, *size: int, std: float = 1.0, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         return torch.empty(size, dtype=dtype, device=self.device).normal_(0, std)
 
-    def random_weight(self, format: Format, num_rows: int, width: int, count: int = 1) -> Weight:
+    def random_weight(self, format: Format, num_rows: int, width: int) -> Weight:
         format = format.splitting_at([num_rows])
-        weight = Weight.empty(format, count * num_rows, width, torch.bfloat16, self.device)
+        weight = Weight.empty(format, num_rows, width, torch.bfloat16, self.device)
         if self.device.type == "meta":
             return weight
         fill_random(weight, width**-0.5)

@@ -1,36 +1,32 @@
 """Random models of a shape, and whole steps of any model on made-up batches."""
 
 import math
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from warpdecode.check.deltanet import random_rule
 from warpdecode.check.inputs import KV_SCALES, RandomInputs
 from warpdecode.check.steps import PAGE_SIZE, Step
-from warpdecode.check.streams import with_streams
-from warpdecode.kernels.ops import Batch, Experts, Join, Kernels, Router, State
+from warpdecode.kernels.ops import Batch, Kernels, KvScales, State
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
 from warpdecode.model.config import DeltaNetConfig, ModelConfig
 from warpdecode.model.draft import DraftModel
+from warpdecode.model.names import assemble
+from warpdecode.model.parallel import ALONE
 from warpdecode.model.quantization import StoredQuantization
 from warpdecode.model.rotary import rotary_table
+from warpdecode.model.source import Part, Source
 from warpdecode.model.streams import StreamTransformer, model_class
 from warpdecode.model.streams_config import StreamsConfig
-from warpdecode.model.transformer import (
-    Attention,
-    DeltaNet,
-    DraftHead,
-    Layer,
-    MoE,
-    Transformer,
-    Weights,
-)
-from warpdecode.weights.formats import PLAIN, Format
+from warpdecode.model.transformer import Transformer
+from warpdecode.weights.formats import PLAIN, Format, Weight
+from warpdecode.weights.layouts import Shape
+from warpdecode.weights.table import Table
 
 # The scales are not one, so that a kernel that drops one shows.
 _config = partial(
@@ -70,40 +66,56 @@ def _shard(name: str, num_ranks: int) -> tuple[str, ModelConfig]:
 SHARDS = dict([_shard("Qwen3-235B-A22B", 4), _shard("Qwen3-Coder-480B-A35B", 8)])
 
 
+class _Drawn(Source):
+    """Matrices of one shape and format are one, so layers of a kind share theirs."""
+
+    def __init__(self, inputs: RandomInputs, format: Format) -> None:
+        self._inputs, self._format, self._weight = inputs, format, cache(inputs.random_weight)
+
+    def plain(
+        self, name: str, shape: Shape, dtype: torch.dtype | None = None, rows: Sequence[int] = ()
+    ) -> Tensor:
+        is_gain = "norm" in name and (not self._inputs.is_hybrid or "linear_attn" in name)
+        std = 1.0 if "embed_tokens" in name else 0.3
+        return self._inputs.random(*shape, std=std, dtype=dtype or torch.bfloat16).add_(is_gain)
+
+    def format_of(self, part: Part) -> Format:
+        """Odd layers keep their shared expert in BF16."""
+        return PLAIN if re.search(r"[13579]\.mlp\.shared", part.name) else self._format
+
+    def matrix(self, parts: list[Part], matrix_rows: int, precise: bool = False) -> Weight:
+        format, width = self.format_of(parts[0]), parts[0].shape[-1]
+        is_shard = self._inputs.config in SHARDS.values()
+        if precise and (
+            is_shard or parts[0].name != "lm_head.weight"
+        ):  # A shard's is as published.
+            format = PLAIN
+        if is_shard:
+            format = replace(format, block_columns=math.gcd(format.block_columns, width))
+        num_rows = sum(part.num_rows for part in parts)
+        weight = self._weight(format.splitting_at([matrix_rows]), num_rows, width)
+        is_mix = "input_mix" in parts[0].name  # With less, every stream's share is about a half.
+        return Weight(3 * weight.data) if is_mix else weight
+
+    def kv_scales(self, attention: str) -> KvScales:
+        return KV_SCALES
+
+    def for_drafts(self, head: Weight) -> Weight:
+        return head
+
+    def table(self, module: str, num_rows: int, width: int) -> Table:
+        return Table(self._inputs.random(num_rows, width), range(num_rows), num_rows)
+
+    def integers(self, name: str, made_up: Sequence[int]) -> Sequence[int]:
+        return made_up
+
+
 def random_model(
     config: ModelConfig, format: Format, kernels: Kernels, device: torch.device
 ) -> Transformer:
-    """Layers of a kind share their weights. If those are packed, the cache is FP8."""
+    """If its weights are packed, the cache is FP8."""
     inputs = RandomInputs(config, device, fp8_cache=format is not PLAIN)
-    H, I, E = config.hidden_size, config.expert_width, config.num_experts + inputs.is_hybrid
-    norm, random = inputs.random_norm(H), inputs.random_weight
-    qkv = random(format, inputs.qkv_size, H)
-    output = random(format, H, config.num_heads * config.head_dim)
-    router = Router(random(PLAIN, E, H), config.top_k, config.renormalize, inputs.is_hybrid)
-    is_shard = config in SHARDS.values()  # Then blocks are cut, and the head is as published.
-    cut = replace(format, block_columns=math.gcd(format.block_columns, I)) if is_shard else format
-    gate_up, down = random(format, I, H, 2 * E), random(cut, H, I, E)
-    ffn = MoE(norm, router, Experts(gate_up, down))
-    layers = [Layer(Attention(norm, [qkv], output, inputs.qk_norms, KV_SCALES), ffn)]
-    layers *= config.num_layers
-    if config.deltanet:
-        num_keys, num_heads, D = (rule := random_rule(inputs)).sizes
-        qkvz = random(format, 2 * (num_keys + num_heads) * D, H)
-        ba = random(PLAIN, 2 * num_heads, H)
-        mixer = DeltaNet(norm, [qkvz], random(format, H, num_heads * D), ba, rule)
-        if format is not PLAIN:  # These layers keep their shared expert in BF16.
-            routed = gate_up.rows(0, (E - 1) * 2 * I), down.rows(0, (E - 1) * H)
-            shared = Experts(random(PLAIN, 2 * I, H), random(PLAIN, H, I))
-            ffn = replace(ffn, experts=Experts(*routed, shared))
-        for index in config.deltanet.layers:
-            layers[index] = Layer(mixer, ffn)
-    embedding = inputs.random(config.vocab_size, H)
-    head = random(PLAIN if is_shard else format, config.vocab_size, H)
-    weights = Weights(embedding, layers, norm, head)
-    if config.has_draft_head:
-        join = Join(inputs.random_norm(H), inputs.random_norm(H), random(PLAIN, H, 2 * H))
-        weights = replace(weights, draft=DraftHead(join, layers[0], inputs.random_norm(H), head))
-    weights = with_streams(weights, inputs) if config.streams else weights
+    weights = assemble(config, _Drawn(inputs, format), (), ALONE)
     rotary = rotary_table(config, config.max_positions, device)
     return model_class(config)(config, weights, rotary, kernels, inputs.fp8_cache)
 

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
 from warpdecode.weights.formats import Weight
+from warpdecode.weights.table import Table
 
 CONV_WIDTH = 4  # DeltaNet convolves each token with the three before it.
 # Qwen4 has four residual streams, and chooses among groups of four tokens. See `split_row`.
 STREAMS, TAIL, GROUP, MAX_SPARSE_CONTEXT = 4, 16, 4, 2**20
+NOTE_SIZE = 1 + STREAMS  # For its n-grams: a token's id and its gates, in FP32.
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +43,7 @@ class Batch:
     # and takes each sequence's rows up to its first zero. That pass leaves its result unset,
     # and waits for no kernel of ours: a PyTorch op must come between the step and its first layer.
     accepted: Tensor | None = None
-    seen: "Batch | None" = (
-        None  # From `choose`: attention then takes only the tokens that it lists.
-    )
+    seen: "Batch | None" = None  # From `choose`: the only tokens that attention takes.
 
     def rows(self, part: slice | Tensor) -> "Batch":
         return replace(self, positions=self.positions[part], slots=self.slots[part])
@@ -76,8 +76,8 @@ class Mix(Norm):
     input = mean over the streams of n * sigmoid(up silu(down n / 4))
     """
 
-    # [rank, 4 * H]. Any four further rows give the gates, 2 * sigmoid(row n / 4), by which each
-    # stream takes the block's result. Neither matrix is ever packed.
+    # [rank, 4 * H]. The next four rows, if any, give the gates, 2 * sigmoid(row n / 4), by which
+    # each stream takes the block's result. Neither matrix is ever packed.
     down: Weight
     up: Weight  # [4 * H, rank]
 
@@ -136,6 +136,10 @@ class Notes:
 
     planes: Tensor  # [planes, capacity, any width]
 
+    @property
+    def size(self) -> int:
+        return len(self.planes) * self.planes.shape[2]
+
     def read(self, locations: Tensor, count: int, first: int = 0) -> Tensor:
         return self.planes[self._cells(locations, count, first)]
 
@@ -146,6 +150,18 @@ class Notes:
         """A negative `first` counts from the end."""
         cells = torch.arange(first, first + count, device=locations.device)
         return cells // self.planes.shape[2], locations[..., None], cells % self.planes.shape[2]
+
+
+@dataclass(frozen=True, slots=True)
+class Ngrams:
+    table: Table
+    multipliers: Tensor  # [3] int64, for a token and the two before it
+    heads: Tensor  # [2, 2, heads] int64: counts of rows, then first rows, for 2-grams and 3-grams
+    end_id: int  # It stands for the tokens before the start, or before itself.
+    key: Weight  # [4 * H, the heads' rows joined]
+    value: Weight  # [H, the same]
+    norms: list[Norm]  # Of the key, the streams and the convolution's input: [4, H], offset by 1.
+    conv: Tensor  # [4, H, CONV_WIDTH]
 
 
 @dataclass(frozen=True, slots=True)
@@ -283,8 +299,8 @@ class Kernels(Protocol):
     def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
         """Cache k and v, and return causal attention within each sequence, as [T, heads * D]."""
 
-    def store(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> None:
-        """Only cache k and v. Each KV head must still have a query or more, which go unused."""
+    def store(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> Tensor:
+        """Only cache k and v, and return q. Each KV head must still have a query or more."""
 
     def join(self, embedding: Tensor, ids: Tensor, x: Tensor, norm: Norm, join: Join) -> Tensor:
         """Return [T, H] fp32 from each row's `embedding[id]` and `norm(x)`. Ids below 0 count as 0.
@@ -334,6 +350,14 @@ class Kernels(Protocol):
 
         Its pages are groups: row t of the table has the chosen ones in order, then the open one.
         """
+
+    def look_up(self, x: Tensor, ngrams: Ngrams, notes: Notes, batch: Batch) -> Tensor:
+        """Note the ids. Return this rank's rows for 0, 3, 6 and 9 tokens back: [4 * T, width]."""
+
+    def recall(
+        self, x: Tensor, keys: Tensor, values: Tensor, ngrams: Ngrams, notes: Notes, batch: Batch
+    ) -> None:
+        """Note the gates, and add the values to the streams. Only the newest rows have keys."""
 
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState) -> Tensor:
         """Return each row's token or FAILED, as [R] int32, and record those that are accepted."""

@@ -24,8 +24,8 @@ from warpdecode.kernels.ops import (
     by_format,
     split_row,
 )
-from warpdecode.kernels.sampling.reference import SampleRows, SamplerState, sample
-from warpdecode.kernels.sparse import reference as sparse
+from warpdecode.kernels.qwen4 import reference as qwen4
+from warpdecode.kernels.sampling.reference import sample
 from warpdecode.weights.formats import E4M3, Weight
 from warpdecode.weights.quantize import rounded_inputs
 
@@ -87,7 +87,7 @@ class ReferenceKernels:
     ) -> None:
         x.add_(self._project(hidden, weight), alpha=scale)
 
-    def rope_and_cache(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> Tensor:
+    def store(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> Tensor:
         q, k, v = rotated_heads(qkv, rope, cache, batch)
         entries = torch.cat([k / cache.scales.key, v / cache.scales.value], dim=1)
         if cache.entries.dtype == E4M3:
@@ -97,7 +97,7 @@ class ReferenceKernels:
         return q.to(qkv.dtype)
 
     def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
-        q = self.rope_and_cache(qkv, rope, cache, batch)
+        q = self.store(qkv, rope, cache, batch)
         batch = replace(batch.seen, slots=torch.arange(len(q))) if batch.seen else batch
         slots, counts = (t.tolist() for t in batch.slots.unique_consecutive(return_counts=True))
         outputs = []
@@ -118,9 +118,6 @@ class ReferenceKernels:
             gates = qkv.unflatten(1, (-1, q.shape[2]))[:, 1 : 2 * q.shape[1] : 2]
             out *= gates.flatten(1).float().sigmoid()
         return out
-
-    def store(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> None:
-        self.rope_and_cache(qkv, rope, cache, batch)
 
     def join(self, embedding: Tensor, ids: Tensor, x: Tensor, norm: Norm, join: Join) -> Tensor:
         tokens = join.embedding_norm(embedding.index_select(0, ids.clamp(min=0)))
@@ -187,11 +184,10 @@ class ReferenceKernels:
         normed = Norm(mix.gain.view_as(streams[0]), mix.eps, mix.offset)(streams)
         low = self._project(normed.flatten(1), mix.down).float() / 4
         if low.shape[1] > rank:
-            gates.copy_(2 * low[:, rank:, None].sigmoid())
+            gates.copy_(2 * low[:, rank : rank + 4, None].sigmoid())
         weights = self._project(F.silu(low[:, :rank]), mix.up).sigmoid()
         return (weights.view_as(normed) * normed).mean(1).to(self.dtype)
 
-    index, choose = staticmethod(sparse.index), staticmethod(sparse.choose)
-
-    def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState) -> Tensor:
-        return sample(logits, samples, state)
+    index, choose = staticmethod(qwen4.index), staticmethod(qwen4.choose)
+    look_up, recall = staticmethod(qwen4.look_up), staticmethod(qwen4.recall)
+    sample = staticmethod(sample)

@@ -2,11 +2,11 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 import triton
@@ -21,37 +21,36 @@ from warpdecode.kernels.gemm import linear, scaled
 from warpdecode.kernels.gemm.dequant import decode_every_byte
 from warpdecode.kernels.gemm.quantize import quantize_inputs
 from warpdecode.kernels.join import join_rows
-from warpdecode.kernels.mix import mix_streams
 from warpdecode.kernels.moe import grouped, top_k
 from warpdecode.kernels.ops import (
     Batch,
-    Cache,
     DeltaRule,
     Experts,
-    Join,
-    Mix,
     Norm,
-    Notes,
-    Rope,
     Router,
     Routing,
     State,
     by_format,
 )
+from warpdecode.kernels.qwen4 import choose, index, mix, ngrams
 from warpdecode.kernels.runtime.card import read_card
 from warpdecode.kernels.runtime.launch import Launcher
 from warpdecode.kernels.runtime.tiles import Tile, bucket
 from warpdecode.kernels.runtime.tuned import load_tuned, tuned_path
 from warpdecode.kernels.sampling.kernels import sample
-from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
-from warpdecode.kernels.sparse.choose import choose
-from warpdecode.kernels.sparse.index import index
 from warpdecode.kernels.warp_decode import per_expert, per_token
 from warpdecode.kernels.warp_decode.tiles import lone_top_k, warp_form
 from warpdecode.options import MoeKernel
 from warpdecode.weights.formats import Weight
 
 logger = logging.getLogger(__name__)
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _op(function: Callable[Concatenate[Launcher, P], R]) -> Callable[Concatenate[Any, P], R]:
+    """Make a method of a function that takes the launcher first."""
+    return lambda self, /, *args, **options: function(self.launch, *args, **options)
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,17 +119,6 @@ class TritonKernels:
         else:
             linear.project(launch, hidden, weight, x, scale, add=True, upcoming=upcoming)
 
-    def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
-        return paged.attend(self.launch, qkv, rope, cache, batch, scale)
-
-    def store(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> None:
-        num_cached_heads, _, D = cache.entries.shape
-        q = qkv.new_empty(len(qkv), (qkv.shape[1] // D - num_cached_heads) // (1 + rope.gated), D)
-        rope_and_cache(self.launch, qkv, rope, cache, batch, q)
-
-    def join(self, embedding: Tensor, ids: Tensor, x: Tensor, norm: Norm, join: Join) -> Tensor:
-        return join_rows(self.launch, embedding, ids, x, norm, join)
-
     def deltanet(
         self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: State, batch: Batch
     ) -> Tensor:
@@ -167,17 +155,10 @@ class TritonKernels:
         else:
             per_expert.experts_add(launch, x, routing, experts, scale, batch.num_live, form)
 
-    def mix(self, x: Tensor, mix: Mix, added: Tensor | None, out: Tensor) -> Tensor:
-        return mix_streams(self.launch, x, mix, added, out)
-
-    def index(self, qk: Tensor, rope: Rope, notes: Notes, batch: Batch) -> Tensor:
-        return index(self.launch, qk, rope, notes, batch)
-
-    def choose(self, q: Tensor, budget: int, notes: Notes, batch: Batch) -> Batch:
-        return choose(self.launch, q, budget, notes, batch)
-
-    def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState) -> Tensor:
-        return sample(self.launch, logits, samples, state)
+    attend, store = _op(paged.attend), _op(rope_and_cache)
+    join, sample = _op(join_rows), _op(sample)
+    mix, index, choose = _op(mix.mix_streams), _op(index.index), _op(choose.choose)
+    look_up, recall = _op(ngrams.look_up), _op(ngrams.recall)
 
 
 def native_fp4_works(device: torch.device) -> bool:

@@ -84,10 +84,8 @@ def load_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelC
         stored.setdefault("mtp_num_hidden_layers", 1)
     try:
         # An outer or overridden end token stops replies. Qwen4's n-grams know only the model's own.
-        stored["own_eos_token_id"] = (Fields(stored).table("text_config") or stored).get(
-            "eos_token_id"
-        )
-        return _parse(_overridden(_flattened(stored), _flattened(overrides or {})))
+        end_id = (Fields(stored).table("text_config") or stored).get("eos_token_id")
+        return _parse(_overridden(_flattened(stored), _flattened(overrides or {})), end_id)
     except ValueError as error:
         source = f"{path} with --hf-overrides" if overrides else path
         raise StartupError(f"{source}: {error}.") from None
@@ -140,7 +138,7 @@ def _rope_keys(config: dict[str, Any]) -> dict[str, Any]:
     return rope
 
 
-def _parse(fields: Fields) -> ModelConfig:
+def _parse(fields: Fields, end_id: object) -> ModelConfig:
     family = _family(fields)
     qwen, hybrid = family != "granitemoe", family in _HYBRIDS
     always_renormalizes = family in ("qwen3_5_moe", "granitemoe")
@@ -153,9 +151,7 @@ def _parse(fields: Fields) -> ModelConfig:
     if yarn:  # Qwen's recipe leaves max_position_embeddings as it was.
         max_positions = max(max_positions, int(yarn.original_length * yarn.factor))
     turning = 0.25 if hybrid and family not in _QWEN4 else 1
-    num_draft_layers = fields.values.get(
-        "mtp_num_hidden_layers", fields.values.get("num_mtp_layers")
-    )
+    has_head = fields.values.get("mtp_num_hidden_layers", fields.values.get("num_mtp_layers"))
     config = ModelConfig(
         family=family,
         vocab_size=fields.count("vocab_size"),
@@ -181,8 +177,8 @@ def _parse(fields: Fields) -> ModelConfig:
         residual_scale=1.0 if qwen else fields.number("residual_multiplier"),
         logit_scale=1.0 if qwen else 1 / fields.number("logits_scaling"),
         quantization=parse_quantization(fields.values.get("quantization_config", {})),
-        has_draft_head=hybrid and bool(num_draft_layers),
-        streams=parse_streams(fields, family) if family in _QWEN4 else None,
+        has_draft_head=hybrid and bool(has_head),
+        streams=parse_streams(fields, family, end_id) if family in _QWEN4 else None,
     )
     _check_consistent(config)
     return config

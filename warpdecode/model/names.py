@@ -10,6 +10,7 @@ from warpdecode.model import streams_names
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.parallel import Rank
 from warpdecode.model.source import Part, Source
+from warpdecode.model.streams import NgramDeltaNet, SparseAttention
 from warpdecode.model.transformer import Attention, DeltaNet, DraftHead, Layer, MoE, Weights
 from warpdecode.weights.formats import Weight
 from warpdecode.weights.window import Window
@@ -35,8 +36,6 @@ def assemble(config: ModelConfig, source: Source, stored: Container[str], rank: 
         build = _deltanet if config.deltanet and index in config.deltanet.layers else _attention
         name = f"{model}.layers.{index}"
         mixer = build(config, source, rank, name)
-        if config.streams and index == config.streams.ngram_layer:
-            mixer = streams_names.with_ngrams(config, source, f"{name}.ple", mixer)
         layers.append(Layer(mixer, _moe(config, source, stored, rank, name)))
     final_norm = _input_norm(config, source, model, "norm")
     # A stored head wins over a tie, as in Transformers.
@@ -96,8 +95,10 @@ def _attention(config: ModelConfig, source: Source, rank: Rank, layer: str) -> A
         qk_norms = q_norm, k_norm
     kv_scales = source.kv_scales(prefix)
     output = source.matrix([Part.of(o, H, num_heads * D, columns=rank.shard(num_heads, D))], H)
-    mixer = Attention(norm, qkv, output, qk_norms, kv_scales)
-    return streams_names.with_indexer(config, source, prefix, mixer) if config.streams else mixer
+    if config.streams:
+        indexer = streams_names.indexer(config, source, f"{prefix}.indexer")
+        return SparseAttention(norm, qkv, output, qk_norms, kv_scales, *indexer)
+    return Attention(norm, qkv, output, qk_norms, kv_scales)
 
 
 def _deltanet(config: ModelConfig, source: Source, rank: Rank, layer: str) -> DeltaNet:
@@ -127,13 +128,13 @@ def _deltanet(config: ModelConfig, source: Source, rank: Rank, layer: str) -> De
         sigmoid_gate=config.deltanet.sigmoid_gate,
     )
     output = Part.of(f"{prefix}.out_proj.weight", H, value_size, columns=rank.shard(value_size))
-    return DeltaNet(
-        norm=_input_norm(config, source, layer, "input_layernorm"),
-        inputs=_inputs(source, inputs, key_size),
-        output=source.matrix([output], H),
-        ba=source.matrix(ba, num_heads, precise=True),
-        rule=rule,
-    )
+    norm = _input_norm(config, source, layer, "input_layernorm")
+    qkvz = _inputs(source, inputs, key_size)
+    matrices = qkvz, source.matrix([output], H), source.matrix(ba, num_heads, precise=True)
+    if config.streams and layer.endswith(f".{config.streams.ngram_layer}"):
+        ngrams = streams_names.ngrams(config, source, f"{layer}.ple")
+        return NgramDeltaNet(norm, *matrices, rule, ngrams)
+    return DeltaNet(norm, *matrices, rule)
 
 
 def _split(name: str, heights: Sequence[int], width: int, groups: int, rank: Rank) -> list[Part]:

@@ -13,20 +13,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from warpdecode.kernels.ops import (
-    STREAMS,
-    TAIL,
-    Batch,
-    Cache,
-    Join,
-    Mix,
-    Norm,
-    Notes,
-    Rope,
-    split_row,
-)
+from warpdecode.kernels import ops
+from warpdecode.kernels.ops import STREAMS, Batch, Cache, Join, Mix, Ngrams, Norm, Notes, Rope
 from warpdecode.model.config import ModelConfig
-from warpdecode.model.ngrams import NOTE_SIZE, Ngrams
 from warpdecode.model.transformer import Attention, DeltaNet, StateUpdate, Transformer
 from warpdecode.weights.formats import Weight
 
@@ -56,13 +45,13 @@ class StreamTransformer(Transformer):
 
     @property
     def width(self) -> int:
-        return STREAMS * self.config.hidden_size + TAIL
+        return STREAMS * self.config.hidden_size + ops.TAIL
 
     def new_cache(self, num_tokens: int) -> Tensor:
         """Each layer has further planes, for notes. The n-grams' end those of the first layer."""
         assert self.config.streams
         num_layers, num_planes, _, D = (plain := super().new_cache(0)).shape
-        size = self.config.streams.index_dim * self.weights.embedding.itemsize + 4 * NOTE_SIZE
+        size = self.config.streams.index_dim * self.weights.embedding.itemsize + 4 * ops.NOTE_SIZE
         num_planes += math.ceil(size / (D * plain.itemsize))
         return plain.new_empty(num_layers, num_planes, num_tokens, D)
 
@@ -87,7 +76,7 @@ class StreamTransformer(Transformer):
 
     def embed(self, ids: Tensor) -> Tensor:
         rows = [super().embed(ids)] * STREAMS
-        return torch.cat([*rows, ids[:, None].float().expand(-1, TAIL)], dim=1)
+        return torch.cat([*rows, ids[:, None].float().expand(-1, ops.TAIL)], dim=1)
 
     def between(self, index: int, x: Tensor, mixed: Tensor, batch: Batch) -> list[Tensor]:
         """The mix that starts a layer also adds the result of the last one's experts."""
@@ -125,24 +114,29 @@ class StreamTransformer(Transformer):
             return self.kernels.attend(qkv, rope, kv, sparse, self.config.attention_scale)
 
         def recall(ngrams: Ngrams, index: int, mix: Callable[..., Tensor], x: Tensor) -> Tensor:
-            notes = self.notes_of(cache[0], torch.float32)
-            ngrams.add_to(split_row(x)[0], x[:, -1], notes, batch, self.kernels, self.rank)
+            self._add_ngrams(x, ngrams, self.notes_of(cache[0], torch.float32), batch)
             return mix(*self.start_layer(index, x, batch))
 
         entries = iter(cache)
         for index, mix in enumerate(super().mixers(batch, cache, updates)):
             if isinstance(mixer := self.weights.layers[index].mixer, SparseAttention):
-                yield partial(attend, mixer, next(entries))
-            else:
-                yield (
-                    partial(recall, mixer.ngrams, index, mix)
-                    if isinstance(mixer, NgramDeltaNet)
-                    else mix
-                )
+                mix = partial(attend, mixer, next(entries))
+            elif isinstance(mixer, NgramDeltaNet):
+                mix = partial(recall, mixer.ngrams, index, mix)
+            yield mix
+
+    def _add_ngrams(self, x: Tensor, ngrams: Ngrams, notes: Notes, batch: Batch) -> None:
+        """Each rank has some of the table's rows, and adds its part of their projections."""
+        found, project = self.kernels.look_up(x, ngrams, notes, batch), self.kernels.norm_project
+        keys = project(found[: len(x)], None, ngrams.key, torch.float32, ngrams.table.scale)
+        values = project(found, None, ngrams.value, torch.float32, ngrams.table.scale)
+        self.rank.finish_sum(keys.view(-1, values.shape[1]))
+        self.rank.finish_sum(values)
+        self.kernels.recall(x, keys, values, ngrams, notes, batch)
 
     def finish_layer(self, index: int, x: Tensor, mixed: Tensor, batch: Batch) -> None:
         y, added = self._blocks(index, x, mixed, batch)
-        torch.addcmul(*split_row(y), added[:, None], out=split_row(x)[0])
+        torch.addcmul(*ops.split_row(y), added[:, None], out=ops.split_row(x)[0])
 
     def _blocks(self, index: int, x: Tensor, mixed: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the streams with the mixer's result, and the experts' result, yet to be added."""
@@ -168,7 +162,7 @@ class StreamTransformer(Transformer):
         token = project(embedded, join.embedding_norm, join.fc.rows(0, H), torch.float32)
         normed = join.hidden_norm(x[:, : STREAMS * H]).view(-1, H)
         hidden = project(normed, None, join.fc.rows(H, H), torch.float32)
-        torch.add(hidden.view(-1, STREAMS, H), token[:, None], out=split_row(y)[0])
+        torch.add(hidden.view(-1, STREAMS, H), token[:, None], out=ops.split_row(y)[0])
         return y
 
     def store(self, mixer: Attention, entries: Tensor, batch: Batch, inputs: list[Tensor]) -> None:

@@ -29,7 +29,7 @@ class StreamsConfig:
             raise ValueError("ple_embed_dim must be a multiple of twice heads_per_ngram")
 
 
-def parse_streams(fields: Fields, family: str) -> StreamsConfig:
+def parse_streams(fields: Fields, family: str, end_ids: object) -> StreamsConfig:
     """The defaults are Transformers', which has none for the indexer of qwen4_exp."""
     fields.require("hc_count", 4, "a count of streams other than 4")
     fields.require("indexer_kv_heads", 1, "an indexer with several keys")
@@ -43,7 +43,7 @@ def parse_streams(fields: Fields, family: str) -> StreamsConfig:
     )
     if budget % 4:
         raise ValueError(f"indexer_budget must be a multiple of 4, not {budget}")
-    match fields.values.get("ple_layer_ids", []), fields.values.get("own_eos_token_id"):
+    match fields.values.get("ple_layer_ids", []), end_ids:
         case [], _:
             layer, end_id = None, 0
         case [int(number)], (int(end_id) | [int(end_id), *_]) if number > 0 and 0 <= end_id < 2**24:

@@ -1,16 +1,11 @@
 """The tensor names of what Qwen4 adds. Every rank holds all of them whole, but the table."""
 
-from dataclasses import fields
-from typing import Any
-
 import torch
 
-from warpdecode.kernels.ops import CONV_WIDTH, STREAMS, Mix, Norm
+from warpdecode.kernels.ops import CONV_WIDTH, STREAMS, Mix, Ngrams, Norm
 from warpdecode.model.config import ModelConfig
-from warpdecode.model.ngrams import Ngrams
 from warpdecode.model.source import Part, Source
-from warpdecode.model.streams import NgramDeltaNet, SparseAttention
-from warpdecode.model.transformer import Attention, DeltaNet
+from warpdecode.weights.formats import Weight
 from warpdecode.weights.layouts import LayoutError
 
 _MIXES = {  # In the place of these norms.
@@ -23,14 +18,11 @@ _MULTIPLIERS = (0x1F3A9C4E67B1, 0x0B85D2F1A947, 0x16C07E93D5A3)  # Any large odd
 
 def mix(config: ModelConfig, source: Source, parent: str, norm: str) -> Mix:
     assert config.streams
-    module, rank, width = (
-        f"{parent}.{_MIXES[norm]}",
-        config.streams.rank,
-        STREAMS * config.hidden_size,
-    )
+    module, rank = f"{parent}.{_MIXES[norm]}", config.streams.rank
+    width = STREAMS * config.hidden_size
     rows = [Part.of(f"{module}.input_mix_weight_down.weight", rank, width)]
-    if norm != "norm":
-        rows.append(Part.of(f"{module}.block_inject_weight.weight", STREAMS, width))
+    if norm != "norm":  # Twice, as cuBLAS is far slower unless the rows are a multiple of eight.
+        rows += 2 * [Part.of(f"{module}.block_inject_weight.weight", STREAMS, width)]
     down = source.matrix(rows, STREAMS, precise=True)
     up = source.matrix([Part.of(f"{module}.input_mix_weight_up.weight", width, rank)], width, True)
     if min(down.format.bits, up.format.bits) < 16:
@@ -39,24 +31,19 @@ def mix(config: ModelConfig, source: Source, parent: str, norm: str) -> Mix:
     return Mix(gain, config.norm_eps, 1.0, down=down, up=up)
 
 
-def with_indexer(config: ModelConfig, source: Source, module: str, mixer: Attention) -> Attention:
-    sizes = config.streams
-    assert sizes
-    module, D = f"{module}.indexer", sizes.index_dim
-    part = Part.of(
-        f"{module}.index_qk_proj.weight", (sizes.num_index_heads + 1) * D, config.hidden_size
-    )
+def indexer(
+    config: ModelConfig, source: Source, module: str
+) -> tuple[Weight, tuple[Norm, Norm], int]:
+    assert config.streams
+    D = config.streams.index_dim
+    height = (config.streams.num_index_heads + 1) * D
+    part = Part.of(f"{module}.index_qk_proj.weight", height, config.hidden_size)
     gains = (source.plain(f"{module}.{name}_layernorm.weight", (D,)) for name in "qk")
     q_norm, k_norm = (Norm(gain, config.norm_eps, 1.0) for gain in gains)
-    index = source.matrix([part], part.num_rows, precise=True)
-    return SparseAttention(
-        **_parts(mixer), index=index, index_norms=(q_norm, k_norm), budget=sizes.budget
-    )
+    return source.matrix([part], height, precise=True), (q_norm, k_norm), config.streams.budget
 
 
-def with_ngrams(
-    config: ModelConfig, source: Source, module: str, mixer: Attention | DeltaNet
-) -> DeltaNet:
+def ngrams(config: ModelConfig, source: Source, module: str) -> Ngrams:
     streams = config.streams
     assert streams
     H, count, width = config.hidden_size, 2 * streams.num_ngram_heads, streams.ngram_width
@@ -78,12 +65,7 @@ def with_ngrams(
     gains = (source.plain(name, (STREAMS * H,)).view(STREAMS, H) for name in names)
     conv = source.plain(f"{module}.conv1d.weight", (STREAMS * H, 1, CONV_WIDTH))
     heads = torch.tensor([sizes, offsets], device=conv.device).view(2, 2, -1)
-    ngrams = Ngrams(
-        table, heads.new_tensor(multipliers), heads[0], heads[1], streams.end_id, key, value,
+    return Ngrams(
+        table, heads.new_tensor(multipliers), heads, streams.end_id, key, value,
         [Norm(gain, config.norm_eps, 1.0) for gain in gains], conv.view(STREAMS, H, CONV_WIDTH),
     )  # fmt: skip
-    return NgramDeltaNet(**_parts(mixer), ngrams=ngrams)
-
-
-def _parts(mixer: Attention | DeltaNet) -> dict[str, Any]:
-    return {field.name: getattr(mixer, field.name) for field in fields(mixer)}

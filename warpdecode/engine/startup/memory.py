@@ -47,33 +47,35 @@ class MemoryBudget:
             own = torch.cuda.mem_get_info(self.device)[0] - self._left_alone
         else:
             own = _host_available(self._rank.size)
-        return self._rank.minimum(own, self.device)
+        return self._least(own)
 
     def place(self, loader: Loader, measure: Callable[[Loader], int]) -> tuple[Loader, int]:
         """Return a loader whose weights fit, and their bytes on the device.
 
         An n-gram table stays on a GPU only if as much memory again is left for the KV cache.
         """
-        num_bytes, size = measure(loader), self._rank.size
+        num_bytes, on_host = measure(loader), replace(loader, table_on_host=True)
         if loader.config.streams and self.device.type == "cuda":
-            table = num_bytes - measure(on_host := replace(loader, table_on_host=True))
-            table = -self._rank.minimum(-table, self.device)  # Every rank must decide alike.
-            if table and not self._rank.minimum(
-                int(num_bytes + table <= self.available()), self.device
-            ):
-                share = _host_total() // size // self._options.num_engines
-                if table > (
-                    room := self._rank.minimum(min(_host_available(size), share), self.device)
-                ):
-                    raise StartupError(
-                        f"The n-gram table takes {gib(table * size)}, which the "
-                        f"{describe(self.device)} cannot spare, and {gib(room * size)} of host "
-                        "memory is available to an engine. Raise the container's memory limit, "
-                        "use the FP8 checkpoint, or add GPUs with --tensor-parallel-size."
-                    )
+            table = -self._least(measure(on_host) - num_bytes)  # Every rank must decide alike.
+            if table and not self._least(num_bytes + table <= self.available()):
+                self._require_on_host(table)
                 loader, num_bytes = on_host, num_bytes - table
         self.require(num_bytes)
         return loader, num_bytes
+
+    def _least(self, value: int) -> int:
+        return self._rank.minimum(int(value), self.device)
+
+    def _require_on_host(self, table: int) -> None:
+        size = self._rank.size
+        share = _host_total() // size // self._options.num_engines
+        if table > (room := self._least(min(_host_available(size), share))):
+            raise StartupError(
+                f"The n-gram table takes {gib(table * size)}, which the {describe(self.device)} "
+                f"cannot spare, and {gib(room * size)} of host memory is available to an engine. "
+                "Raise the container's memory limit, use the FP8 checkpoint, or add GPUs with "
+                "--tensor-parallel-size."
+            )
 
     def require(self, weight_bytes: int) -> None:
         if weight_bytes > (available := self.available()):
@@ -123,7 +125,7 @@ class MemoryBudget:
     def require_host_cache(self, taken_bytes: int = 0) -> int:
         """Refuse a --host-cache-gib that does not fit. Return the host memory that a rank has."""
         wanted, size = self._options.host_cache_gib, self._rank.size
-        room = max(self._rank.minimum(_host_available(size), self.device) - taken_bytes, 0)
+        room = max(self._least(_host_available(size)) - taken_bytes, 0)
         if wanted and self._options.enable_prefix_caching and not 0 < wanted * 2**30 <= room * size:
             raise StartupError(
                 f"--host-cache-gib {wanted:g} does not fit the {gib(room * size)} of host memory "

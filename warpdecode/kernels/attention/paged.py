@@ -21,6 +21,7 @@ from warpdecode.kernels.attention.rope import (
     heads_of,
     load_gates,
     load_rope,
+    query_shape,
     rope_and_cache,
 )
 from warpdecode.kernels.gemm.loops import narrow
@@ -186,12 +187,10 @@ def _merge_kernel(
 def attend(
     launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float
 ) -> Tensor:
-    num_cached_heads, _, D = cache.entries.shape
-    T = len(qkv)
-    out = qkv.new_empty(T, (qkv.shape[1] // D - num_cached_heads) // (1 + rope.gated), D)
+    T, out = len(qkv), qkv.new_empty(query_shape(qkv, rope, cache))
     scale *= math.log2(math.e) * cache.scales.key
     if batch.seen:
-        return _attend_chosen(batch.seen, launch, qkv, rope, cache, batch, scale, out).flatten(1)
+        return _attend_chosen(launch, qkv, rope, cache, batch, scale, out).flatten(1)
     for form, start, stop in _forms(launch, batch, *out.shape):
         if stop - start == T:
             return form(launch, qkv, rope, cache, batch, scale, out).flatten(1)
@@ -241,8 +240,7 @@ def _attend_rows(
 ) -> Tensor:
     (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
     group, itemsize = num_heads // num_kv, cache.entries.itemsize
-    q = torch.empty_like(out, dtype=torch.float16 if itemsize == 1 else None)  # As an operand.
-    rope_and_cache(launch, qkv, rope, cache, batch, q)
+    q = rope_and_cache(launch, qkv, rope, cache, batch)
     sizes = bucket(T, 1, 1024), num_kv, group, D, itemsize, batch.has_drafts
     tile = launch.tile(tiles.rows_attention, *sizes, launch.card)
     # A decode's graph must serve any context, and pads its rows to a power of two.
@@ -262,12 +260,11 @@ def _attend_rows(
 
 
 def _attend_chosen(
-    seen: Batch, launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch,
-    scale: float, out: Tensor,
-) -> Tensor:  # fmt: skip
-    (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
-    q = torch.empty_like(out, dtype=torch.float16 if cache.entries.itemsize == 1 else None)
-    rope_and_cache(launch, qkv, rope, cache, batch, q)
+    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, out: Tensor
+) -> Tensor:
+    assert batch.seen
+    (T, num_heads, D), num_kv, seen = out.shape, len(cache.entries) // 2, batch.seen
+    q = rope_and_cache(launch, qkv, rope, cache, batch)
     sizes = bucket(T, 1, 512), num_kv, num_heads // num_kv, D, (width := seen.page_table.shape[1])
     tile = launch.tile(tiles.chosen_attention, *sizes, launch.card)
     parts, log_totals = _new_parts(out, tile.splits)

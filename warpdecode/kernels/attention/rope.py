@@ -4,6 +4,7 @@ A row of qkv holds HEADS queries, then KV_HEADS keys and as many values, each of
 GATED, D gate logits follow each query. The first R elements of a query or a key turn.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -117,16 +118,25 @@ def rope_tile(group: int, head_dim: int) -> Tile:
     return Tile(warps=bucket(group * max(head_dim, 128) // 1024, 1, 8))
 
 
+def query_shape(qkv: Tensor, rope: Rope, cache: Cache) -> tuple[int, int, int]:
+    num_cached_heads, _, D = cache.entries.shape
+    return len(qkv), (qkv.shape[1] // D - num_cached_heads) // (1 + rope.gated), D
+
+
 def rope_and_cache(
-    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, q: Tensor
-) -> None:
-    """Cache k and v, and write q."""
-    num_cached_heads, capacity, D = cache.entries.shape
-    T, num_heads, num_kv = len(q), q.shape[1], num_cached_heads // 2
+    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, q: Tensor | None = None
+) -> Tensor:
+    """Cache k and v, and return q. A new one has the type that `softmax.operand` wants."""
+    (T, num_heads, D), num_kv = query_shape(qkv, rope, cache), len(cache.entries) // 2
+    if q is None:
+        q = qkv.new_empty(
+            T, num_heads, D, dtype=torch.half if cache.entries.itemsize == 1 else None
+        )
     launch(
         _rope_kernel, (T, num_kv), launch.tile(rope_tile, num_heads // num_kv, D),
         qkv, *rope.gains, rope.table, batch.positions, batch.slots, batch.page_table, q,
-        cache.entries, rope.eps, cache.scales.key, cache.scales.value, capacity,
+        cache.entries, rope.eps, cache.scales.key, cache.scales.value, cache.entries.shape[1],
         batch.page_table.shape[1], HEADS=num_heads, KV_HEADS=num_kv, D=D, PAGE=batch.page_size,
         R=rope.table.shape[1], GATED=rope.gated,
     )  # fmt: skip
+    return q

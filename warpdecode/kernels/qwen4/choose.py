@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from warpdecode.kernels.ops import GROUP, MAX_SPARSE_CONTEXT, Batch, Notes
+from warpdecode.kernels.qwen4.index import BLOCK, VARYING, location_of, places, score
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
 from warpdecode.kernels.runtime.tiles import Tile, bucket, cdiv
-from warpdecode.kernels.sparse.index import BLOCK, VARYING, location_of, places, score
 
 _MOST_BLOCKS = tl.constexpr(MAX_SPARSE_CONTEXT // GROUP // BLOCK.value)
 _MOST_SCORES = 2**26  # At a time, which bounds their memory.

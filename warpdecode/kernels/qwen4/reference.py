@@ -1,10 +1,10 @@
-"""The indexer in plain PyTorch."""
+"""Qwen4's ops in plain PyTorch."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warpdecode.kernels.ops import GROUP, Batch, Notes, Rope
+from warpdecode.kernels.ops import GROUP, NOTE_SIZE, STREAMS, Batch, Ngrams, Notes, Rope, split_row
 
 _QUERIES = 256  # Scored at a time, which bounds the memory.
 
@@ -44,3 +44,33 @@ def choose(q: Tensor, budget: int, notes: Notes, batch: Batch) -> Batch:
     table = (batch.locations(batch.slots[:, None], firsts) // GROUP).int()
     num_left_out = ((batch.positions + 1) // GROUP - budget).clamp(min=0) * GROUP
     return Batch(batch.positions - num_left_out, batch.slots[:0], table, GROUP, batch.num_live)
+
+
+def _past(batch: Batch, count: int) -> tuple[Tensor, Tensor]:
+    """The locations, [count, T], of each row and of the tokens before it, and which are absent."""
+    past = batch.positions - torch.arange(count, device=batch.slots.device)[:, None]
+    return batch.locations(batch.slots, past.clamp(min=0)), past < 0
+
+
+def look_up(x: Tensor, ngrams: Ngrams, notes: Notes, batch: Batch) -> Tensor:
+    (places, is_absent), (sizes, offsets), end = _past(batch, 12), ngrams.heads, ngrams.end_id
+    notes.write(places[0], x[:, -1:], -NOTE_SIZE)
+    ids = notes.read(places, 1, -NOTE_SIZE)[..., 0].long().masked_fill_(is_absent, end)
+    now, last, oldest = ids.view(-1, 3, len(x)).unbind(1)
+    pair = now * ngrams.multipliers[0] ^ last * ngrams.multipliers[1]
+    triple = pair ^ oldest.masked_fill(last == end, end) * ngrams.multipliers[2]
+    rows = torch.stack([pair, triple], dim=-1)[..., None] % sizes + offsets
+    return ngrams.table.rows(rows.flatten()).view(-1, ngrams.value.shape[1])
+
+
+def recall(
+    x: Tensor, keys: Tensor, values: Tensor, ngrams: Ngrams, notes: Notes, batch: Batch
+) -> None:
+    (key_norm, stream_norm, conv_norm), streams = ngrams.norms, split_row(x)[0]
+    (places, is_absent), H = _past(batch, 12), streams.shape[2]
+    match = (key_norm(keys.view_as(streams)) * stream_norm(streams)).sum(-1) * H**-0.5
+    notes.write(places[0], (match.abs().clamp(min=1e-6).sqrt() * match.sign()).sigmoid(), -STREAMS)
+    gates = notes.read(places[::3], STREAMS, -STREAMS).masked_fill(is_absent[::3, :, None], 0)
+    gated = gates[..., None] * values.view(-1, len(x), 1, H)
+    weights = ngrams.conv.flip(-1).permute(2, 0, 1)[:, None]
+    streams += gated[0] + F.silu((conv_norm(gated) * weights).sum(0))

@@ -2,7 +2,7 @@
 
 x and out are [T, 4 * H + TAIL] fp32, added [T, H] fp32, normed [T, 4 * H] and hidden [T, H] bf16.
 low [T, PARTS, N] fp32 holds the partial products with the down matrix, whose N rows are the RANK
-that go up again and then any gates.
+that go up again, then any gates, and then padding.
 """
 
 import math

@@ -44,7 +44,7 @@ def location_of(pages, row, position, mask):
 
 
 @triton.jit
-def _notes_at(pages, capacity, location, d):
+def notes_at(pages, capacity, location, d):
     W: tl.constexpr = pages.PLANE_WIDTH
     return pages.notes + ((d // W).to(tl.int64) * capacity + location) * W + d % W
 
@@ -72,11 +72,11 @@ def _index_kernel(
         for i in tl.static_range(2):
             e = partners if i else d
             row = qk + ((t - back) * (HEADS + 1) + HEADS) * D + e
-            raw = tl.load(tl.where(is_row, row, _notes_at(pages, capacity, location - back, e)))
+            raw = tl.load(tl.where(is_row, row, notes_at(pages, capacity, location - back, e)))
             means += (tl.sum(raw.to(tl.float32), 0, keep_dims=True) / 4,)
         factor = tl.rsqrt(tl.sum(means[0] * means[0]) / D + eps)
         key = narrow((means[0] * own + means[1] * other) * factor, q)
-    tl.store(_notes_at(pages, capacity, location, d), key)
+    tl.store(notes_at(pages, capacity, location, d), key)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -102,7 +102,7 @@ def _score_kernel(
         for start in range(tl.program_id(1) * TILE_G, end, tl.num_programs(1) * TILE_G):
             g = start + tl.arange(0, TILE_G)[:, None]
             location = location_of(pages, slot * table_width, 4 * g + 3, g < end)
-            keys = tl.load(_notes_at(pages, capacity, location, d[None, :]))
+            keys = tl.load(notes_at(pages, capacity, location, d[None, :]))
             products = tl.maximum(dot(keys, queries, None), 0.0).reshape(TILE_G, HEADS, TILE_T)
             bits = tl.sum(products, 1).to(tl.int32, bitcast=True) & 0x7FFFFFFF
             bits = tl.where(g < num_groups, bits, -1)
