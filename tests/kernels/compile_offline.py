@@ -72,7 +72,7 @@ KERNELS_BY_EXTENT = {
     "mixers": "attend|merge|rope|fold|deltanet",
     "experts": "top_k|_per_",
     "lone": "_per_|matvec",
-    "streams": "mix|index|score|choose|chosen|look_up|_gate_kernel|recall",
+    "streams": "mix|index|score|choose|attend|look_up|_gate_kernel|recall",
     **dict.fromkeys(["scaled", "scaled-all"], "scaled|quantize|grouped"),
 }
 

@@ -321,9 +321,8 @@ class Cases:
             indexer = IndexerCase(self._inputs, self._model, batch, rope.table)
             yield Case("indexer's keys", step, indexer.index)
             yield Case("indexer's choice", step, indexer.choose)
-            batch = replace(batch, seen=(seen := indexer.seen))
-            own = replace(seen, positions=seen.positions[rows], page_table=seen.page_table[rows])
-            some = replace(some, seen=own)
+            batch = replace(batch, seen=indexer.seen)
+            some = replace(some, seen=indexer.seen.rows(rows))
 
         def run(kernels: Kernels) -> Outputs:
             after = replace(cache, entries=cache.entries.clone())

@@ -43,7 +43,8 @@ class IndexerCase:
 
     def choose(self, kernels: Kernels) -> tuple[Tensor, Tensor]:
         seen, right = kernels.choose(self._q, self._budget, self._notes, self._batch), self.seen
-        return seen.page_table == right.page_table, (seen.positions == right.positions)[:, None]
+        is_same = (seen.positions == right.positions) & (seen.slots == right.slots)
+        return seen.page_table == right.page_table, is_same[:, None]
 
 
 class NgramCase:

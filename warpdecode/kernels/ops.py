@@ -346,7 +346,7 @@ class Kernels(Protocol):
         """Keep the indexer's keys in the notes, and return its queries, [T, heads, D]."""
 
     def choose(self, q: Tensor, budget: int, notes: Notes, batch: Batch) -> Batch:
-        """Return a batch with no slots, in which row t's sequence is just the tokens that it sees.
+        """Return a batch in which row t has slot t, whose sequence is just the tokens that it sees.
 
         Its pages are groups: row t of the table has the chosen ones in order, then the open one.
         """

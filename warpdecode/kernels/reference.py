@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -98,7 +98,7 @@ class ReferenceKernels:
 
     def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
         q = self.store(qkv, rope, cache, batch)
-        batch = replace(batch.seen, slots=torch.arange(len(q))) if batch.seen else batch
+        batch = batch.seen or batch
         slots, counts = (t.tolist() for t in batch.slots.unique_consecutive(return_counts=True))
         outputs = []
         for slot, queries, positions in zip(

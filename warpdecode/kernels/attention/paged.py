@@ -133,30 +133,6 @@ def _attend_rows_kernel(
         first += count
 
 
-@triton.jit(do_not_specialize=["ends", "capacity"])
-def _attend_chosen_kernel(
-    q, cache, ends, table, parts, log_totals, scale, capacity,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, TABLE_WIDTH: tl.constexpr,
-    TILE_M: tl.constexpr, TILE_KV: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """Program (t, kv head, split) attends to a split of the groups of four that token t chose."""
-    release(PDL)
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    t, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    m, num_splits = tl.arange(0, TILE_M), tl.num_programs(2)
-    row = (t * HEADS + kv_head * GROUP + tl.minimum(m, GROUP - 1)).to(tl.int64)
-    context = softmax.context_of(q, cache, table, t, kv_head, capacity, TABLE_WIDTH, KV_HEADS, D)
-    wait(PDL)
-    queries, last = tl.load(q + row[:, None] * D + tl.arange(0, D)[None, :]), tl.load(ends + t)
-    length = tl.cdiv(last + 1, num_splits * TILE_KV) * TILE_KV
-    start, end = split * length, tl.minimum((split + 1) * length, last + 1)
-    state = softmax.empty_state(TILE_M, D)
-    state = softmax.absorb(
-        state, queries, last + 0 * m, context, start, end, scale, 4, TILE_KV, True
-    )
-    softmax.store_part(parts, log_totals, row * num_splits + split, m < GROUP, state)
-
-
 @triton.jit(do_not_specialize=["positions", "num_splits"])
 def _merge_kernel(
     parts, log_totals, out, gates, value_scale, positions, num_splits,
@@ -189,8 +165,8 @@ def attend(
 ) -> Tensor:
     T, out = len(qkv), qkv.new_empty(query_shape(qkv, rope, cache))
     scale *= math.log2(math.e) * cache.scales.key
-    if batch.seen:
-        return _attend_chosen(launch, qkv, rope, cache, batch, scale, out).flatten(1)
+    if batch.seen:  # Its positions are read early, so the RoPE kernel must not release early.
+        return _attend_rows(launch, qkv, rope, cache, batch, scale, out).flatten(1)
     for form, start, stop in _forms(launch, batch, *out.shape):
         if stop - start == T:
             return form(launch, qkv, rope, cache, batch, scale, out).flatten(1)
@@ -239,17 +215,11 @@ def _attend_rows(
     launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, out: Tensor
 ) -> Tensor:
     (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
-    group, itemsize = num_heads // num_kv, cache.entries.itemsize
     q = rope_and_cache(launch, qkv, rope, cache, batch)
-    sizes = bucket(T, 1, 1024), num_kv, group, D, itemsize, batch.has_drafts
-    tile = launch.tile(tiles.rows_attention, *sizes, launch.card)
-    # A decode's graph must serve any context, and pads its rows to a power of two.
-    context = max((positions.stop for positions in batch.prefills), default=2**15)
-    num_runs = cdiv(T if batch.prefills else bucket(T), tile.rows // group)
-    num_splits = tiles.fastest_splits(num_kv * num_runs, context, tile.splits, launch.card)
+    (tile, num_splits), batch = _rows_tile(launch, batch, out, cache), batch.seen or batch
     parts, log_totals = _new_parts(out, num_splits)
     launch(
-        _attend_rows_kernel, (num_kv, cdiv(T, tile.rows // group), num_splits), tile,
+        _attend_rows_kernel, (num_kv, cdiv(T, tile.rows * num_kv // num_heads), num_splits), tile,
         q, cache.entries, batch.positions, batch.slots, batch.page_table, parts, log_totals,
         scale, T, cache.entries.shape[1], batch.page_table.shape[1],
         HEADS=num_heads, KV_HEADS=num_kv, D=D, PAGE=batch.page_size,
@@ -259,23 +229,19 @@ def _attend_rows(
     return out
 
 
-def _attend_chosen(
-    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, out: Tensor
-) -> Tensor:
-    assert batch.seen
-    (T, num_heads, D), num_kv, seen = out.shape, len(cache.entries) // 2, batch.seen
-    q = rope_and_cache(launch, qkv, rope, cache, batch)
-    sizes = bucket(T, 1, 512), num_kv, num_heads // num_kv, D, (width := seen.page_table.shape[1])
-    tile = launch.tile(tiles.chosen_attention, *sizes, launch.card)
-    parts, log_totals = _new_parts(out, tile.splits)
-    launch(
-        _attend_chosen_kernel, (T, num_kv, tile.splits), tile,
-        q, cache.entries, seen.positions, seen.page_table, parts, log_totals, scale,
-        cache.entries.shape[1], HEADS=num_heads, KV_HEADS=num_kv, D=D, TABLE_WIDTH=width,
-        TILE_M=tile.rows, TILE_KV=tile.depth,
-    )  # fmt: skip
-    _merge(launch, parts, log_totals, out, qkv if rope.gated else None, cache, tile)
-    return out
+def _rows_tile(launch: Launcher, batch: Batch, out: Tensor, cache: Cache) -> tuple[Tile, int]:
+    """Return the tile, and how many of its splits to take."""
+    (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
+    group, card = num_heads // num_kv, launch.card
+    if batch.seen:
+        sizes = bucket(T, 1, 512), num_kv, group, D, batch.seen.page_table.shape[1]
+        return (tile := launch.tile(tiles.chosen_attention, *sizes, card)), tile.splits
+    sizes = bucket(T, 1, 1024), num_kv, group, D, cache.entries.itemsize
+    tile = launch.tile(tiles.rows_attention, *sizes, batch.has_drafts, card)
+    # A decode's graph must serve any context, and pads its rows to a power of two.
+    context = max((positions.stop for positions in batch.prefills), default=2**15)
+    num_runs = cdiv(T if batch.prefills else bucket(T), tile.rows // group)
+    return tile, tiles.fastest_splits(num_kv * num_runs, context, tile.splits, card)
 
 
 def _new_parts(out: Tensor, num_splits: int) -> tuple[Tensor, Tensor]:

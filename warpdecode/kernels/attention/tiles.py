@@ -74,7 +74,7 @@ def chosen_attention(
     num_tokens: int, num_kv_heads: int, group: int, head_dim: int, num_groups: int, card: Card
 ) -> Tile:
     splits = min(max(2 * card.num_sms // (num_tokens * num_kv_heads), 1), cdiv(num_groups, 8))
-    return Tile(bucket(group, 16), depth=32, splits=splits, stages=3, early=True)
+    return Tile(bucket(group, 8), depth=32, splits=splits, stages=3)
 
 
 def merge_tile(num_rows: int, num_splits: int, head_dim: int, card: Card) -> Tile:

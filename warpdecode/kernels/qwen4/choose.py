@@ -38,10 +38,10 @@ def _store_best_blocks(out, peaks, num_blocks, K: tl.constexpr, MOST: tl.constex
     _store_best(out, block, tl.load(peaks + block, block < num_blocks, -1), K)
 
 
-@triton.jit(do_not_specialize=VARYING)
+@triton.jit(do_not_specialize=[*VARYING, "first"])
 def _choose_kernel(
-    pages, positions, slots, table_width, capacity, scores, peaks, width, table, ends,
-    K: tl.constexpr, PDL: tl.constexpr,
+    pages, positions, slots, table_width, capacity, scores, peaks, width, table, ends, owners,
+    first, K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Program t writes table[t], of [T, K + 1], and the last position in it that the row sees."""
     release(PDL)
@@ -65,6 +65,7 @@ def _choose_kernel(
     tl.store(table + own + k, location_of(pages, row, tl.minimum(4 * groups, position), True) // 4)
     tl.store(table + own + K, last)
     tl.store(ends + t, position - 4 * tl.maximum(num_groups - K, 0))
+    tl.store(owners + t, first + t)
 
 
 def choose(launch: Launcher, q: Tensor, budget: int, notes: Notes, batch: Batch) -> Batch:
@@ -73,13 +74,14 @@ def choose(launch: Launcher, q: Tensor, budget: int, notes: Notes, batch: Batch)
     context = max((positions.stop for positions in batch.prefills), default=longest)
     width = cdiv(context, GROUP * _ALIGNMENT) * _ALIGNMENT
     size = min(bucket(_MOST_SCORES // width + 1) // 2, T)
-    shapes = (size, width), (size, width // BLOCK.value), (T, budget + 1), (T,)
-    scores, peaks, table, ends = (q.new_empty(shape, dtype=torch.int32) for shape in shapes)
+    shapes = (size, width), (size, width // BLOCK.value), (T, budget + 1), (T,), (T,)
+    scores, peaks, table, ends, slots = (q.new_empty(shape, dtype=torch.int32) for shape in shapes)
     for rows in (slice(start, start + size) for start in range(0, T, size)):
         part, own = batch.rows(rows), q[rows]
         score(launch, own, budget, notes, part, scores, peaks)
         launch(
             _choose_kernel, (len(own),), Tile(warps=16, early=True),
-            *places(notes, part), scores, peaks, width, table[rows], ends[rows], K=budget,
+            *places(notes, part), scores, peaks, width, table[rows], ends[rows], slots[rows],
+            rows.start, K=budget,
         )  # fmt: skip
-    return Batch(ends, ends[:0], table, GROUP, batch.num_live)
+    return Batch(ends, slots, table, GROUP, batch.num_live)

@@ -43,7 +43,8 @@ def choose(q: Tensor, budget: int, notes: Notes, batch: Batch) -> Batch:
     firsts = torch.cat([torch.cat(parts).minimum(last), last], dim=1)
     table = (batch.locations(batch.slots[:, None], firsts) // GROUP).int()
     num_left_out = ((batch.positions + 1) // GROUP - budget).clamp(min=0) * GROUP
-    return Batch(batch.positions - num_left_out, batch.slots[:0], table, GROUP, batch.num_live)
+    own = torch.arange(len(q), dtype=torch.int32, device=q.device)
+    return Batch(batch.positions - num_left_out, own, table, GROUP, batch.num_live)
 
 
 def _past(batch: Batch, count: int) -> tuple[Tensor, Tensor]:
