@@ -145,13 +145,14 @@ def experts_add(
 ) -> None:
     (T, K), (E, H, I) = routing.ids.shape, experts.sizes
     act, shared = routing.hidden.new_empty(T * K, I), experts.shared
-    if is_stacked := routing.has_shared and not shared:  # With the others' weights.
+    if routing.has_shared and not shared:  # With the others' weights.
         last = E - 1
         shared = Experts(experts.gate_up.rows(last * 2 * I, 2 * I), experts.down.rows(last * H, H))
     sizes = {"H": H, "I": I, "K": K, "SHARED": int(shared is not None)}
     few, format = min(T, 2), experts.gate_up.format
     fits_mma = not (shared or routing.choice) and I % 8 == 0
-    tile = launch.tile(tiles.per_token_gate_up, few, H, format, launch.card, is_stacked, fits_mma)
+    shared_bits = shared.gate_up.format.bits if shared else 0
+    tile = launch.tile(tiles.per_token_gate_up, few, H, format, launch.card, shared_bits, fits_mma)
     num_places = K - 1 + tile.rows if shared else K
     ids, gates = (None, None) if routing.choice else (routing.ids, routing.gates)
     launch(

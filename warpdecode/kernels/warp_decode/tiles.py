@@ -36,15 +36,16 @@ def lone_top_k(num_experts: int, hidden_size: int, format: Format, card: Card) -
 
 
 def per_token_gate_up(
-    num_tokens: int, hidden_size: int, format: Format, card: Card, has_shared: bool, fits_mma: bool
+    num_tokens: int, hidden_size: int, format: Format, card: Card, shared_bits: int, fits_mma: bool
 ) -> Tile:
+    is_stacked, has_plain = shared_bits == format.bits, 16 in (format.bits, shared_bits)
     if fits_mma and card.is_hopper and (format.bits, num_tokens, hidden_size) == (4, 1, 2048):
         return Tile(rows=8, depth=256, warps=8, form="mma")  # FP8 is bound by memory, and loses.
-    if format.bits == 16 and num_tokens == 1 and hidden_size <= 2048 and card.is_hopper:
+    if has_plain and format.bits > 4 and num_tokens == 1 and hidden_size <= 2048 and card.is_hopper:
         # A lone warp needs no barrier. On Blackwell this one spills.
         return Tile(rows=4, depth=slice_of(hidden_size, 256), warps=1, form="per_token")
-    if format.bits == 16 or (format.bits == 8 and not has_shared):
-        per_thread = (512 if has_shared else 1024) // format.bits
+    if format.bits == 16 or (format.bits == 8 and not is_stacked):
+        per_thread = (512 if is_stacked else 1024) // format.bits
         return in_registers(2 * hidden_size, slice_of(hidden_size, 2048), per_thread)
     # Packed rows fit in fewer warps, which sum less. With a limit, nearly all start at once.
     warps = bucket(hidden_size // 2048, 1, 8) * (num_tokens if format.bits == 8 else 1)
