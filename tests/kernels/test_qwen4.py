@@ -7,9 +7,10 @@ import torch
 
 from tests.kernels.rig import Rig, shape_of
 from warpdecode.check.compare import TOLERANCE, row_error
-from warpdecode.check.models import forward_inputs
+from warpdecode.check.models import dry_run, forward_inputs, random_model
 from warpdecode.check.steps import Step
 from warpdecode.check.streams import IndexerCase, NgramCase
+from warpdecode.kernels.attention import paged
 from warpdecode.kernels.qwen4 import choose
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.config import DeltaNetConfig
@@ -69,6 +70,20 @@ def test_the_choice_is_exact_in_each_search_and_in_pieces(
     rig = rig_for(triton_device)
     case = IndexerCase(rig, rig.model, step.batch(triton_device), rig.model.rotary)
     assert all(same.all() for same in case.choose(triton_kernels))
+
+
+def test_attention_takes_many_rows_in_pieces(triton_kernels, triton_device, monkeypatch):
+    monkeypatch.setattr(paged, "_MOST_SPARSE_ROWS", 4)
+    case = rig_for(triton_device).cases(Step.prompt(6, 30))["rope + attention"]
+    assert case.judge(triton_kernels, num_runs=1).passed
+
+
+def test_a_step_of_64k_rows_fits_the_limits_of_a_grid(triton_kernels):
+    grids, meta = [], torch.device("meta")
+    launch = replace(triton_kernels.launch, run=lambda _, grid, *a, **k: grids.append(grid))
+    kernels, shape = replace(triton_kernels, launch=launch), replace(SHAPE, num_kv_heads=1)
+    dry_run(random_model(shape, FORMATS["bf16"], kernels, meta), [Step.prompt(2**16)], ())
+    assert 2**15 <= max(size for grid in grids for size in grid[1:]) < 2**16
 
 
 def test_a_rank_looks_up_only_its_own_rows_of_an_fp8_table(triton_kernels, triton_device):

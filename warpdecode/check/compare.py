@@ -316,13 +316,11 @@ class Cases:
         count = min(len(qkv), _START_UP_ROWS) if self._at_start_up else len(qkv)
         rows = torch.arange(count, device=self._device) * (len(qkv) - 1) // max(count - 1, 1)
         scale = 2 * self._model.config.head_dim**-0.5
-        some = batch.rows(rows)
         if self._model.config.streams:
             indexer = IndexerCase(self._inputs, self._model, batch, rope.table)
             yield Case("indexer's keys", step, indexer.index)
             yield Case("indexer's choice", step, indexer.choose)
             batch = replace(batch, seen=indexer.seen)
-            some = replace(some, seen=indexer.seen.rows(rows))
 
         def run(kernels: Kernels) -> Outputs:
             after = replace(cache, entries=cache.entries.clone())
@@ -331,7 +329,7 @@ class Cases:
 
         written = replace(cache, entries=cache.entries.clone())
         _TWIN.store(qkv, rope, written, batch)
-        few = _TWIN.attend(qkv[rows], rope, written, some, scale)
+        few = _TWIN.attend(qkv[rows], rope, written, batch.rows(rows), scale)
         yield Case("rope + attention", step, run, (few, _cached_rows(written.entries)))
 
     def _store(self, step: Step, num_columns: int) -> Case:

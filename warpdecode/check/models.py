@@ -77,7 +77,8 @@ class _Drawn(Source):
     ) -> Tensor:
         is_gain = "norm" in name and (not self._inputs.is_hybrid or "linear_attn" in name)
         std = 1.0 if "embed_tokens" in name else 0.3
-        return self._inputs.random(*shape, std=std, dtype=dtype or torch.bfloat16).add_(is_gain)
+        mean = -4 if name.endswith("A_log") else is_gain  # Or a wrong state would soon fade.
+        return self._inputs.random(*shape, std=std, dtype=dtype or torch.bfloat16).add_(mean)
 
     def format_of(self, part: Part) -> Format:
         """Odd layers keep their shared expert in BF16."""

@@ -46,7 +46,8 @@ class Batch:
     seen: "Batch | None" = None  # From `choose`: the only tokens that attention takes.
 
     def rows(self, part: slice | Tensor) -> "Batch":
-        return replace(self, positions=self.positions[part], slots=self.slots[part])
+        seen = self.seen and self.seen.rows(part)
+        return replace(self, positions=self.positions[part], slots=self.slots[part], seen=seen)
 
     def locations(self, slots: Tensor | int, positions: Tensor) -> Tensor:
         pages = self.page_table[slots, positions // self.page_size]

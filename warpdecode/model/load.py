@@ -193,6 +193,8 @@ class _Allocator(Source):
         return copy
 
     def _new_table(self, num_rows: int, width: int, is_fp8: bool, scale: float = 1.0) -> Table:
+        if is_fp8 and self.device.type == "cuda" and not read_card(self.device).has_fp8:
+            raise StartupError("An n-gram table in FP8 needs a GPU of compute capability 8.9.")
         loader, rank = self.loader, self.loader.rank
         own = range(rank.index * num_rows // rank.size, (rank.index + 1) * num_rows // rank.size)
         shape, dtype = (len(own), width), E4M3 if is_fp8 else loader.dtype

@@ -30,6 +30,7 @@ from warpdecode.kernels.runtime.launch import Launcher, release, wait
 from warpdecode.kernels.runtime.tiles import Tile, bucket, cdiv
 
 _EVICT = tl.constexpr("evict_first")
+_MOST_SPARSE_ROWS = 2**15  # Each has a program, and that axis of a grid ends at 65,535.
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "capacity", "table_width"])
@@ -165,8 +166,6 @@ def attend(
 ) -> Tensor:
     T, out = len(qkv), qkv.new_empty(query_shape(qkv, rope, cache))
     scale *= math.log2(math.e) * cache.scales.key
-    if batch.seen:  # Its positions are read early, so the RoPE kernel must not release early.
-        return _attend_rows(launch, qkv, rope, cache, batch, scale, out).flatten(1)
     for form, start, stop in _forms(launch, batch, *out.shape):
         if stop - start == T:
             return form(launch, qkv, rope, cache, batch, scale, out).flatten(1)
@@ -181,6 +180,10 @@ def _forms(
     launch: Launcher, batch: Batch, num_rows: int, num_heads: int, head_dim: int
 ) -> Iterator[tuple[Callable[..., Tensor], int, int]]:
     """Divide the rows among the kernels. Each returns its result, in `out` if that is no copy."""
+    if batch.seen:
+        for start in range(0, num_rows, _MOST_SPARSE_ROWS):
+            yield _attend_rows, start, min(start + _MOST_SPARSE_ROWS, num_rows)
+        return
     start = stop = 0
     for positions in batch.prefills:
         if own := cudnn.share(launch.card, positions, num_heads, head_dim):

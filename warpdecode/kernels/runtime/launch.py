@@ -3,7 +3,8 @@
 With PDL a kernel starts while the ones before it still run. So every program calls `wait` before
 it writes anything, or reads anything that the step computes. Weights, the batch's own tensors and
 the KV of earlier steps may be read earlier, which hides their latency. Only DeltaNet's update
-after drafts also writes earlier, and says why it may.
+after drafts also writes earlier, and says why it may. Sparse attention reads its choice early, as
+the kernel between them, in `rope.py`, does not `release`.
 """
 
 from collections.abc import Callable, Mapping
