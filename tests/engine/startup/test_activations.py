@@ -23,7 +23,7 @@ from warpdecode.model.quantization import StoredQuantization
 from warpdecode.weights.formats import FORMATS, PLAIN
 
 SHAPE = shape_of(128, 2, 1, 64, num_experts=2, top_k=2, expert_width=128, vocab_size=16)
-SHAPE = hybrid(SHAPE, 1, 2, 32, num_layers=2, max_positions=512)
+SHAPE = hybrid(SHAPE, 1, 2, 64, num_layers=2, max_positions=512)
 
 
 @dataclass(frozen=True)
