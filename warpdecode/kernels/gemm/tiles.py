@@ -57,7 +57,8 @@ def norm(width: int) -> Tile:
 def projection(num_tokens: int, num_rows: int, width: int, format: Format, card: Card) -> Tile:
     # The largest have 512 routed experts and a shared one.
     is_router = num_rows <= 2 * card.num_sms or (num_rows % 2 == 1 and num_rows <= 513)
-    is_router &= width < 8192 or num_tokens <= 128  # A mix of Qwen4's streams is large enough.
+    # A mix of Qwen4's streams suits cuBLAS, but padding for a graph would reorder cuBLAS's sums.
+    is_router &= width < 8192 or num_tokens <= 2048
     is_tall = 64 <= num_rows // card.num_sms <= 128  # Like a hybrid model's input projections.
     # FP4 is bound by decoding, not by memory, and a prefetch only gets in its way.
     ahead = 0 if format.bits == 4 or is_tall else 4
