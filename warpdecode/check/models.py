@@ -87,9 +87,8 @@ class _Drawn(Source):
     def matrix(self, parts: list[Part], matrix_rows: int, precise: bool = False) -> Weight:
         format, width = self.format_of(parts[0]), parts[0].shape[-1]
         is_shard = self._inputs.config in SHARDS.values()
-        if precise and (
-            is_shard or parts[0].name != "lm_head.weight"
-        ):  # A shard's is as published.
+        is_packed_head = parts[0].name == "lm_head.weight" and not is_shard  # Else as published.
+        if precise and not is_packed_head:
             format = PLAIN
         if is_shard:
             format = replace(format, block_columns=math.gcd(format.block_columns, width))

@@ -129,9 +129,8 @@ def rope_and_cache(
     """Cache k and v, and return q. A new one has the type that `softmax.operand` wants."""
     (T, num_heads, D), num_kv = query_shape(qkv, rope, cache), len(cache.entries) // 2
     if q is None:
-        q = qkv.new_empty(
-            T, num_heads, D, dtype=torch.half if cache.entries.itemsize == 1 else None
-        )
+        dtype = torch.float16 if cache.entries.itemsize == 1 else None
+        q = qkv.new_empty(T, num_heads, D, dtype=dtype)
     launch(
         _rope_kernel, (T, num_kv), launch.tile(rope_tile, num_heads // num_kv, D),
         qkv, *rope.gains, rope.table, batch.positions, batch.slots, batch.page_table, q,
