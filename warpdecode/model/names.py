@@ -33,9 +33,12 @@ def assemble(config: ModelConfig, source: Source, stored: Container[str], rank: 
     embedding, vocabulary = source.plain(f"{model}.embed_tokens.weight", (V, H)), rank.shard(V)
     layers = []
     for index in range(config.num_layers):
-        build = _deltanet if config.deltanet and index in config.deltanet.layers else _attention
         name = f"{model}.layers.{index}"
-        mixer = build(config, source, rank, name)
+        mixer: Attention | DeltaNet
+        if config.deltanet and index in config.deltanet.layers:
+            mixer = _deltanet(config, source, rank, name, index)
+        else:
+            mixer = _attention(config, source, rank, name)
         layers.append(Layer(mixer, _moe(config, source, stored, rank, name)))
     final_norm = _input_norm(config, source, model, "norm")
     # A stored head wins over a tie, as in Transformers.
@@ -101,7 +104,7 @@ def _attention(config: ModelConfig, source: Source, rank: Rank, layer: str) -> A
     return Attention(norm, qkv, output, qk_norms, kv_scales)
 
 
-def _deltanet(config: ModelConfig, source: Source, rank: Rank, layer: str) -> DeltaNet:
+def _deltanet(config: ModelConfig, source: Source, rank: Rank, layer: str, index: int) -> DeltaNet:
     """Each rank has some of the key heads, and the value heads that read them."""
     assert config.deltanet
     H, D, prefix = config.hidden_size, config.deltanet.head_dim, f"{layer}.linear_attn"
@@ -131,7 +134,7 @@ def _deltanet(config: ModelConfig, source: Source, rank: Rank, layer: str) -> De
     norm = _input_norm(config, source, layer, "input_layernorm")
     qkvz = _inputs(source, inputs, key_size)
     matrices = qkvz, source.matrix([output], H), source.matrix(ba, num_heads, precise=True)
-    if config.streams and layer.endswith(f".{config.streams.ngram_layer}"):
+    if config.streams and index == config.streams.ngram_layer:
         ngrams = streams_names.ngrams(config, source, f"{layer}.ple")
         return NgramDeltaNet(norm, *matrices, rule, ngrams)
     return DeltaNet(norm, *matrices, rule)

@@ -13,8 +13,20 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from warpdecode.kernels import ops
-from warpdecode.kernels.ops import STREAMS, Batch, Cache, Join, Mix, Ngrams, Norm, Notes, Rope
+from warpdecode.kernels.ops import (
+    NOTE_SIZE,
+    STREAMS,
+    TAIL,
+    Batch,
+    Cache,
+    Join,
+    Mix,
+    Ngrams,
+    Norm,
+    Notes,
+    Rope,
+    split_row,
+)
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.transformer import Attention, DeltaNet, StateUpdate, Transformer
 from warpdecode.weights.formats import Weight
@@ -45,13 +57,13 @@ class StreamTransformer(Transformer):
 
     @property
     def width(self) -> int:
-        return STREAMS * self.config.hidden_size + ops.TAIL
+        return STREAMS * self.config.hidden_size + TAIL
 
     def new_cache(self, num_tokens: int) -> Tensor:
         """Each layer has further planes, for notes. The n-grams' end those of the first layer."""
         assert self.config.streams
         num_layers, num_planes, _, D = (plain := super().new_cache(0)).shape
-        size = self.config.streams.index_dim * self.weights.embedding.itemsize + 4 * ops.NOTE_SIZE
+        size = self.config.streams.index_dim * self.weights.embedding.itemsize + 4 * NOTE_SIZE
         num_planes += math.ceil(size / (D * plain.itemsize))
         return plain.new_empty(num_layers, num_planes, num_tokens, D)
 
@@ -76,7 +88,7 @@ class StreamTransformer(Transformer):
 
     def embed(self, ids: Tensor) -> Tensor:
         rows = [super().embed(ids)] * STREAMS
-        return torch.cat([*rows, ids[:, None].float().expand(-1, ops.TAIL)], dim=1)
+        return torch.cat([*rows, ids[:, None].float().expand(-1, TAIL)], dim=1)
 
     def between(self, index: int, x: Tensor, mixed: Tensor, batch: Batch) -> list[Tensor]:
         """The mix that starts a layer also adds the result of the last one's experts."""
@@ -136,7 +148,7 @@ class StreamTransformer(Transformer):
 
     def finish_layer(self, index: int, x: Tensor, mixed: Tensor, batch: Batch) -> None:
         y, added = self._blocks(index, x, mixed, batch)
-        torch.addcmul(*ops.split_row(y), added[:, None], out=ops.split_row(x)[0])
+        torch.addcmul(*split_row(y), added[:, None], out=split_row(x)[0])
 
     def _blocks(self, index: int, x: Tensor, mixed: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the streams with the mixer's result, and the experts' result, yet to be added."""
@@ -162,7 +174,7 @@ class StreamTransformer(Transformer):
         token = project(embedded, join.embedding_norm, join.fc.rows(0, H), torch.float32)
         normed = join.hidden_norm(x[:, : STREAMS * H]).view(-1, H)
         hidden = project(normed, None, join.fc.rows(H, H), torch.float32)
-        torch.add(hidden.view(-1, STREAMS, H), token[:, None], out=ops.split_row(y)[0])
+        torch.add(hidden.view(-1, STREAMS, H), token[:, None], out=split_row(y)[0])
         return y
 
     def store(self, mixer: Attention, entries: Tensor, batch: Batch, inputs: list[Tensor]) -> None:

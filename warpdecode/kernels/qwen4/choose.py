@@ -43,7 +43,7 @@ def _choose_kernel(
     pages, positions, slots, table_width, capacity, scores, peaks, width, table, ends, owners,
     first, K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program t writes table[t], of [T, K + 1], and the last position in it that the row sees."""
+    """Program t writes table[t], of [T, K + 1], the last position in it, and its slot."""
     release(PDL)
     t, k = tl.program_id(0), tl.arange(0, K)
     position, row, own = tl.load(positions + t), tl.load(slots + t) * table_width, t * (K + 1)

@@ -27,10 +27,8 @@ def _look_up_kernel(
     t, age, head = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     i, d = tl.arange(0, 4), tl.arange(0, triton.next_power_of_2(D))
     slot, back = tl.load(slots + t), 3 * age + i
-    position, is_row = (
-        tl.load(positions + t) - back,
-        tl.load(slots + t - back, back <= t, -1) == slot,
-    )
+    position = tl.load(positions + t) - back
+    is_row = tl.load(slots + t - back, back <= t, -1) == slot
     location = location_of(pages, slot * table_width, position, position >= 0)
     note = notes_at(pages, capacity, location, ID + 0 * i)
     factors = tl.load(multipliers + i, i < 2 + 2 * head // HEADS, 0)

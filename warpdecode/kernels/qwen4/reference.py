@@ -47,14 +47,14 @@ def choose(q: Tensor, budget: int, notes: Notes, batch: Batch) -> Batch:
     return Batch(batch.positions - num_left_out, own, table, GROUP, batch.num_live)
 
 
-def _past(batch: Batch, count: int) -> tuple[Tensor, Tensor]:
-    """The locations, [count, T], of each row and of the tokens before it, and which are absent."""
-    past = batch.positions - torch.arange(count, device=batch.slots.device)[:, None]
+def _past(batch: Batch) -> tuple[Tensor, Tensor]:
+    """The locations, [12, T], of each row and of the 11 tokens before it, and which are absent."""
+    past = batch.positions - torch.arange(12, device=batch.slots.device)[:, None]
     return batch.locations(batch.slots, past.clamp(min=0)), past < 0
 
 
 def look_up(x: Tensor, ngrams: Ngrams, notes: Notes, batch: Batch) -> Tensor:
-    (places, is_absent), (sizes, offsets), end = _past(batch, 12), ngrams.heads, ngrams.end_id
+    (places, is_absent), (sizes, offsets), end = _past(batch), ngrams.heads, ngrams.end_id
     notes.write(places[0], x[:, -1:], -NOTE_SIZE)
     ids = notes.read(places, 1, -NOTE_SIZE)[..., 0].long().masked_fill_(is_absent, end)
     now, last, oldest = ids.view(-1, 3, len(x)).unbind(1)
@@ -68,7 +68,7 @@ def recall(
     x: Tensor, keys: Tensor, values: Tensor, ngrams: Ngrams, notes: Notes, batch: Batch
 ) -> None:
     (key_norm, stream_norm, conv_norm), streams = ngrams.norms, split_row(x)[0]
-    (places, is_absent), H = _past(batch, 12), streams.shape[2]
+    (places, is_absent), H = _past(batch), streams.shape[2]
     match = (key_norm(keys.view_as(streams)) * stream_norm(streams)).sum(-1) * H**-0.5
     notes.write(places[0], (match.abs().clamp(min=1e-6).sqrt() * match.sign()).sigmoid(), -STREAMS)
     gates = notes.read(places[::3], STREAMS, -STREAMS).masked_fill(is_absent[::3, :, None], 0)
