@@ -19,7 +19,8 @@ from warpdecode.engine.startup.device import (
     gpu_kernels,
     graph_microseconds,
 )
-from warpdecode.kernels.ops import CONV_WIDTH, Batch, DeltaRule, Kernels, Norm, State
+from warpdecode.kernels import Kernels
+from warpdecode.kernels.ops import CONV_WIDTH, Batch, DeltaRule, Norm, State
 
 KEYS, HEADS, D = 16, 32, 128
 ROWS = (1024, 8192)

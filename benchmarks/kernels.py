@@ -31,7 +31,8 @@ from warpdecode.engine.startup.device import (
     gpu_kernels,
     graph_microseconds,
 )
-from warpdecode.kernels.ops import Experts, Kernels, Routing
+from warpdecode.kernels import Kernels
+from warpdecode.kernels.ops import Experts, Routing
 from warpdecode.model.config import ModelConfig, load_config
 from warpdecode.options import MoeKernel
 from warpdecode.weights.formats import FORMATS, PLAIN, Format, Weight

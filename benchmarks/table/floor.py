@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from warpdecode.kernels.ops import GROUP
+from warpdecode.kernels.qwen4.reference import GROUP
 from warpdecode.model.transformer import Transformer
 from warpdecode.weights.formats import Weight
 

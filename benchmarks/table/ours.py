@@ -17,7 +17,8 @@ from benchmarks.table.rows import Row
 from support.fp8 import SETTINGS
 from warpdecode.engine.engine import Engine
 from warpdecode.engine.startup.build import start_engine
-from warpdecode.kernels.ops import Kernels, Routing
+from warpdecode.kernels import Kernels
+from warpdecode.kernels.ops import Routing
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request, Sampling
 
@@ -65,7 +66,7 @@ class RoutingCounter:
         return getattr(self._kernels, name)
 
     def route(self, *args: Any) -> Routing:
-        routing = self._kernels.route(*args[:4])  # Without `upcoming`, it always writes the ids.
+        routing = self._kernels.route(*args[:4], None)  # Without `upcoming`, it writes the ids.
         self.counts.append(len(routing.ids[:, : args[2].top_k].unique()))  # Less a shared one.
         return routing
 

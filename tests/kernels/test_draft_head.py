@@ -114,6 +114,6 @@ def test_the_comparison_catches_faults_in_the_head_alone():
     rig = rig_for(CPU)
     weights, own = rig.model.weights, rig_for(CPU).model.weights.draft
     rig.model = replace(rig.model, weights=replace(weights, draft=own))
-    results = rig.compare(Faulty(experts=own.layer.ffn.experts), Step((4, 30)), num_runs=1)
+    results = rig.compare(Faulty(experts=own.layers[0].ffn.experts), Step((4, 30)), num_runs=1)
     failed = {result.op for result in results if not result.passed}
     assert failed == {f"draft head's {op}" for op in ("join", "rope + store", "experts")}

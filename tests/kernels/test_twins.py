@@ -332,9 +332,9 @@ def test_routing_gives_valid_experts_for_any_input(junk, triton_kernels, triton_
     rig = rig_for(AWKWARD, triton_device)
     batch, _ = rig.batch(Step((0, 0, 0)))
     x = torch.randn(3, AWKWARD.hidden_size, device=triton_device)
-    clean = triton_kernels.route(x, rig.norm, rig.router, batch)
+    clean = triton_kernels.route(x, rig.norm, rig.router, batch, None)
     x[1] = junk
-    routing = triton_kernels.route(x, rig.norm, rig.router, batch)
+    routing = triton_kernels.route(x, rig.norm, rig.router, batch, None)
     assert len(set(routing.ids[1].tolist()) & set(range(AWKWARD.num_experts))) == AWKWARD.top_k
     assert torch.equal(routing.gates[::2], clean.gates[::2])
 

@@ -247,15 +247,15 @@ def test_qwen3_next_declares_its_head_in_the_index_alone(tmp_path):
 
 def test_quantising_while_loading_rounds_the_heads_layer_as_any_other(wide):
     weights = load_model(wide["fused"], "fp8").weights
-    (head, fc, *dense), experts = weights.draft.matrices()
-    (_, *usual), usual_experts = replace(weights, layers=weights.layers[1:]).matrices()
+    (*dense, head, fc), experts = weights.draft.matrices()
+    (*usual, _), usual_experts = replace(weights, layers=weights.layers[1:]).matrices()
     assert [w.format for w in dense + experts] == [w.format for w in usual + usual_experts]
     assert experts[0].format.name == "fp8" and fc.format == PLAIN and head is weights.head
 
 
 @pytest.mark.parametrize("formats", [{}, {"lm_head": "mxfp8"}], ids=["plain", "packed"])
 def test_a_gpu_drafts_through_a_4_bit_copy_of_the_output_head(wide, tmp_path, monkeypatch, formats):
-    monkeypatch.setattr(load, "_drafts_in_4_bits", lambda device: True)
+    monkeypatch.setattr("warpdecode.model.source._drafts_in_4_bits", lambda device: True)
     monkeypatch.setattr("warpdecode.weights.quantize._PIECE", 1)  # The last piece is short.
     folder, twin = publish(wide["fused"], tmp_path, formats)
     model = load_model(folder)

@@ -90,8 +90,8 @@ def test_dummy_weights_follow_a_mixed_config(name, mixer, shared, head):
         assert experts.gate_up.format.name == experts.down.format.name == "nvfp4"
         assert (experts.shared and experts.shared.down.format.name) == shared
         assert layer.ffn.router.weight.format == PLAIN
-    (draft_head, *dense), experts = weights.draft.matrices()
-    assert {weight.format for weight in dense + experts} == {PLAIN}
+    (*dense, draft_head, fc), experts = weights.draft.matrices()
+    assert {weight.format for weight in [*dense, fc, *experts]} == {PLAIN}
     assert (draft_head.format.name, draft_head.shape) == ("nvfp4", weights.head.shape)
     assert (draft_head is weights.head) == (head == "nvfp4")
 

@@ -18,7 +18,7 @@ from tests.model.test_draft import assert_drafts_match, draft_logits
 from tests.model.test_hybrid import IDS, WIDE, assert_matches, load_model, logits_of, pack
 from tests.model.test_published import listed_tensors
 from warpdecode.engine.startup import device, memory
-from warpdecode.model import load
+from warpdecode.model import load, source
 from warpdecode.model.config import load_config
 from warpdecode.model.load import Loader
 from warpdecode.model.parallel import ALONE, Rank
@@ -193,13 +193,14 @@ def test_a_gpu_refuses_a_longer_context_than_its_top_k_takes(monkeypatch):
 
 
 def test_an_older_gpu_refuses_an_fp8_table_that_the_config_does_not_declare(monkeypatch):
-    monkeypatch.setattr(load, "read_card", lambda _: SimpleNamespace(has_fp8=False))
+    monkeypatch.setattr(source, "read_card", lambda _: SimpleNamespace(has_fp8=False))
     entries = {"table.weight": Entry(None, (8, 8), "F8_E4M3")}
     entries["table.weight_scale"] = Entry(None, (1,), "F32")
     checkpoint = SimpleNamespace(entries=entries, read=lambda _: torch.ones(1))
-    source = load._Stored(None, torch.device("cuda"), checkpoint)
+    stored = load._Stored(None, source.META, checkpoint)
+    stored.device = torch.device("cuda")
     with pytest.raises(StartupError, match=r"FP8 needs a GPU of compute capability 8\.9"):
-        source.table("table", 8, 8)
+        stored.table("table", 8, 8)
 
 
 def test_every_listed_tensor_has_its_place():

@@ -16,13 +16,16 @@ from torch import Tensor
 
 from warpdecode.check.deltanet import DeltaNetCase
 from warpdecode.check.inputs import RandomInputs, SamplingCase
+from warpdecode.check.models import form_of
 from warpdecode.check.steps import Step, Steps
 from warpdecode.check.streams import IndexerCase, NgramCase
-from warpdecode.kernels.ops import Experts, Kernels, Mix, Norm, Router, split_row
+from warpdecode.kernels import Kernels
+from warpdecode.kernels.ops import Norm, Router
+from warpdecode.kernels.qwen4.reference import Mix, split_row
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.draft import DraftModel
-from warpdecode.model.streams import NgramDeltaNet
-from warpdecode.model.transformer import Attention, DeltaNet, DraftHead, MoE, Transformer, Weights
+from warpdecode.model.streams import NgramDeltaNet, SparseAttention
+from warpdecode.model.transformer import DeltaNet, DraftHead, MoE, Transformer, Weights
 from warpdecode.weights.formats import E4M3, FORMATS, Weight
 
 # The worst row's relative error against the twin. One rounding to BF16 costs about 2e-3, an op
@@ -139,14 +142,14 @@ class Cases:
         """Layers that are stored alike launch the same variants, so one stands for them all."""
         dense, weights = [replace(step, num_padding=0) for step in steps.dense], model.weights
         mixers, ffns = [ly.mixer for ly in weights.layers], [ly.ffn for ly in weights.layers]
-        for index in {_mixer_form(mixer): i for i, mixer in enumerate(mixers)}.values():
+        for index in {form_of(mixer): i for i, mixer in enumerate(mixers)}.values():
             yield from self._mixer_inputs(model, index, dense)
         outputs = [(mixer.output, weights.upcoming(i)) for i, mixer in enumerate(mixers)]
-        for output, upcoming in {_form(*pair): pair for pair in outputs}.values():
+        for output, upcoming in {form_of(*pair): pair for pair in outputs}.values():
             yield from self._project_add(output, upcoming, dense)
-        for ffn in {_form(f.router.weight, f.experts.gate_up): f for f in ffns}.values():
+        for ffn in {form_of(f.router.weight, f.experts.gate_up): f for f in ffns}.values():
             yield from self._route(ffn.router, ffn.experts.gate_up, steps.dense)
-        for ffn in {_experts_form(f.experts): f for f in ffns}.values():
+        for ffn in {form_of(f.experts): f for f in ffns}.values():
             yield from self._experts(ffn, steps.experts)
 
     def _draft_head(self, head: DraftHead, steps: Steps) -> Iterator[Case]:
@@ -173,9 +176,12 @@ class Cases:
             return replace(model, kernels=kernels).start_layer(index, self._rows[tokens])[part]
 
         mixer = model.weights.layers[index].mixer
-        labels = ("qkvz", "ba") if isinstance(mixer, DeltaNet) else (name, "indexer")
-        weights = mixer.inputs[0], *mixer.precise
-        for part, (label, weight) in enumerate(zip(labels, weights, strict=False)):
+        weights = {name: mixer.inputs[0]}
+        if isinstance(mixer, DeltaNet):
+            weights = {"qkvz": mixer.inputs[0], "ba": mixer.ba}
+        elif isinstance(mixer, SparseAttention):
+            weights["indexer"] = mixer.index
+        for part, (label, weight) in enumerate(weights.items()):
             op = f"norm + {label} in {weight.format.name}"
             yield from self._by_token(op, partial(run, part), steps)
 
@@ -255,7 +261,7 @@ class Cases:
         router, K = ffn.router, ffn.router.top_k
         every = replace(router, top_k=router.weight.shape[0] - router.has_shared)
         batch = Step.prompt(_NUM_TOKENS).blank_batch(self._device)
-        gates = _TWIN.route(self._x, _own(ffn.norm), every, batch).gates
+        gates = _TWIN.route(self._x, _own(ffn.norm), every, batch, None).gates
         row = self._x[int((gates[:, K - 1] - gates[:, K : K + 1].sum(1)).argmax()), None]
 
         def run(kernels: Kernels) -> Outputs:
@@ -299,7 +305,7 @@ class Cases:
 
         def run(x: Tensor, step: Step, kernels: Kernels) -> Outputs:
             batch = (step if len(x) > 1 else Step.prompt(1)).blank_batch(x.device)  # See `_routed`.
-            full = _TWIN.route(x, norm, every, batch)
+            full = _TWIN.route(x, norm, every, batch, None)
             ours = kernels.route(x, norm, router, batch, upcoming)
             by_id = torch.zeros_like(full.gates).scatter_(1, full.ids.long(), full.gates)
             count = torch.zeros_like(by_id).scatter_(1, ours.ids.long(), 1.0).sum(1, keepdim=True)
@@ -356,15 +362,3 @@ def _cached_rows(entries: Tensor) -> Tensor:
 def _own(norm: Norm) -> Norm | None:
     """The norm that the op after it applies. A mix is an op itself."""
     return None if isinstance(norm, Mix) else norm
-
-
-def _form(*weights: Weight) -> tuple[object, ...]:
-    return tuple((weight.shape, weight.format) for weight in weights)
-
-
-def _mixer_form(mixer: Attention | DeltaNet) -> tuple[object, ...]:
-    return _form(*mixer.inputs, mixer.output, *mixer.precise[:1])
-
-
-def _experts_form(experts: Experts) -> tuple[object, ...]:
-    return _form(experts.gate_up, experts.down), experts.shared and _experts_form(experts.shared)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from warpdecode.check.inputs import RandomInputs
 from warpdecode.check.steps import PAGE_SIZE, Step
+from warpdecode.kernels import Kernels
 from warpdecode.kernels.deltanet.reference import state_rows
-from warpdecode.kernels.ops import CONV_WIDTH, DeltaRule, Kernels, Norm, State
+from warpdecode.kernels.ops import CONV_WIDTH, DeltaRule, Norm, State
 from warpdecode.model.transformer import Transformer
 
 _FIRST_ROW = 48  # As if after another layer's rows.

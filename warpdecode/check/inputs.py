@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from warpdecode.check.steps import PAGE_SIZE, Step
-from warpdecode.kernels.ops import Batch, Cache, Kernels, KvScales, Norm, Rope, Routing
+from warpdecode.kernels import Kernels
+from warpdecode.kernels.ops import Batch, Cache, KvScales, Norm, Rope, Routing
 from warpdecode.kernels.reference import rotated_heads
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState, Settings
 from warpdecode.model.config import ModelConfig

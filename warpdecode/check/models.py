@@ -12,7 +12,8 @@ from torch import Tensor
 
 from warpdecode.check.inputs import KV_SCALES, RandomInputs
 from warpdecode.check.steps import PAGE_SIZE, Step
-from warpdecode.kernels.ops import Batch, Kernels, KvScales, State
+from warpdecode.kernels import Kernels
+from warpdecode.kernels.ops import Batch, KvScales, State
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
 from warpdecode.model.config import DeltaNetConfig, ModelConfig
 from warpdecode.model.draft import DraftModel
@@ -20,13 +21,12 @@ from warpdecode.model.names import assemble
 from warpdecode.model.parallel import ALONE
 from warpdecode.model.quantization import StoredQuantization
 from warpdecode.model.rotary import rotary_table
-from warpdecode.model.source import Part, Source
+from warpdecode.model.source import Build, Part, Source
 from warpdecode.model.streams import StreamTransformer, model_class
 from warpdecode.model.streams_config import StreamsConfig
-from warpdecode.model.transformer import Transformer
+from warpdecode.model.transformer import Transformer, matrices_in
 from warpdecode.weights.formats import PLAIN, Format, Weight
 from warpdecode.weights.layouts import Shape
-from warpdecode.weights.table import Table
 
 # The scales are not one, so that a kernel that drops one shows.
 _config = partial(
@@ -70,17 +70,16 @@ class _Drawn(Source):
     """Matrices of one shape and format are one, so layers of a kind share theirs."""
 
     def __init__(self, inputs: RandomInputs, format: Format) -> None:
+        super().__init__(Build(inputs.config, torch.bfloat16), inputs.device)
         self._inputs, self._format, self._weight = inputs, format, cache(inputs.random_weight)
 
-    def plain(
-        self, name: str, shape: Shape, dtype: torch.dtype | None = None, rows: Sequence[int] = ()
-    ) -> Tensor:
+    def _fill_plain(self, tensor: Tensor, name: str, shape: Shape, rows: Sequence[int]) -> None:
         is_gain = "norm" in name and (not self._inputs.is_hybrid or "linear_attn" in name)
         std = 1.0 if "embed_tokens" in name else 0.3
         mean = -4 if name.endswith("A_log") else is_gain  # Or a wrong state would soon fade.
-        return self._inputs.random(*shape, std=std, dtype=dtype or torch.bfloat16).add_(mean)
+        tensor.normal_(0, std).add_(mean)
 
-    def format_of(self, part: Part) -> Format:
+    def format_of(self, part: Part, precise: bool = False) -> Format:
         """Odd layers keep their shared expert in BF16."""
         return PLAIN if re.search(r"[13579]\.mlp\.shared", part.name) else self._format
 
@@ -103,19 +102,13 @@ class _Drawn(Source):
     def for_drafts(self, head: Weight) -> Weight:
         return head
 
-    def table(self, module: str, num_rows: int, width: int) -> Table:
-        return Table(self._inputs.random(num_rows, width), range(num_rows), num_rows)
-
-    def integers(self, name: str, made_up: Sequence[int]) -> Sequence[int]:
-        return made_up
-
 
 def random_model(
     config: ModelConfig, format: Format, kernels: Kernels, device: torch.device
 ) -> Transformer:
     """If its weights are packed, the cache is FP8."""
     inputs = RandomInputs(config, device, fp8_cache=format is not PLAIN)
-    weights = assemble(config, _Drawn(inputs, format), (), ALONE)
+    weights = assemble(config, _Drawn(inputs, format), ALONE)
     rotary = rotary_table(config, config.max_positions, device)
     return model_class(config)(config, weights, rotary, kernels, inputs.fp8_cache)
 
@@ -159,11 +152,15 @@ def dry_run(model: Transformer, steps: Iterable[Step], head_steps: Iterable[Step
         model.kernels.sample(logits, SampleRows(rows, rows, rows, rows), sampler)
 
 
+def form_of(*parts: object) -> tuple[object, ...]:
+    """Parts of a model that have the same form launch the same variants."""
+    return tuple((weight.shape, weight.format) for weight in matrices_in([*parts]))
+
+
 def shortened(model: Transformer) -> Transformer:
     """Keep the layers whose kernels differ, by how their matrices and the next one's are stored."""
     weights = model.weights
-    matrices = (replace(weights, layers=[layer]).matrices() for layer in weights.layers)
-    forms = [tuple((w.shape, w.format) for w in dense + experts) for dense, experts in matrices]
+    forms = [form_of(layer) for layer in weights.layers]
     starts = {tuple(forms[i : i + 2]): i for i in range(len(forms))}.values()
     layers = [layer for i, layer in enumerate(weights.layers) if i in starts or i - 1 in starts]
     return replace(model, weights=replace(weights, layers=layers))

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from warpdecode.check.inputs import RandomInputs
-from warpdecode.kernels.ops import CONV_WIDTH, NOTE_SIZE, Batch, Kernels, Ngrams, Notes, Rope
+from warpdecode.kernels import Kernels
+from warpdecode.kernels.ops import CONV_WIDTH, Batch, Rope
 from warpdecode.kernels.qwen4 import reference
+from warpdecode.kernels.qwen4.reference import NOTE_SIZE, Ngrams, Notes
 from warpdecode.model.streams import StreamTransformer
 from warpdecode.model.transformer import Transformer
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warpdecode.check.models import forward_inputs
 from warpdecode.check.steps import Step
-from warpdecode.kernels.ops import Kernels
+from warpdecode.kernels import Kernels
 from warpdecode.model import load
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.parallel import LoneRank

@@ -1,4 +1,4 @@
-"""Every op in plain PyTorch: the CPU path, and the oracle for the Triton kernels."""
+"""What each op does, in plain PyTorch: the CPU path, and the oracle for the Triton kernels."""
 
 import math
 from collections.abc import Sequence
@@ -9,21 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warpdecode.kernels.deltanet.reference import deltanet
-from warpdecode.kernels.ops import (
-    Batch,
-    Cache,
-    DeltaRule,
-    Experts,
-    Join,
-    Mix,
-    Norm,
-    Rope,
-    Router,
-    Routing,
-    State,
-    by_format,
-    split_row,
-)
+from warpdecode.kernels.ops import Batch, Cache, Experts, Join, Norm, Rope, Router, Routing
 from warpdecode.kernels.qwen4 import reference as qwen4
 from warpdecode.kernels.sampling.reference import sample
 from warpdecode.weights.formats import E4M3, Weight
@@ -77,6 +63,10 @@ class ReferenceKernels:
         upcoming: Weight | None = None,
         normed: Tensor | None = None,
     ) -> Tensor:
+        """Return `scale * norm(x) @ weight.T` as `dtype`. `upcoming` is a hint for the L2 cache.
+
+        `normed` gets norm(x), which a further call can take as its x, with no norm.
+        """
         hidden = norm(x) if norm else x
         if normed is not None:
             normed.copy_(hidden)
@@ -88,6 +78,7 @@ class ReferenceKernels:
         x.add_(self._project(hidden, weight), alpha=scale)
 
     def store(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> Tensor:
+        """Only cache k and v, and return q. Each KV head must still have a query or more."""
         q, k, v = rotated_heads(qkv, rope, cache, batch)
         entries = torch.cat([k / cache.scales.key, v / cache.scales.value], dim=1)
         if cache.entries.dtype == E4M3:
@@ -97,6 +88,7 @@ class ReferenceKernels:
         return q.to(qkv.dtype)
 
     def attend(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float) -> Tensor:
+        """Cache k and v, and return causal attention within each sequence, as [T, heads * D]."""
         q = self.store(qkv, rope, cache, batch)
         batch = batch.seen or batch
         slots, counts = (t.tolist() for t in batch.slots.unique_consecutive(return_counts=True))
@@ -120,23 +112,18 @@ class ReferenceKernels:
         return out
 
     def join(self, embedding: Tensor, ids: Tensor, x: Tensor, norm: Norm, join: Join) -> Tensor:
+        """Return [T, H] fp32. Ids below 0 count as 0. On a GPU, no later op starts early."""
         tokens = join.embedding_norm(embedding.index_select(0, ids.clamp(min=0)))
         hidden = join.hidden_norm(norm(x))
         return self._project(torch.cat([tokens, hidden], dim=1), join.fc).float()
 
-    def deltanet(
-        self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: State, batch: Batch
-    ) -> Tensor:
-        return deltanet(qkvz, ba, rule, state, batch).to(self.dtype)
-
     def route(
-        self,
-        x: Tensor,
-        norm: Norm | None,
-        router: Router,
-        batch: Batch,
-        upcoming: Weight | None = None,
+        self, x: Tensor, norm: Norm | None, router: Router, batch: Batch, upcoming: Weight | None
     ) -> Routing:
+        """Norm x and choose each row's experts.
+
+        Given their gate_up as `upcoming`, it may leave a lone decode row's choice to `experts_add`.
+        """
         hidden = norm(x) if norm else x.to(torch.float32, copy=True)
         source = torch.arange(len(x), device=x.device).minimum(batch.num_live - 1)
         logits = F.linear(hidden[source], router.weight.dequantize(torch.float32))
@@ -153,8 +140,9 @@ class ReferenceKernels:
     def experts_add(
         self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float
     ) -> None:
+        """Add `scale` times each row's gated sum of its experts to x. Padding may get none."""
         if experts.shared:
-            for own in by_format(routing, experts):
+            for own in routing.by_format(experts):
                 self.experts_add(x, *own, batch, scale)
             return
         ids, pairs = routing.ids.flatten().sort(stable=True)
@@ -176,10 +164,15 @@ class ReferenceKernels:
         matrices = [weight.rows(expert * height, height) for expert in experts]
         return torch.cat(list(map(self._project, inputs, matrices)))
 
-    def mix(self, x: Tensor, mix: Mix, added: Tensor | None, out: Tensor) -> Tensor:
-        (streams, gates), rank = split_row(out), mix.up.shape[1]
+    def mix(self, x: Tensor, mix: qwen4.Mix, added: Tensor | None, out: Tensor) -> Tensor:
+        """Return a Qwen4 block's input, [T, H], and give `out` that block's gates.
+
+        `added` is the last block's result, [T, H] fp32. The streams take it first, as they go from
+        x to another `out`, and it is left zero. Without it, `out` is x.
+        """
+        (streams, gates), rank = qwen4.split_row(out), mix.up.shape[1]
         if added is not None:
-            torch.addcmul(*split_row(x), added[:, None], out=streams)
+            torch.addcmul(*qwen4.split_row(x), added[:, None], out=streams)
             added.zero_()
         normed = Norm(mix.gain.view_as(streams[0]), mix.eps, mix.offset)(streams)
         low = self._project(normed.flatten(1), mix.down).float() / 4
@@ -190,4 +183,4 @@ class ReferenceKernels:
 
     index, choose = staticmethod(qwen4.index), staticmethod(qwen4.choose)
     look_up, recall = staticmethod(qwen4.look_up), staticmethod(qwen4.recall)
-    sample = staticmethod(sample)
+    deltanet, sample = staticmethod(deltanet), staticmethod(sample)

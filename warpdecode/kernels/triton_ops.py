@@ -22,16 +22,7 @@ from warpdecode.kernels.gemm.dequant import decode_every_byte
 from warpdecode.kernels.gemm.quantize import quantize_inputs
 from warpdecode.kernels.join import join_rows
 from warpdecode.kernels.moe import grouped, top_k
-from warpdecode.kernels.ops import (
-    Batch,
-    DeltaRule,
-    Experts,
-    Norm,
-    Router,
-    Routing,
-    State,
-    by_format,
-)
+from warpdecode.kernels.ops import Batch, DeltaRule, Experts, Norm, Router, Routing, State
 from warpdecode.kernels.qwen4 import choose, index, mix, ngrams
 from warpdecode.kernels.runtime.card import read_card
 from warpdecode.kernels.runtime.launch import Launcher
@@ -128,12 +119,7 @@ class TritonKernels:
         return out.flatten(1)
 
     def route(
-        self,
-        x: Tensor,
-        norm: Norm | None,
-        router: Router,
-        batch: Batch,
-        upcoming: Weight | None = None,
+        self, x: Tensor, norm: Norm | None, router: Router, batch: Batch, upcoming: Weight | None
     ) -> Routing:
         launch, form = self.launch, None
         is_lone = len(x) == 1 and not batch.prefills and self.moe_kernel == "warp"
@@ -146,7 +132,7 @@ class TritonKernels:
     ) -> None:
         launch, (E, _, I) = self.launch, experts.sizes
         if batch.prefills or self.moe_kernel == "grouped":
-            for layer in by_format(routing, experts):
+            for layer in routing.by_format(experts):
                 grouped.experts_add(launch, x, *layer, scale, batch.num_live)
             return
         form = launch.tile(warp_form, bucket(len(x)), I, experts.down.format, E).form

@@ -10,27 +10,29 @@ Hidden states pass as residual streams, [T, H] fp32: the op that reads one appli
 
 import math
 from dataclasses import replace
+from typing import cast
 
 from torch import Tensor
 
 from warpdecode.kernels.ops import Batch
-from warpdecode.model.transformer import Attention, Layer, Transformer, Weights
+from warpdecode.model.transformer import Attention, Transformer
 
 
 class DraftModel:
     def __init__(self, target: Transformer) -> None:
-        weights, head = target.weights, target.weights.draft
-        assert head and isinstance(head.layer.mixer, Attention)
-        self._join, self._target_norm, self._mixer = head.join, weights.final_norm, head.layer.mixer
-        own = Weights(weights.embedding, [head.layer], head.final_norm, head.head)
-        self.model = replace(target, weights=own)
+        head = target.weights.draft
+        assert head
+        mixer = cast(Attention, head.layers[0].mixer)
+        self._join, self._target_norm, self._mixer = head.join, target.weights.final_norm, mixer
+        self.model = replace(target, weights=head)
         # Queries and gates are most of the projection. `store` needs rows for one to each KV head.
-        (first, *others), config = self._mixer.inputs, target.config
+        (first, *others), config = mixer.inputs, target.config
         kv_rows = len(target.rank.shard(config.num_kv_heads, config.head_dim))
-        spare = sum(weight.shape[0] for weight in self._mixer.inputs) - 3 * kv_rows
+        spare = sum(weight.shape[0] for weight in mixer.inputs) - 3 * kv_rows
         start = spare - spare % math.lcm(kv_rows, first.format.block_rows)
-        mixer = replace(self._mixer, inputs=[first.rows(start, first.shape[0] - start), *others])
-        self.kv_model = replace(target, weights=replace(own, layers=[Layer(mixer, head.layer.ffn)]))
+        mixer = replace(mixer, inputs=[first.rows(start, first.shape[0] - start), *others])
+        trimmed = replace(head, layers=[replace(head.layers[0], mixer=mixer)])
+        self.kv_model = replace(target, weights=trimmed)
 
     def remember(self, x: Tensor, next_ids: Tensor, batch: Batch, cache: Tensor) -> None:
         """Only cache the head's keys and values, for any batch, from the target's stream x."""

@@ -1,11 +1,12 @@
 """Each family's tensor names, the weights that they make up, and a rank's shard of each."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
 import torch
 
-from warpdecode.kernels.ops import CONV_WIDTH, STREAMS, DeltaRule, Experts, Join, Norm, Router
+from warpdecode.kernels.ops import CONV_WIDTH, DeltaRule, Experts, Join, Norm, Router
+from warpdecode.kernels.qwen4.reference import STREAMS
 from warpdecode.model import streams_names
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.parallel import Rank
@@ -26,8 +27,8 @@ _MOE_NAMES = {
 }
 
 
-def assemble(config: ModelConfig, source: Source, stored: Container[str], rank: Rank) -> Weights:
-    H, V = config.hidden_size, config.vocab_size
+def assemble(config: ModelConfig, source: Source, rank: Rank) -> Weights:
+    H, V, stored = config.hidden_size, config.vocab_size, source.stored
     with_vision = "model.language_model.embed_tokens.weight" in stored
     model = "model.language_model" if with_vision else "model"
     embedding, vocabulary = source.plain(f"{model}.embed_tokens.weight", (V, H)), rank.shard(V)
@@ -39,19 +40,19 @@ def assemble(config: ModelConfig, source: Source, stored: Container[str], rank: 
             mixer = _deltanet(config, source, rank, name, index)
         else:
             mixer = _attention(config, source, rank, name)
-        layers.append(Layer(mixer, _moe(config, source, stored, rank, name)))
+        layers.append(Layer(mixer, _moe(config, source, rank, name)))
     final_norm = _input_norm(config, source, model, "norm")
     # A stored head wins over a tie, as in Transformers.
     if config.tied_head and _HEAD not in stored and f"{_HEAD}_packed" not in stored:
         head = Weight(embedding[vocabulary.start : vocabulary.stop])
     else:
         head = source.matrix([Part.of(_HEAD, V, H, rows=vocabulary)], V, precise=True)
-    draft = draft_head(config, source, stored, rank, head) if config.has_draft_head else None
+    draft = draft_head(config, source, rank, embedding, head) if config.has_draft_head else None
     return Weights(embedding, layers, final_norm, head, draft)
 
 
 def draft_head(
-    config: ModelConfig, source: Source, stored: Container[str], rank: Rank, head: Weight
+    config: ModelConfig, source: Source, rank: Rank, embedding: torch.Tensor, head: Weight
 ) -> DraftHead:
     H, name = config.hidden_size, "mtp.layers.0"
     joined, hidden_size = [Part.of("mtp.fc.weight", H, 2 * H)], H
@@ -62,9 +63,9 @@ def draft_head(
     embedding_norm = _norm(config, source, "mtp.pre_fc_norm_embedding", H)
     hidden_norm = _norm(config, source, "mtp.pre_fc_norm_hidden", hidden_size)
     final_norm = _input_norm(config, source, "mtp", "norm")
-    layer = Layer(_attention(config, source, rank, name), _moe(config, source, stored, rank, name))
+    layer = Layer(_attention(config, source, rank, name), _moe(config, source, rank, name))
     join = Join(embedding_norm, hidden_norm, fc)
-    return DraftHead(join, layer, final_norm, source.for_drafts(head))
+    return DraftHead(embedding, [layer], final_norm, source.for_drafts(head), join=join)
 
 
 def _norm(config: ModelConfig, source: Source, name: str, size: int) -> Norm:
@@ -158,11 +159,9 @@ def _split(name: str, heights: Sequence[int], width: int, groups: int, rank: Ran
     return parts
 
 
-def _moe(
-    config: ModelConfig, source: Source, stored: Container[str], rank: Rank, layer: str
-) -> MoE:
+def _moe(config: ModelConfig, source: Source, rank: Rank, layer: str) -> MoE:
     """Each rank has some neurons of every expert, so that even one token loads them all evenly."""
-    H, E, I = config.hidden_size, config.num_experts, config.expert_width
+    H, E, I, stored = config.hidden_size, config.num_experts, config.expert_width, source.stored
     module = "block_sparse_moe" if config.family == "granitemoe" else "mlp"
     spellings = [[f"{layer}.{module}.{name}" for name in names] for names in _MOE_NAMES[module]]
     router, gate_up, down = max(spellings, key=lambda names: sum(name in stored for name in names))

@@ -13,18 +13,14 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from warpdecode.kernels.ops import (
+from warpdecode.kernels.ops import Batch, Cache, Join, Norm, Rope
+from warpdecode.kernels.qwen4.reference import (
     NOTE_SIZE,
     STREAMS,
     TAIL,
-    Batch,
-    Cache,
-    Join,
     Mix,
     Ngrams,
-    Norm,
     Notes,
-    Rope,
     split_row,
 )
 from warpdecode.model.config import ModelConfig
@@ -38,18 +34,10 @@ class SparseAttention(Attention):
     index_norms: tuple[Norm, Norm]
     budget: int  # In groups.
 
-    @property
-    def precise(self) -> list[Weight]:
-        return [self.index]
-
 
 @dataclass(frozen=True, slots=True)
 class NgramDeltaNet(DeltaNet):
     ngrams: Ngrams
-
-    @property
-    def precise(self) -> list[Weight]:
-        return [self.ba, self.ngrams.key, self.ngrams.value]
 
 
 class StreamTransformer(Transformer):
@@ -111,7 +99,8 @@ class StreamTransformer(Transformer):
         mixer, project = self._layer(index, x, batch).mixer, self.kernels.norm_project
         hidden = self.kernels.mix(x, cast(Mix, mixer.norm), added, out)
         dtype = torch.float32 if isinstance(mixer, DeltaNet) else hidden.dtype
-        small = project(hidden, None, mixer.precise[0], dtype, 1.0, mixer.inputs[0])
+        weight = mixer.index if isinstance(mixer, SparseAttention) else cast(DeltaNet, mixer).ba
+        small = project(hidden, None, weight, dtype, 1.0, mixer.inputs[0])
         parts = [project(hidden, None, w, hidden.dtype, 1.0, mixer.output) for w in mixer.inputs]
         return [parts[0] if len(parts) == 1 else torch.cat(parts, dim=1), small]
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from warpdecode.kernels.ops import CONV_WIDTH, STREAMS, Mix, Ngrams, Norm
+from warpdecode.kernels.ops import CONV_WIDTH, Norm
+from warpdecode.kernels.qwen4.reference import STREAMS, Mix, Ngrams
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.source import Part, Source
 from warpdecode.weights.formats import Weight

@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from warpdecode.kernels import Kernels
 from warpdecode.kernels.ops import (
     Batch,
     Cache,
     DeltaRule,
     Experts,
     Join,
-    Kernels,
     KvScales,
     Norm,
     Rope,
@@ -40,11 +41,6 @@ class Attention:
     qk_norms: tuple[Norm, Norm] | None
     kv_scales: KvScales
 
-    @property
-    def precise(self) -> list[Weight]:
-        """The small matrices, which we never quantise."""
-        return []
-
 
 @dataclass(frozen=True, slots=True)
 class DeltaNet:
@@ -55,10 +51,6 @@ class DeltaNet:
     output: Weight  # [H, value heads * D]
     ba: Weight  # [2 * value heads, H]
     rule: DeltaRule
-
-    @property
-    def precise(self) -> list[Weight]:
-        return [self.ba]
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,20 +85,6 @@ class Layer:
 
 
 @dataclass(frozen=True, slots=True)
-class DraftHead:
-    """A further layer that guesses the token after next. draft.py runs it."""
-
-    join: Join  # Whole on every rank.
-    layer: Layer  # With attention.
-    final_norm: Norm
-    head: Weight  # A 4-bit copy of the model's own, or that itself.
-
-    def matrices(self) -> tuple[list[Weight], list[Weight]]:
-        """As `Weights.matrices`, for one draft token."""
-        return _matrices([self.head, self.join.fc, *self.final_norm.matrices], [self.layer])
-
-
-@dataclass(frozen=True, slots=True)
 class Weights:
     """Among several ranks, each has a shard of the heads, of I and of the head's V."""
 
@@ -114,7 +92,7 @@ class Weights:
     layers: list[Layer]
     final_norm: Norm
     head: Weight  # [V, H], the embedding itself when tied
-    draft: DraftHead | None = None
+    draft: "DraftHead | None" = None
 
     def upcoming(self, index: int) -> Weight:
         """The first weight that is read after this layer."""
@@ -122,22 +100,30 @@ class Weights:
 
     def matrices(self) -> tuple[list[Weight], list[Weight]]:
         """Return the dense matrices, which every token reads, and the experts'."""
-        return _matrices([self.head, *self.final_norm.matrices], self.layers)
+        experts = [weight for layer in self.layers for weight in layer.large_matrices[-2:]]
+        every, routed = matrices_in(replace(self, draft=None)), set(map(id, experts))
+        return [weight for weight in every if id(weight) not in routed], experts
 
     def packed_formats(self) -> list[str]:
-        dense, experts = self.matrices()
-        return sorted({matrix.format.name for matrix in dense + experts if matrix.format.bits < 16})
+        return sorted({w.format.name for w in matrices_in(replace(self, draft=None))} - {"bf16"})
 
 
-def _matrices(dense: list[Weight], layers: list[Layer]) -> tuple[list[Weight], list[Weight]]:
-    experts = []
-    for layer in layers:
-        dense += [*layer.mixer.inputs, layer.mixer.output, layer.ffn.router.weight]
-        experts += [layer.ffn.experts.gate_up, layer.ffn.experts.down]
-        dense += [*layer.mixer.precise, *layer.mixer.norm.matrices, *layer.ffn.norm.matrices]
-        if shared := layer.ffn.experts.shared:
-            dense += [shared.gate_up, shared.down]
-    return dense, experts
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DraftHead(Weights):
+    """One layer with attention, which guesses the token after next. draft.py runs it.
+
+    Its head is a 4-bit copy of the model's own, or that itself.
+    """
+
+    join: Join  # Whole on every rank.
+
+
+def matrices_in(value: Any) -> list[Weight]:
+    """Every matrix in a part of the model, or in a list of parts."""
+    if isinstance(value, Weight):
+        return [value]
+    parts = [getattr(value, f.name) for f in fields(value)] if is_dataclass(value) else value
+    return [w for part in parts for w in matrices_in(part)] if isinstance(parts, list) else []
 
 
 @dataclass(frozen=True, slots=True)

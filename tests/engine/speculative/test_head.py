@@ -285,6 +285,6 @@ def test_the_warm_up_an_abort_and_a_failed_row_leave_nothing_to_the_next_request
 
 def test_a_nan_in_the_head_changes_no_reply(tiny):
     engine = engine_of(tiny("right"))
-    engine.runner.model.weights.draft.layer.mixer.norm.gain.fill_(torch.nan)
+    engine.runner.model.weights.draft.layers[0].mixer.norm.gain.fill_(torch.nan)
     always_drafting(engine)
     assert_plain_replies(tiny("right"), engine, asking(TEXT[:40], 12), asking(TEXT[:9], 12, GREEDY))

@@ -43,7 +43,7 @@ def test_the_experts_and_gates_are_those_of_torch_topk(
     x = logits.new_zeros(len(logits), 8)
     router = Router(Weight(x.new_zeros(logits.shape[1], 8), PLAIN), k, renormalize, has_shared)
     batch = Step((0,) * len(x)).blank_batch(triton_device)
-    routing = triton_kernels.route(x, Norm(x[0], 1e-6), router, batch)
+    routing = triton_kernels.route(x, Norm(x[0], 1e-6), router, batch, None)
     assert routing.ids.tolist() == ids.tolist()
     torch.testing.assert_close(routing.gates, gates, rtol=1e-3, atol=0)
 

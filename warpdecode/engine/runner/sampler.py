@@ -15,7 +15,7 @@ from torch import Tensor
 
 from warpdecode.engine.plan import Chunk, Sequence
 from warpdecode.engine.runner.inputs import upload, upload_bytes, write
-from warpdecode.kernels.ops import Kernels
+from warpdecode.kernels import Kernels
 from warpdecode.kernels.sampling import reference
 from warpdecode.kernels.sampling.reference import MAX_TOP_K, SampleRows, SamplerState, Settings
 from warpdecode.protocol import GREEDY_BELOW, Sampling

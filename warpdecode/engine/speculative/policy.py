@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from warpdecode.engine.plan import FROM_HEAD, PAGE_SIZE, ChunkResult, Drafts, Sequence, StepPlan
 from warpdecode.engine.speculative.acceptance import MAX_HEAD_DRAFTS, PUBLISHED_RATE, Acceptance
-from warpdecode.kernels.ops import GROUP
+from warpdecode.kernels.qwen4.reference import GROUP
 from warpdecode.model.transformer import Transformer
 
 _MARGIN = 1.05  # Odds and costs are estimates, so drafts must promise this much of a gain.

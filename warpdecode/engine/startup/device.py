@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from warpdecode.kernels.ops import MAX_SPARSE_CONTEXT, Kernels
+from warpdecode.kernels import Kernels
+from warpdecode.kernels.qwen4.reference import MAX_SPARSE_CONTEXT
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.kernels.runtime.card import read_card
 from warpdecode.model.config import ModelConfig

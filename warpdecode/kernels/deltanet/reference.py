@@ -12,6 +12,11 @@ _SEGMENT = 64  # Rows that are solved for at once.
 
 
 def deltanet(qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: State, batch: Batch) -> Tensor:
+    """Advance each sequence's state, and return its normed, gated output: [T, value heads * D].
+
+    qkvz holds every head's q, then k, v and the gate z. ba is [T, 2 * value heads] fp32: the
+    logits of how strongly each head writes, then of how much it forgets. Padding gets zeros.
+    """
     _, num_heads, D = rule.sizes
     inputs, z = qkvz.float().tensor_split([-num_heads * D], dim=1)
     inputs, conv = _by_value_head(inputs, rule), _by_value_head(rule.conv.T.float(), rule)

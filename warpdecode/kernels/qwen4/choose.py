@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpdecode.kernels.ops import GROUP, MAX_SPARSE_CONTEXT, Batch, Notes
+from warpdecode.kernels.ops import Batch
 from warpdecode.kernels.qwen4.index import BLOCK, VARYING, location_of, places, score
+from warpdecode.kernels.qwen4.reference import GROUP, MAX_SPARSE_CONTEXT, Notes
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
 from warpdecode.kernels.runtime.tiles import Tile, bucket, cdiv
 

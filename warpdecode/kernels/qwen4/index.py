@@ -13,7 +13,8 @@ from torch import Tensor
 
 from warpdecode.kernels.attention.rope import apply_rope, load_rope
 from warpdecode.kernels.gemm.loops import dot, narrow
-from warpdecode.kernels.ops import Batch, Notes, Rope
+from warpdecode.kernels.ops import Batch, Rope
+from warpdecode.kernels.qwen4.reference import Notes
 from warpdecode.kernels.runtime.card import Card
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
 from warpdecode.kernels.runtime.tiles import Tile, bucket, cdiv

@@ -16,7 +16,7 @@ from torch import Tensor
 from warpdecode.kernels.gemm.dequant import columns, load_columns
 from warpdecode.kernels.gemm.linear import project
 from warpdecode.kernels.gemm.loops import narrow, row_tile
-from warpdecode.kernels.ops import Mix
+from warpdecode.kernels.qwen4.reference import Mix
 from warpdecode.kernels.runtime.card import Card
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
 from warpdecode.kernels.runtime.tiles import Tile, bucket, cdiv

@@ -10,8 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from warpdecode.kernels.gemm.loops import narrow
-from warpdecode.kernels.ops import CONV_WIDTH, NOTE_SIZE, STREAMS, Batch, Ngrams, Notes
+from warpdecode.kernels.ops import CONV_WIDTH, Batch
 from warpdecode.kernels.qwen4.index import VARYING, location_of, notes_at, places
+from warpdecode.kernels.qwen4.reference import NOTE_SIZE, STREAMS, Ngrams, Notes
 from warpdecode.kernels.runtime.launch import Launcher, release, wait
 from warpdecode.kernels.runtime.tiles import Tile, bucket
 

@@ -1,15 +1,75 @@
-"""Qwen4's ops in plain PyTorch."""
+"""What Qwen4's ops take, and those ops in plain PyTorch."""
+
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warpdecode.kernels.ops import GROUP, NOTE_SIZE, STREAMS, Batch, Ngrams, Notes, Rope, split_row
+from warpdecode.kernels.ops import Batch, Norm, Rope
+from warpdecode.weights.formats import Weight
+from warpdecode.weights.table import Table
 
+# Four residual streams, as in `split_row`, and the indexer's groups of four tokens.
+STREAMS, TAIL, GROUP, MAX_SPARSE_CONTEXT = 4, 16, 4, 2**20
+NOTE_SIZE = 1 + STREAMS  # For its n-grams: a token's id and its gates, in FP32.
 _QUERIES = 256  # Scored at a time, which bounds the memory.
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Mix(Norm):
+    """Makes a block's input from four streams. With n their norms, each by its part of `gain`:
+
+    input = mean over the streams of n * sigmoid(up silu(down n / 4))
+    """
+
+    # [rank, 4 * H]. The next four rows, if any, give the gates, 2 * sigmoid(row n / 4), by which
+    # each stream takes the block's result. Neither matrix is ever packed.
+    down: Weight
+    up: Weight  # [4 * H, rank]
+
+
+def split_row(x: Tensor) -> tuple[Tensor, Tensor]:
+    """View rows of 4 * H + TAIL as their streams, [T, 4, H], and their gates, [T, 4, 1]."""
+    return x[:, :-TAIL].unflatten(1, (STREAMS, -1)), x[:, -TAIL : STREAMS - TAIL, None]
+
+
+@dataclass(frozen=True, slots=True)
+class Notes:
+    """A few more values for each cached token. They fill its row of one plane, then of the next."""
+
+    planes: Tensor  # [planes, capacity, any width]
+
+    @property
+    def size(self) -> int:
+        return len(self.planes) * self.planes.shape[2]
+
+    def read(self, locations: Tensor, count: int, first: int = 0) -> Tensor:
+        return self.planes[self._cells(locations, count, first)]
+
+    def write(self, locations: Tensor, values: Tensor, first: int = 0) -> None:
+        self.planes[self._cells(locations, values.shape[1], first)] = values.to(self.planes.dtype)
+
+    def _cells(self, locations: Tensor, count: int, first: int) -> tuple[Tensor, Tensor, Tensor]:
+        """A negative `first` counts from the end."""
+        cells = torch.arange(first, first + count, device=locations.device)
+        return cells // self.planes.shape[2], locations[..., None], cells % self.planes.shape[2]
+
+
+@dataclass(frozen=True, slots=True)
+class Ngrams:
+    table: Table
+    multipliers: Tensor  # [3] int64, for a token and the two before it
+    heads: Tensor  # [2, 2, heads] int64: counts of rows, then first rows, for 2-grams and 3-grams
+    end_id: int  # It stands for the tokens before the start, or before itself.
+    key: Weight  # [4 * H, the heads' rows joined]
+    value: Weight  # [H, the same]
+    norms: list[Norm]  # Of the key, the streams and the convolution's input: [4, H], offset by 1.
+    conv: Tensor  # [4, H, CONV_WIDTH]
+
+
 def index(qk: Tensor, rope: Rope, notes: Notes, batch: Batch) -> Tensor:
+    """Keep the indexer's keys in the notes, and return its queries, [T, heads, D]."""
     assert rope.norms
     (q_norm, k_norm), positions = rope.norms, batch.positions
     heads = qk.unflatten(1, (-1, len(q_norm.gain)))
@@ -30,6 +90,10 @@ def scores(q: Tensor, notes: Notes, batch: Batch, slot: int, positions: Tensor) 
 
 
 def choose(q: Tensor, budget: int, notes: Notes, batch: Batch) -> Batch:
+    """Return a batch in which row t has slot t, whose sequence is just the tokens that it sees.
+
+    Its pages are groups: row t of the table has the chosen ones in order, then the open one.
+    """
     slots, counts = (t.tolist() for t in batch.slots.unique_consecutive(return_counts=True))
     parts = []
     for slot, own, places in zip(
@@ -54,6 +118,7 @@ def _past(batch: Batch) -> tuple[Tensor, Tensor]:
 
 
 def look_up(x: Tensor, ngrams: Ngrams, notes: Notes, batch: Batch) -> Tensor:
+    """Note the ids. Return this rank's rows for 0, 3, 6 and 9 tokens back: [4 * T, width]."""
     (places, is_absent), (sizes, offsets), end = _past(batch), ngrams.heads, ngrams.end_id
     notes.write(places[0], x[:, -1:], -NOTE_SIZE)
     ids = notes.read(places, 1, -NOTE_SIZE)[..., 0].long().masked_fill_(is_absent, end)
@@ -67,6 +132,7 @@ def look_up(x: Tensor, ngrams: Ngrams, notes: Notes, batch: Batch) -> Tensor:
 def recall(
     x: Tensor, keys: Tensor, values: Tensor, ngrams: Ngrams, notes: Notes, batch: Batch
 ) -> None:
+    """Note the gates, and add the values to the streams. Only the newest rows have keys."""
     (key_norm, stream_norm, conv_norm), streams = ngrams.norms, split_row(x)[0]
     (places, is_absent), H = _past(batch), streams.shape[2]
     match = (key_norm(keys.view_as(streams)) * stream_norm(streams)).sum(-1) * H**-0.5

@@ -71,6 +71,7 @@ class SampleRows:
 
 
 def sample(logits: Tensor, samples: SampleRows, state: SamplerState) -> Tensor:
+    """Return each row's token or FAILED, as [R] int32, and record those that are accepted."""
     settings = state.settings.index_select(0, samples.slots)
     temperature, top_k = settings[:, :2].unbind(1)
     scores = penalized(logits, samples, state)
