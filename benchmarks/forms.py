@@ -16,7 +16,7 @@ from unittest.mock import patch
 import torch
 
 from warpdecode.cli import timing
-from warpdecode.engine.startup.device import describe, gpu_kernels
+from warpdecode.engine.startup.device import describe, gpu_kernels, graph_microseconds
 from warpdecode.kernels.attention import cudnn, paged
 from warpdecode.kernels.gemm.tiles import projection, tiled_projection
 from warpdecode.kernels.moe import grouped
@@ -56,7 +56,7 @@ def projections_as(old: Form, num_tokens: int | None) -> Swap:
 
 NO_TMA = partial(patch.object, grouped, "suits_tma", lambda *_: False)
 NO_CUDNN = partial(patch.object, cudnn, "share", lambda *_: range(0))
-ROWS_ATTENTION = partial(patch.object, paged, "_attend_tokens", paged._attend_rows)
+ROWS_ATTENTION = partial(patch.object, paged, "_is_by_token", lambda _: False)
 CASES = [
     Case("experts per token", "mma", experts_as("mma"), {"bf16": (1,), "fp8": (1,)}),
     Case("experts by mma", "tiled", experts_as("tiled"), {"bf16": (16,), "fp8": (16, 32, 64)}),
@@ -92,7 +92,7 @@ def time_format(model: Path, format: str, device: torch.device) -> None:
         for swap in (nullcontext, case.swap):
             with swap():  # A copy of the kernels has chosen no tiles yet.
                 run = partial(step, kernels.with_tiles({}))
-                total = timing.graph_microseconds(run, max(8 // rows, 1), 15)
+                total = graph_microseconds(run, max(8 // rows, 1), 15)
                 times.append(total / timing.NUM_LAYERS)
         own, other = times
         cells = case.form, case.neighbour, format, rows, f"{own:.1f}", f"{other:.1f}"

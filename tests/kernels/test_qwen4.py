@@ -11,7 +11,7 @@ from warpdecode.check.models import dry_run, forward_inputs, random_model
 from warpdecode.check.steps import Step
 from warpdecode.check.streams import IndexerCase, NgramCase
 from warpdecode.kernels.attention import paged
-from warpdecode.kernels.qwen4 import choose
+from warpdecode.kernels.qwen4 import index
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.config import DeltaNetConfig
 from warpdecode.model.streams_config import StreamsConfig
@@ -65,8 +65,8 @@ def test_the_choice_is_exact_in_each_search_and_in_pieces(
 ):
     """Up to 64 groups need no search of blocks, and with this limit 257 need the long one."""
     if triton_device.type == "cpu":
-        monkeypatch.setattr(choose, "_MOST_BLOCKS", type(choose._MOST_BLOCKS)(64))
-    monkeypatch.setattr(choose, "_MOST_SCORES", 2048)
+        monkeypatch.setattr(index, "_MOST_BLOCKS", type(index._MOST_BLOCKS)(64))
+    monkeypatch.setattr(index, "_MOST_SCORES", 2048)
     rig = rig_for(triton_device)
     case = IndexerCase(rig, rig.model, step.batch(triton_device), rig.model.rotary)
     assert all(same.all() for same in case.choose(triton_kernels))

@@ -186,7 +186,7 @@ def test_only_the_text_models_own_end_token_stops_ngrams(tmp_path):
 def test_a_gpu_refuses_a_longer_context_than_its_top_k_takes(monkeypatch):
     monkeypatch.setattr(device, "gpu_kernels", lambda *_: "kernels")
     config = load_config(PUBLISHED, {"max_position_embeddings": 2**22})
-    choose = partial(device.choose_kernels, config, torch.device("cuda"), torch.bfloat16)
+    choose = partial(device.choose_kernels, config, torch.device("cuda"))
     assert choose(EngineOptions(PUBLISHED, max_model_len=2**20)) == "kernels"
     with pytest.raises(StartupError, match="--max-model-len 1048576 or less"):
         choose(EngineOptions(PUBLISHED))

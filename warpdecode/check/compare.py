@@ -58,8 +58,9 @@ class Result:
         return self.repeatable and self.error <= self.tolerance  # NaN fails.
 
     def __str__(self) -> str:
-        fault = "differs from its twin" if self.repeatable else "changes from run to run"
-        return f"{self.op} {fault}: {self.error:.1e} at {self.step}"
+        fault = f"differs from its PyTorch twin by {self.error:.1e} (the limit is {self.tolerance})"
+        is_race = not self.repeatable and self.error <= self.tolerance
+        return f"{self.op} at {self.step} {'changes from run to run' if is_race else fault}"
 
 
 @dataclass(frozen=True, slots=True)

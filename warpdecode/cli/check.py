@@ -11,7 +11,7 @@ from warpdecode.check.compare import TOLERANCE, Result, compare, row_error
 from warpdecode.check.models import SHAPES, SHARDS, dry_run, forward_inputs, random_model
 from warpdecode.check.steps import STEPS, Step, Steps
 from warpdecode.engine.startup.activations import choose_activations
-from warpdecode.engine.startup.device import choose_device, explaining_triton_errors, gpu_kernels
+from warpdecode.engine.startup.device import choose_device, gpu_kernels
 from warpdecode.engine.startup.memory import gib
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.quantization import StoredQuantization
@@ -41,7 +41,7 @@ def run_check(shape_name: str | None = None, format_name: str | None = None) -> 
     kernels = gpu_kernels(device)
     name = kernels.launch.card.name
     print(f"{name}, torch {torch.__version__}. Worst row errors, limit {TOLERANCE}:")
-    with explaining_triton_errors(device):
+    with kernels.explaining_errors():
         verdicts = [
             _report(kernels, shape, format, device) for format in formats for shape in shapes
         ]

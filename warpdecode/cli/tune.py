@@ -11,13 +11,7 @@ from warpdecode.check.compare import compare, compare_quantized
 from warpdecode.check.steps import Step, Steps
 from warpdecode.cli import timing
 from warpdecode.engine.startup.activations import choose_activations
-from warpdecode.engine.startup.device import (
-    choose_device,
-    choose_kernels,
-    describe,
-    explaining_triton_errors,
-    graph_microseconds,
-)
+from warpdecode.engine.startup.device import choose_device, choose_kernels, graph_microseconds
 from warpdecode.kernels.runtime.tiles import Form, Tile, tile_name
 from warpdecode.kernels.runtime.tuned import save_tuned, tuned_path
 from warpdecode.kernels.triton_ops import TritonKernels
@@ -123,28 +117,28 @@ def run_tune(options: EngineOptions, row_counts: list[int]) -> None:
     config = load_config(options.model, options.hf_overrides)
     require_divisible(config, options.tensor_parallel_size)
     device = choose_device("cuda")
-    kernels = choose_kernels(config, device, torch.bfloat16, options)
+    kernels = choose_kernels(config, device, options)
     assert isinstance(kernels, TritonKernels)
-    format = target_format(config, options.quantization)
+    card, format = kernels.launch.card.name, target_format(config, options.quantization)
     try:
         model = timing.random_layers(config, format, kernels, device, options.tensor_parallel_size)
     except torch.OutOfMemoryError:
-        raise StartupError(f"The {describe(device)} has no room for the layers to time.") from None
+        raise StartupError(f"The {card} has no room for the layers to time.") from None
     model = replace(model, fp8_cache=options.kv_cache_dtype == "fp8")
     steps = [timing.step_of(count, _CONTEXT) for count in row_counts]
     if options.prefill_activations == "auto":
         model = choose_activations(model, steps, lambda _, finding: print(finding))
     tuned, settled = kernels.launch.tuned, set[str]()
-    print(f"{describe(device)}, µs a layer:")
+    print(f"{card}, µs a layer:")
     for step in steps:
         timer = _Timer(kernels, model, step)
-        with explaining_triton_errors(device):
+        with kernels.explaining_errors():
             timer.prepare([tuned])
             better = improve(tuned, timer, settled)
             before, after = timer.measure({}), timer.measure(better)
             _verify(replace(model, kernels=kernels.with_tiles(better)), step)
         print(f"{step!s:>26}: {before:8.1f} by rule, {after:8.1f} tuned", flush=True)
-        save_tuned(path := tuned_path(describe(device)), dict(tuned := better))
+        save_tuned(path := tuned_path(card), dict(tuned := better))
     print(f"Saved {len(tuned)} tiles in {path}, where `serve` will find them.")
 
 

@@ -13,34 +13,28 @@ from warpdecode.kernels.runtime.tiles import Tile, bucket
 
 
 @triton.jit
-def _load_norm(norm, k, H: tl.constexpr):
-    gain, offset, eps = norm
-    return tl.load(gain + k, k < H, 0.0).to(tl.float32) + offset, eps
+def load_row(rows, index, H: tl.constexpr, STEP: tl.constexpr = 1):
+    k = tl.arange(0, triton.next_power_of_2(H))
+    return tl.load(rows + (index * H + k) * STEP, k < H, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _normed(row, norm, H: tl.constexpr):
-    gain, eps = norm
-    return row * gain * tl.rsqrt(tl.sum(row * row) / H + eps)
+def normed(row, eps, H: tl.constexpr):
+    return row * tl.rsqrt(tl.sum(row * row) / H + eps)
 
 
 @triton.jit(do_not_specialize=["ids"])
-def _join_kernel(
-    embedding, ids, x, out, final_norm, embedding_norm, hidden_norm,
-    H: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+def _join_kernel(embedding, ids, x, out, gains, offset, eps, H: tl.constexpr, PDL: tl.constexpr):
     """Program t writes out[t], [2 * H] bf16, from embedding [V, H], ids [T] and x [T, H] fp32.
 
     It never releases the next kernel early: later ones read ahead, in KV that was just written.
     """
     t, k = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(H))
-    first, second = _load_norm(final_norm, k, H), _load_norm(hidden_norm, k, H)
-    own = _load_norm(embedding_norm, k, H)
+    first, second, own = [load_row(gain, 0, H) + offset for gain in gains]
     wait(PDL)  # The kernel before may be sampling the ids.
-    token = tl.maximum(tl.load(ids + t), 0).to(tl.int64)
-    embedded = tl.load(embedding + token * H + k, k < H, 0.0).to(tl.float32)
-    hidden = _normed(_normed(tl.load(x + t * H + k, k < H, 0.0), first, H), second, H)
-    tl.store(out + 2 * t * H + k, narrow(_normed(embedded, own, H), out), k < H)
+    embedded = load_row(embedding, tl.maximum(tl.load(ids + t), 0).to(tl.int64), H)
+    hidden = normed(normed(load_row(x, t, H), eps, H) * first, eps, H) * second
+    tl.store(out + 2 * t * H + k, narrow(normed(embedded, eps, H) * own, out), k < H)
     tl.store(out + (2 * t + 1) * H + k, narrow(hidden, out), k < H)
 
 
@@ -49,9 +43,9 @@ def join_rows(
 ) -> Tensor:
     T, H = x.shape
     assert ids.shape == (T,) and ids.is_contiguous() and x.is_contiguous()
-    norms = [(n.gain, n.offset, n.eps) for n in (norm, join.embedding_norm, join.hidden_norm)]
+    gains = norm.gain, join.hidden_norm.gain, join.embedding_norm.gain  # All of one kind of norm.
     joined, out = embedding.new_empty(T, 2 * H), torch.empty_like(x)
     tile = Tile(warps=bucket(H // 256, 1, 16))
-    launch(_join_kernel, (T,), tile, embedding, ids, x, joined, *norms, H=H)
+    launch(_join_kernel, (T,), tile, embedding, ids, x, joined, gains, norm.offset, norm.eps, H=H)
     project(launch, joined, join.fc, out)
     return out

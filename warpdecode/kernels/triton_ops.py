@@ -23,7 +23,7 @@ from warpdecode.kernels.gemm.quantize import quantize_inputs
 from warpdecode.kernels.join import join_rows
 from warpdecode.kernels.moe import grouped, top_k
 from warpdecode.kernels.ops import Batch, DeltaRule, Experts, Norm, Router, Routing, State
-from warpdecode.kernels.qwen4 import choose, index, mix, ngrams
+from warpdecode.kernels.qwen4 import index, mix, ngrams
 from warpdecode.kernels.runtime.card import read_card
 from warpdecode.kernels.runtime.launch import Launcher
 from warpdecode.kernels.runtime.tiles import Tile, bucket
@@ -32,6 +32,7 @@ from warpdecode.kernels.sampling.kernels import sample
 from warpdecode.kernels.warp_decode import per_expert, per_token
 from warpdecode.kernels.warp_decode.tiles import lone_top_k, warp_form
 from warpdecode.options import MoeKernel
+from warpdecode.protocol import StartupError
 from warpdecode.weights.formats import Weight
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ def _op(function: Callable[Concatenate[Launcher, P], R]) -> Callable[Concatenate
 class TritonKernels:
     launch: Launcher
     moe_kernel: MoeKernel = "warp"
+    dtype = torch.bfloat16
 
     @classmethod
     def for_gpu(cls, device: torch.device, moe_kernel: MoeKernel = "warp") -> "TritonKernels":
@@ -79,6 +81,17 @@ class TritonKernels:
             with triton.AsyncCompileMode(pool, ignore_errors=True):
                 yield replace(self, launch=replace(self.launch, run=submit))
             list(pool.map(build_launcher, variants))
+
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except TritonError as error:
+            raise StartupError(
+                f"Triton cannot build the kernels for the {self.launch.card.name}. A card that is "
+                "newer than its ptxas needs a newer Triton. "
+                f"It reports: {' '.join(str(error).split())[:500]}"
+            ) from None
 
     @property
     def name(self) -> str:
@@ -143,7 +156,7 @@ class TritonKernels:
 
     attend, store = _op(paged.attend), _op(rope_and_cache)
     join, sample = _op(join_rows), _op(sample)
-    mix, index, choose = _op(mix.mix_streams), _op(index.index), _op(choose.choose)
+    mix, index, choose = _op(mix.mix_streams), _op(index.index), _op(index.choose)
     look_up, recall = _op(ngrams.look_up), _op(ngrams.recall)
 
 

@@ -1,5 +1,6 @@
 """Qwen4's n-gram table: how it is stored, a rank's rows of it, and its place in host memory."""
 
+import logging
 import math
 import weakref
 from collections.abc import Mapping
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from warpdecode.weights.checkpoint import Entry
 from warpdecode.weights.layouts import FLOAT_TYPES, find, require_shape
+
+logger = logging.getLogger(__name__)
 
 
 class Table(NamedTuple):
@@ -57,5 +60,6 @@ class _Pinned:
 
 def in_host_memory(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A GPU's tensor whose bytes lie on the host. Kernels read them straight over PCIe."""
+    logger.info("The n-gram table stays in host memory, to leave room for the KV cache.")
     pinned = _Pinned(math.prod(shape) * dtype.itemsize)
     return torch.as_tensor(pinned, device=device).view(dtype).view(shape)

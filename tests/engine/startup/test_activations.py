@@ -97,7 +97,7 @@ def test_kernels_that_are_slower_here_or_on_another_rank_are_not(choose):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        ("wrong", "output + residual in fp8 differs from its twin"),
+        ("wrong", "output + residual in fp8 at prefill of 257 differs from its PyTorch twin"),
         ("race", "run to run"),
         ("resources", "out of resource"),
         ("compiler", "PassManager"),

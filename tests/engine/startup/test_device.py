@@ -81,9 +81,9 @@ def test_heads_that_the_kernels_cannot_take_are_refused(monkeypatch, changes, me
     monkeypatch.setattr(device, "gpu_kernels", lambda *args: "kernels")
     options = EngineOptions(CONFIGS / "Qwen3.6-35B-A3B")
     config = load_config(options.model)
-    assert device.choose_kernels(config, GPU, torch.bfloat16, options) == "kernels"
+    assert device.choose_kernels(config, GPU, options) == "kernels"
     with pytest.raises(StartupError, match=message):
-        device.choose_kernels(replace(config, **changes), GPU, torch.bfloat16, options)
+        device.choose_kernels(replace(config, **changes), GPU, options)
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="this torch has no cuBLAS")

@@ -20,17 +20,12 @@ from warpdecode.engine.scheduler.snapshots import HybridCacheManager
 from warpdecode.engine.speculative.policy import SPEEDS, Speculator, StepCosts
 from warpdecode.engine.startup.activations import choose_activations
 from warpdecode.engine.startup.all_reduce import choose_all_reduce
-from warpdecode.engine.startup.device import (
-    choose_device,
-    choose_dtype,
-    choose_kernels,
-    describe,
-    explaining_triton_errors,
-)
+from warpdecode.engine.startup.device import choose_device, choose_kernels, describe
 from warpdecode.engine.startup.kernel_check import check_kernels, ragged_sizes
 from warpdecode.engine.startup.memory import MemoryBudget, gib
 from warpdecode.engine.startup.warmup import precompile, warm_up
 from warpdecode.files import tokenizer_file
+from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.config import ModelConfig, load_config, require_divisible
 from warpdecode.model.load import Loader, target_format
 from warpdecode.model.parallel import Rank
@@ -56,8 +51,7 @@ def start_engine(
     require_divisible(config, rank.size)
     context = _wanted_context(config, options)
     device = own_device(choose_device(options.device), rank)
-    dtype = choose_dtype(options.dtype, device)
-    kernels = choose_kernels(config, device, dtype, options)
+    kernels = choose_kernels(config, device, options)
     max_step_tokens = options.max_num_batched_tokens or DEFAULT_BATCHED_TOKENS[device.type]
     num_slots = min(options.max_num_seqs, max_step_tokens)
     max_rows_with_drafts = _max_rows_with_drafts(options, num_slots, max_step_tokens)
@@ -71,14 +65,15 @@ def start_engine(
     budget.require_host_cache()  # Before any download.
     fetch_once = partial(peers.from_leader, fetch) if fetch else None
     try:
-        loader = Loader(config, dtype, target_format(config, options.quantization), rank)
+        loader = Loader(config, kernels.dtype, target_format(config, options.quantization), rank)
         weights = _weights(loader, options, budget, fetch_once)
         rotary = rotary_table(config, max(context, max_step_tokens), device)
         fp8_cache = options.kv_cache_dtype == "fp8"
         model = model_class(config)(config, weights, rotary, kernels, fp8_cache, rank)
         runner = Runner(model, num_slots, max_rows_with_drafts)
-        if device.type == "cuda":
-            _prepare_kernels(runner, max_step_tokens, options.prefill_activations == "auto")
+        if not isinstance(kernels, ReferenceKernels):
+            with kernels.explaining_errors():
+                _prepare_kernels(runner, max_step_tokens, options.prefill_activations == "auto")
         bytes_per_token = runner.cache.nbytes // PAGE_SIZE
         if state_tokens := runner.num_state_pages * PAGE_SIZE:
             logger.info("A state or a snapshot takes %d tokens of the KV cache.", state_tokens)
@@ -115,14 +110,13 @@ def start_engine(
 
 def _prepare_kernels(runner: Runner, max_step_tokens: int, may_quantize: bool) -> None:
     logger.info("Compiling, checking and warming up the kernels.")
-    with explaining_triton_errors(runner.device):
-        precompile(runner, max_step_tokens)
-        check_kernels(runner, max_step_tokens)
-        if may_quantize:
-            prompts = [Step.prompt(size) for size in ragged_sizes(max_step_tokens)]
-            runner.model = choose_activations(runner.model, prompts)
-        torch.cuda.empty_cache()  # The KV cache takes what is left after the warm-up's peak alone.
-        warm_up(runner, max_step_tokens)
+    precompile(runner, max_step_tokens)
+    check_kernels(runner, max_step_tokens)
+    if may_quantize:
+        prompts = [Step.prompt(size) for size in ragged_sizes(max_step_tokens)]
+        runner.model = choose_activations(runner.model, prompts)
+    torch.cuda.empty_cache()  # The KV cache takes what is left after the warm-up's peak alone.
+    warm_up(runner, max_step_tokens)
 
 
 def _max_rows_with_drafts(options: EngineOptions, num_slots: int, max_step_tokens: int) -> int:
@@ -151,15 +145,12 @@ def _weights(
     placed, num_bytes = budget.place(loader, Loader.weight_bytes)
     each = f", for each of {rank.size} ranks" if rank.size > 1 else ""
     logger.info("Loading about %s of weights on the %s%s.", gib(num_bytes), describe(device), each)
-    if options.load_format != "dummy":
-        if fetch:
-            fetch()
-        checkpoint = Checkpoint(options.model)
-        placed, _ = budget.place(loader, lambda own: own.verify(checkpoint))
-    if placed.table_on_host:
-        logger.info("The n-gram table stays in host memory, to leave room for the KV cache.")
     if options.load_format == "dummy":
         return placed.dummy_weights(device)
+    if fetch:
+        fetch()
+    checkpoint = Checkpoint(options.model)
+    placed, _ = budget.place(loader, lambda own: own.verify(checkpoint))
     weights = placed.load_weights(checkpoint, device)
     is_whole = rank.minimum(int(bool(weights.draft)), device)  # A NaN may lie in one shard alone.
     return weights if is_whole else replace(weights, draft=None)

@@ -4,8 +4,7 @@ import ctypes
 import shutil
 import statistics
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,7 +14,7 @@ from warpdecode.kernels.qwen4.reference import MAX_SPARSE_CONTEXT
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.kernels.runtime.card import read_card
 from warpdecode.model.config import ModelConfig
-from warpdecode.options import Device, DType, EngineOptions, MoeKernel
+from warpdecode.options import Device, EngineOptions, MoeKernel
 from warpdecode.protocol import StartupError
 
 if TYPE_CHECKING:
@@ -53,14 +52,6 @@ def choose_device(wanted: Device) -> torch.device:
 
 def describe(device: torch.device) -> str:
     return read_card(device).name if device.type == "cuda" else "CPU"
-
-
-def choose_dtype(wanted: DType, device: torch.device) -> torch.dtype:
-    if device.type == "cpu":  # Most CPUs multiply BF16 matrices far more slowly than FP32 ones.
-        return torch.bfloat16 if wanted == "bfloat16" else torch.float32
-    if wanted == "float32":
-        raise StartupError("--dtype float32 needs --device cpu: the GPU kernels read BF16.")
-    return torch.bfloat16
 
 
 def cublas_version() -> tuple[int, int, int]:
@@ -105,24 +96,11 @@ def gpu_kernels(device: torch.device, moe_kernel: MoeKernel = "warp") -> "Triton
     return TritonKernels.for_gpu(device, moe_kernel)
 
 
-@contextmanager
-def explaining_triton_errors(device: torch.device) -> Iterator[None]:
-    from triton.errors import TritonError
-
-    try:
-        yield
-    except TritonError as error:
-        raise StartupError(
-            f"Triton cannot build the kernels for the {describe(device)}. A card that is newer "
-            f"than its ptxas needs a newer Triton. It reports: {' '.join(str(error).split())[:500]}"
-        ) from None
-
-
-def choose_kernels(
-    config: ModelConfig, device: torch.device, dtype: torch.dtype, options: EngineOptions
-) -> Kernels:
-    if device.type == "cpu":
-        return ReferenceKernels(dtype)
+def choose_kernels(config: ModelConfig, device: torch.device, options: EngineOptions) -> Kernels:
+    if device.type == "cpu":  # Most CPUs multiply BF16 matrices far more slowly than FP32 ones.
+        return ReferenceKernels(torch.bfloat16 if options.dtype == "bfloat16" else torch.float32)
+    if options.dtype == "float32":
+        raise StartupError("--dtype float32 needs --device cpu: the GPU kernels read BF16.")
     if need := _unmet_need(config):
         raise StartupError(f"The GPU kernels {need}.")
     if config.streams and (options.max_model_len or config.max_positions) > MAX_SPARSE_CONTEXT:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -29,22 +30,15 @@ def check_kernels(runner: Runner, max_step_tokens: int) -> None:
     """Each rank checks its own shard, with no collective."""
     started, card, errors = time.perf_counter(), describe(runner.device), []
     for result in comparisons(runner, max_step_tokens):
-        if not result.error <= LIMIT:  # NaN fails.
-            fault = f"differs from its PyTorch twin by {result.error:.1e} (the limit is {LIMIT})"
-        elif not result.repeatable:
-            fault = "changes from run to run"
-        else:
-            errors.append(result.error)
-            continue
-        raise StartupError(
-            f"The kernels are wrong on the {card}: {result.op} at {result.step} {fault}. "
-            "Run `warpdecode check`, and report its output with this message."
-        )
+        if not (result := replace(result, tolerance=LIMIT)).passed:
+            raise StartupError(
+                f"The kernels are wrong on the {card}: {result}. "
+                "Run `warpdecode check`, and report its output with this message."
+            )
+        errors.append(result.error)
+    cost = f"worst error {max(errors):.1e}, {time.perf_counter() - started:.1f} s"
     logger.info(
-        "The kernels match their twins in %d comparisons, run twice: worst error %.1e, %.1f s.",
-        len(errors),
-        max(errors),
-        time.perf_counter() - started,
+        "The kernels match their twins in %d comparisons, run twice: %s.", len(errors), cost
     )
 
 

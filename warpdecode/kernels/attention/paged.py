@@ -182,64 +182,64 @@ def _forms(
     """Divide the rows among the kernels. Each returns its result, in `out` if that is no copy."""
     if batch.seen:
         for start in range(0, num_rows, _MOST_SPARSE_ROWS):
-            yield _attend_rows, start, min(start + _MOST_SPARSE_ROWS, num_rows)
+            yield _attend_in_splits, start, min(start + _MOST_SPARSE_ROWS, num_rows)
         return
     start = stop = 0
     for positions in batch.prefills:
         if own := cudnn.share(launch.card, positions, num_heads, head_dim):
-            yield _attend_rows, start, stop
+            yield _attend_in_splits, start, stop
             start = stop + len(own)
             yield partial(cudnn.attend, own), stop, start
         stop += len(positions)
-    yield _attend_rows if batch.prefills or batch.has_drafts else _attend_tokens, start, num_rows
+    yield _attend_in_splits, start, num_rows
 
 
-def _attend_tokens(
+def _attend_in_splits(
     launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, out: Tensor
 ) -> Tensor:
-    (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
-    group, itemsize = num_heads // num_kv, cache.entries.itemsize
-    tile = launch.tile(tiles.token_attention, bucket(T), num_kv, group, D, itemsize, launch.card)
-    parts, log_totals = _new_parts(out, tile.splits)
-    launch(
-        _attend_token_kernel, (num_kv, T, tile.splits), tile,
-        qkv, *rope.gains, rope.table, cache.entries, batch.positions, batch.slots, batch.page_table,
-        parts, log_totals, scale, rope.eps, cache.scales.key, cache.scales.value,
-        cache.entries.shape[1], batch.page_table.shape[1], HEADS=num_heads, KV_HEADS=num_kv, D=D,
-        PAGE=batch.page_size, R=rope.table.shape[1], GATED=rope.gated, BY_WARP=tile.form == "mma",
-        TILE_M=tile.rows, TILE_KV=tile.depth,
-    )  # fmt: skip
-    gates = qkv if rope.gated else None
-    _merge(launch, parts, log_totals, out, gates, cache, tile, batch.positions)
-    return out
-
-
-def _attend_rows(
-    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, out: Tensor
-) -> Tensor:
-    (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
-    q = rope_and_cache(launch, qkv, rope, cache, batch)
-    (tile, num_splits), batch = _rows_tile(launch, batch, out, cache), batch.seen or batch
+    (T, num_heads, D), num_kv, seen = out.shape, len(cache.entries) // 2, batch.seen or batch
+    tile, num_splits = _split_tile(launch, batch, out, cache)
     parts, log_totals = _new_parts(out, num_splits)
+    shared = cache.entries, seen.positions, seen.slots, seen.page_table, parts, log_totals, scale
+    strides = cache.entries.shape[1], seen.page_table.shape[1]
+    heads = {"HEADS": num_heads, "KV_HEADS": num_kv, "D": D}
+    sizes = {"PAGE": seen.page_size, "TILE_M": tile.rows, "TILE_KV": tile.depth}
+    if by_token := _is_by_token(batch):
+        launch(
+            _attend_token_kernel, (num_kv, T, num_splits), tile,
+            qkv, *rope.gains, rope.table, *shared, rope.eps, cache.scales.key, cache.scales.value,
+            *strides, **heads, **sizes,
+            R=rope.table.shape[1], GATED=rope.gated, BY_WARP=tile.form == "mma",
+        )  # fmt: skip
+    else:
+        q = rope_and_cache(launch, qkv, rope, cache, batch)
+        grid = num_kv, cdiv(T, tile.rows * num_kv // num_heads), num_splits
+        launch(_attend_rows_kernel, grid, tile, q, *shared, T, *strides, **heads, **sizes)
+    merge = launch.tile(tiles.merge_tile, bucket(T) * num_heads, tile.splits, D, launch.card)
     launch(
-        _attend_rows_kernel, (num_kv, cdiv(T, tile.rows * num_kv // num_heads), num_splits), tile,
-        q, cache.entries, batch.positions, batch.slots, batch.page_table, parts, log_totals,
-        scale, T, cache.entries.shape[1], batch.page_table.shape[1],
-        HEADS=num_heads, KV_HEADS=num_kv, D=D, PAGE=batch.page_size,
-        TILE_M=tile.rows, TILE_KV=tile.depth,
+        _merge_kernel, (T * num_heads, D // merge.depth), merge,
+        parts, log_totals, out, qkv if rope.gated else None, cache.scales.value,
+        batch.positions if by_token else None, num_splits,
+        **heads, SPLITS=bucket(tile.splits), TILE_KV=tile.depth, TILE_D=merge.depth,
     )  # fmt: skip
-    _merge(launch, parts, log_totals, out, qkv if rope.gated else None, cache, tile)
     return out
 
 
-def _rows_tile(launch: Launcher, batch: Batch, out: Tensor, cache: Cache) -> tuple[Tile, int]:
+def _is_by_token(batch: Batch) -> bool:
+    return not (batch.prefills or batch.has_drafts or batch.seen)
+
+
+def _split_tile(launch: Launcher, batch: Batch, out: Tensor, cache: Cache) -> tuple[Tile, int]:
     """Return the tile, and how many of its splits to take."""
     (T, num_heads, D), num_kv = out.shape, len(cache.entries) // 2
-    group, card = num_heads // num_kv, launch.card
+    group, itemsize, card = num_heads // num_kv, cache.entries.itemsize, launch.card
+    if _is_by_token(batch):
+        tile = launch.tile(tiles.token_attention, bucket(T), num_kv, group, D, itemsize, card)
+        return tile, tile.splits
     if batch.seen:
         sizes = bucket(T, 1, 512), num_kv, group, D, batch.seen.page_table.shape[1]
         return (tile := launch.tile(tiles.chosen_attention, *sizes, card)), tile.splits
-    sizes = bucket(T, 1, 1024), num_kv, group, D, cache.entries.itemsize
+    sizes = bucket(T, 1, 1024), num_kv, group, D, itemsize
     tile = launch.tile(tiles.rows_attention, *sizes, batch.has_drafts, card)
     # A decode's graph must serve any context, and pads its rows to a power of two.
     context = max((positions.stop for positions in batch.prefills), default=2**15)
@@ -251,23 +251,3 @@ def _new_parts(out: Tensor, num_splits: int) -> tuple[Tensor, Tensor]:
     T, num_heads, D = out.shape
     parts = out.new_empty(T, num_heads, num_splits, D, dtype=torch.float32)
     return parts, parts.new_empty(T, num_heads, num_splits)
-
-
-def _merge(
-    launch: Launcher,
-    parts: Tensor,
-    log_totals: Tensor,
-    out: Tensor,
-    gates: Tensor | None,
-    cache: Cache,
-    split: Tile,
-    positions: Tensor | None = None,
-) -> None:
-    T, num_heads, num_splits, D = parts.shape
-    tile = launch.tile(tiles.merge_tile, bucket(T) * num_heads, split.splits, D, launch.card)
-    launch(
-        _merge_kernel, (T * num_heads, D // tile.depth), tile,
-        parts, log_totals, out, gates, cache.scales.value, positions, num_splits,
-        HEADS=num_heads, KV_HEADS=len(cache.entries) // 2, D=D,
-        SPLITS=bucket(split.splits), TILE_KV=split.depth, TILE_D=tile.depth,
-    )  # fmt: skip

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warpdecode.kernels.gemm.loops import narrow
+from warpdecode.kernels.join import load_row, normed
 from warpdecode.kernels.ops import CONV_WIDTH, Batch
 from warpdecode.kernels.qwen4.index import VARYING, location_of, notes_at, places
 from warpdecode.kernels.qwen4.reference import NOTE_SIZE, STREAMS, Ngrams, Notes
@@ -45,17 +46,6 @@ def _look_up_kernel(
     tl.store(out + d, narrow(values.to(tl.float32), found), d < D)
 
 
-@triton.jit
-def _load(rows, index, H: tl.constexpr, STEP: tl.constexpr = 1):
-    k = tl.arange(0, triton.next_power_of_2(H))
-    return tl.load(rows + (index * H + k) * STEP, k < H, 0.0).to(tl.float32)
-
-
-@triton.jit
-def _normed(row, eps, H: tl.constexpr):
-    return row * tl.rsqrt(tl.sum(row * row) / H + eps)
-
-
 @triton.jit(do_not_specialize=VARYING)
 def _gate_kernel(
     pages, positions, slots, table_width, capacity, x, keys, key_gain, stream_gain, eps,
@@ -65,10 +55,10 @@ def _gate_kernel(
     release(PDL)
     t, s = tl.program_id(0).to(tl.int64), tl.program_id(1)
     location = location_of(pages, tl.load(slots + t) * table_width, tl.load(positions + t), True)
-    gains = (_load(key_gain, s, H) + 1) * (_load(stream_gain, s, H) + 1)
+    gains = (load_row(key_gain, s, H) + 1) * (load_row(stream_gain, s, H) + 1)
     wait(PDL)
-    key, stream = _load(keys, 4 * t + s, H), _load(x + t * WIDTH, s, H)
-    match = tl.sum(_normed(key, eps, H) * _normed(stream, eps, H) * gains) * H**-0.5
+    key, stream = load_row(keys, 4 * t + s, H), load_row(x + t * WIDTH, s, H)
+    match = tl.sum(normed(key, eps, H) * normed(stream, eps, H) * gains) * H**-0.5
     root = tl.sqrt(tl.maximum(tl.abs(match), 1e-6)) * tl.where(match < 0, -1.0, match > 0)
     tl.store(notes_at(pages, capacity, location, ID + 1 + s), tl.sigmoid(root))
 
@@ -87,10 +77,10 @@ def _recall_kernel(
     for age in tl.static_range(3, -1, -1):
         location = location_of(pages, row, position - 3 * age, position >= 3 * age)
         gate = tl.load(notes_at(pages, capacity, location, ID + 1 + s), position >= 3 * age, 0.0)
-        gated = gate * _load(values, age * tl.num_programs(0) + t, H)
-        total += _normed(gated, eps, H) * _load(conv + 3 - age, s, H, 4)
-    total *= _load(gain, s, H) + 1
-    stream = _load(x + t * WIDTH, s, H) + gated + total * tl.sigmoid(total)
+        gated = gate * load_row(values, age * tl.num_programs(0) + t, H)
+        total += normed(gated, eps, H) * load_row(conv + 3 - age, s, H, 4)
+    total *= load_row(gain, s, H) + 1
+    stream = load_row(x + t * WIDTH, s, H) + gated + total * tl.sigmoid(total)
     tl.store(x + t * WIDTH + s * H + k, stream, k < H)
 
 
