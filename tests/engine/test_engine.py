@@ -77,7 +77,7 @@ def test_steps_padded_for_graphs_give_the_tokens_of_a_lone_run(tiny, lone):
     padded = run(engine, *REQUESTS[:9])
     assert list(map(tokens_of, padded)) == list(map(tokens_of, lone[:9]))
     assert engine.runner.graphs._replays[10, False][0].replay.call_count == 39
-    pieces = engine.runner._prefill_graphs._replays.values()
+    pieces = engine.runner._prefill_graphs._graphs._replays.values()
     assert sum(graph.replay.called for graph, _ in pieces) > engine.runner.model.config.num_layers
 
 

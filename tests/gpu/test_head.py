@@ -39,20 +39,20 @@ def test_a_cycle_that_runs_ahead_in_graphs_equals_eager_ones_that_wait(options):
     engine = gpu_engine(**HYBRID | options)
     engine.runner.cache.view(torch.uint8).fill_(255)  # NaN in every type.
     plans, runner = always_drafting(engine), engine.runner
-    graphs, runner._prefill_graphs = (runner.graphs, runner.head._replays), None
+    graphs, runner._prefill_graphs = (runner.graphs, runner.head.graphs), None
     for count in (1, 4):
         requests = [Request(str(i), p, 70, SAMPLINGS[0]) for i, p in enumerate(rows(count, 75))]
         ahead, num_plans = agreeing(engine), len(plans)
         replies = [tokens_of(deltas)[:50] for deltas in run(engine, *requests)]
         assert sum(plan.is_ahead for plan in plans[num_plans:]) > 15
-        runner.graphs, runner.head._replays = None, {}
+        runner.graphs, runner.head.graphs = None, None
         engine.scheduler.can_plan_ahead = lambda: False
         waiting = agreeing(engine)
         assert [tokens_of(deltas)[:50] for deltas in run(engine, *requests)] == replies
         # Near a reply's end the two cut their drafts differently.
         for ours, theirs in zip(ahead[:20], waiting[:20], strict=True):
             assert ours[0] == theirs[0] and all(map(torch.equal, ours[1:], theirs[1:]))
-        runner.graphs, runner.head._replays = graphs
+        runner.graphs, runner.head.graphs = graphs
         del engine.scheduler.can_plan_ahead
 
 

@@ -1,7 +1,6 @@
 """What each op does, in plain PyTorch: the CPU path, and the oracle for the Triton kernels."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -141,28 +140,14 @@ class ReferenceKernels:
         self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float
     ) -> None:
         """Add `scale` times each row's gated sum of its experts to x. Padding may get none."""
-        if experts.shared:
-            for own in routing.by_format(experts):
-                self.experts_add(x, *own, batch, scale)
-            return
-        ids, pairs = routing.ids.flatten().sort(stable=True)
-        active, counts = (t.tolist() for t in ids.unique_consecutive(return_counts=True))
         _, H, I = experts.sizes
-        top_k = routing.ids.shape[1]
-        # Experts in a round share its small ops, which are a large part of a CPU's decode step.
-        rounds = [slice(first, first + top_k) for first in range(0, len(active), top_k)]
-        for part, own in zip(rounds, pairs.split([sum(counts[r]) for r in rounds]), strict=True):
-            chosen, sizes, rows = active[part], counts[part], own // top_k
-            inputs = routing.hidden[rows].split(sizes)
-            gate, up = self._by_expert(inputs, experts.gate_up, chosen, 2 * I).chunk(2, dim=1)
-            outputs = self._by_expert((F.silu(gate) * up).split(sizes), experts.down, chosen, H)
-            x.index_add_(0, rows, outputs * (routing.gates.flatten()[own, None] * scale))
-
-    def _by_expert(
-        self, inputs: Sequence[Tensor], weight: Weight, experts: list[int], height: int
-    ) -> Tensor:
-        matrices = [weight.rows(expert * height, height) for expert in experts]
-        return torch.cat(list(map(self._project, inputs, matrices)))
+        for own, stack in routing.by_format(experts):
+            for expert in own.ids.unique().tolist():
+                rows, ranks = (own.ids == expert).nonzero().T
+                gate_up = stack.gate_up.rows(expert * 2 * I, 2 * I)
+                gate, up = self._project(own.hidden[rows], gate_up).chunk(2, dim=1)
+                outputs = self._project(F.silu(gate) * up, stack.down.rows(expert * H, H))
+                x.index_add_(0, rows, outputs * own.gates[rows, ranks, None], alpha=scale)
 
     def mix(self, x: Tensor, mix: qwen4.Mix, added: Tensor | None, out: Tensor) -> Tensor:
         """Return a Qwen4 block's input, [T, H], and give `out` that block's gates.

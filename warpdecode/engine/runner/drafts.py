@@ -42,11 +42,11 @@ class DraftRunner:
         self._hidden = new(num_slots, model.width, dtype=torch.float32)
         self._inputs = new(inputs.max_packed_length(MAX_HEAD_DRAFTS * max_rows))
         self.sizes = [size // 2 for size in graphs.padded_draft_sizes(max_rows)]
-        self._replays: graphs.Replays = {}
+        self.graphs: graphs.Graphs | None = None
 
     def capture(self, cache: Tensor) -> None:
         keys = product(reversed(self.sizes), range(MAX_HEAD_DRAFTS, 0, -1))
-        self._replays = graphs.capture({key: partial(self._passes, *key, cache) for key in keys})
+        self.graphs = graphs.Graphs({key: partial(self._passes, *key, cache) for key in keys})
 
     def draft(self, plan: StepPlan, columns: list[Tensor], cache: Tensor) -> None:
         """Put the drafts and the true positions into the columns of a step's inputs."""
@@ -54,8 +54,8 @@ class DraftRunner:
         if not plan.is_ahead:
             self._sampler.num_accepted.zero_()
         if key := self._write_passes(plan.chunks, [ids, drafts]):
-            if self._replays:
-                self._replays[key][0].replay()
+            if self.graphs:
+                self.graphs.replay(*key)
             else:
                 self._passes(*key, cache)
         if plan.is_ahead:

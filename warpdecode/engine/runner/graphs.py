@@ -1,16 +1,15 @@
-"""CUDA graphs of the decode step's layers, one for each padded count of rows."""
+"""CUDA graphs, and the sizes to which a decode step pads its rows for them."""
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
+from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-_UPDATE = "update"
 Key = tuple[int, int | str]  # A size, and which of its graphs.
 Work = dict[Key, Callable[[], Tensor | None]]
-Replays = dict[Key, tuple[torch.cuda.CUDAGraph, Tensor | None]]
 
 
 def padded_sizes(max_rows: int) -> list[int]:
@@ -29,48 +28,22 @@ def size_for(sizes: list[int], num_rows: int) -> int:
     return sizes[bisect_left(sizes, num_rows)]
 
 
-class DecodeGraphs:
-    """`decode(n, has_drafts)` must read its n rows from buffers that never move.
+class Graphs:
+    """Each piece of work must read buffers that never move. The largest should come first."""
 
-    It returns the residual stream, which is small enough for each graph to keep its own. The head
-    runs outside the graphs: it sees no padding, and its logits need no copy.
+    def __init__(self, work: Work) -> None:
+        self._replays, self.sizes = capture(work), defaultdict[int | str, list[int]](list)
+        for size, kind in work:
+            insort(self.sizes[kind], size)
 
-    `update()` brings recurrent states up to date after drafts, from tensors that their `decode`
-    left in the graphs' shared memory. So no other graph may run between the two.
-    """
-
-    def __init__(
-        self,
-        decode: Callable[[int, bool], Tensor],
-        update: Callable[[], None] | None,
-        max_rows: int,
-        max_rows_with_drafts: int,
-    ) -> None:
-        plain, drafted = padded_sizes(max_rows), padded_draft_sizes(max_rows_with_drafts)
-        self._sizes = {False: plain, True: drafted}
-        shapes = [(size, drafts) for drafts, sizes in self._sizes.items() for size in sizes]
-        work: Work = {}
-        for size, has_drafts in sorted(shapes, reverse=True):  # The rest reuse the first's memory.
-            work[size, has_drafts] = partial(decode, size, has_drafts)
-            if has_drafts and update:
-                work[size, _UPDATE] = update
-        self._replays = capture(work)
-
-    def size_for(self, num_rows: int, has_drafts: bool) -> int:
-        return size_for(self._sizes[has_drafts], num_rows)
-
-    def replay(self, size: int, has_drafts: bool) -> Tensor:
-        """Return the residual stream, which the next replay of any graph may overwrite."""
-        graph, x = self._replays[size, has_drafts]
+    def replay(self, size: int, kind: int | str) -> Any:
+        """Return what the work returned. They all share memory, so the next may overwrite that."""
+        graph, result = self._replays[size, kind]
         graph.replay()
-        assert x is not None
-        return x
-
-    def replay_update(self, num_rows: int) -> None:
-        self._replays[self.size_for(num_rows, has_drafts=True), _UPDATE][0].replay()
+        return result
 
 
-def capture(work: Work) -> Replays:
+def capture(work: Work) -> dict[Key, tuple[torch.cuda.CUDAGraph, Tensor | None]]:
     replays = {}
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     torch.cuda.synchronize()

@@ -6,11 +6,12 @@ else takes each row on its own: from one mixer to the next is a graph, for each 
 
 from collections.abc import Hashable
 from functools import cache, partial
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from warpdecode.engine.runner import graphs
+from warpdecode.engine.runner.graphs import Graphs, size_for
 from warpdecode.kernels.ops import Batch
 from warpdecode.model.transformer import Transformer
 
@@ -21,7 +22,6 @@ _SIZES = (*(1 << n for n in range(7)), *range(128, 1537, 128))
 class PrefillGraphs:
     def __init__(self, model: Transformer, max_rows: int) -> None:
         self._model, self.max_rows = model, min(max_rows, _SIZES[-1])
-        self._sizes = [size for size in _SIZES if size < self.max_rows] + [self.max_rows]
         self._buffer = cache(self._new_buffer)  # Layers of a kind share theirs.
         self._inputs: dict[int, list[Tensor]] = {}  # Each layer's mixer's.
         self._x = self._buffer("x", model.width, torch.float32)
@@ -30,20 +30,20 @@ class PrefillGraphs:
             self._buffer("mixed", layer.mixer.output.shape[1], model.weights.embedding.dtype)
             for layer in model.weights.layers
         ]
-        pieces = range(len(model.weights.layers) + 1)
-        keys = [(size, index) for size in reversed(self._sizes) for index in pieces]
-        self._replays = graphs.capture({key: partial(self._piece, *key) for key in keys})
+        sizes = sorted({min(size, self.max_rows) for size in _SIZES}, reverse=True)
+        keys = product(sizes, range(len(model.weights.layers) + 1))
+        self._graphs = Graphs({key: partial(self._piece, *key) for key in keys})
 
     def forward(self, ids: Tensor, batch: Batch, pool: Tensor) -> Tensor:
         """As the model's. The next call overwrites the result."""
         count = len(ids)
-        size = graphs.size_for(self._sizes, count)
+        size = size_for(self._graphs.sizes[0], count)
         self._x[:count] = self._model.embed(ids)
         self._num_live.copy_(batch.num_live)
-        self._replays[size, 0][0].replay()
+        self._graphs.replay(size, 0)
         for index, mix in enumerate(self._model.mixers(batch, pool)):
             self._mixed[index][:count] = mix(*(part[:count] for part in self._inputs[index]))
-            self._replays[size, index + 1][0].replay()
+            self._graphs.replay(size, index + 1)
         return self._x[:count]
 
     def _piece(self, size: int, index: int) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import fields, replace
+from functools import partial
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -12,7 +13,7 @@ from warpdecode.engine.plan import PADDING_PAGE, PAGE_SIZE, Chunk, StepPlan, Tra
 from warpdecode.engine.process.pipes import NO_PEERS, RankPipes
 from warpdecode.engine.runner import inputs
 from warpdecode.engine.runner.drafts import DraftRunner
-from warpdecode.engine.runner.graphs import DecodeGraphs
+from warpdecode.engine.runner.graphs import Graphs, Work, padded_draft_sizes, padded_sizes, size_for
 from warpdecode.engine.runner.inputs import Download, upload, write
 from warpdecode.engine.runner.pending import PendingLogprobs, PendingStep, Unsampled
 from warpdecode.engine.runner.prefill_graphs import PrefillGraphs
@@ -46,7 +47,7 @@ class Runner:
         self.states: States | None = None
         if self.num_state_pages:
             self.states = States(model, num_slots + 1, max_rows_with_drafts)
-        self.graphs: DecodeGraphs | None = None
+        self.graphs: Graphs | None = None  # Of decode, up to the head, which sees no padding.
         self._prefill_graphs: PrefillGraphs | None = None
         self.followers = NO_PEERS  # Until start-up ends, each rank plans the same steps itself.
         table_shape = (num_slots + 1, pages_for(len(model.rotary)))
@@ -63,9 +64,18 @@ class Runner:
         self.transfers = Transfers(self.cache, num_host_rows)
 
     def capture(self, max_step_tokens: int) -> None:
-        """The graphs hold the cache's address, so this follows `allocate`."""
-        update = self.states.update if self.states else None
-        self.graphs = DecodeGraphs(self._decode, update, self.num_slots, self.max_rows_with_drafts)
+        """The graphs hold the cache's address, so this follows `allocate`.
+
+        An update of the states reads what its decode left, so no other graph may run between them.
+        """
+        shapes = [(size, False) for size in padded_sizes(self.num_slots)]
+        shapes += [(size, True) for size in padded_draft_sizes(self.max_rows_with_drafts)]
+        work: Work = {}
+        for size, has_drafts in sorted(shapes, reverse=True):
+            work[size, has_drafts] = partial(self._decode, size, has_drafts)
+            if has_drafts and self.states:
+                work[size, "update"] = self.states.update
+        self.graphs = Graphs(work)
         self._prefill_graphs = PrefillGraphs(self.model, max_step_tokens)
         if self.head:
             self.head.capture(self.cache)
@@ -136,7 +146,9 @@ class Runner:
         if self.states and lead is not None:
             self.states.accept(rows.samples.depths, lead)
             if self.graphs:
-                self.graphs.replay_update(plan.num_decode_rows)
+                self.graphs.replay(
+                    size_for(self.graphs.sizes[True], plan.num_decode_rows), "update"
+                )
             else:
                 self.states.update()
 
@@ -151,7 +163,7 @@ class Runner:
         decodes, num_rows = [c for c in plan.chunks if c.ids is None], plan.num_decode_rows
         max_depth = max(len(chunk.drafts) for chunk in plan.chunks)
         graphs, has_drafts = self.graphs if decodes else None, max_depth > 0
-        size = graphs.size_for(num_rows, has_drafts) if graphs else num_rows
+        size = size_for(graphs.sizes[has_drafts], num_rows) if graphs else num_rows
         columns = inputs.forward_columns(decodes, size - num_rows, self.padding_slot)
         columns += inputs.sample_columns(plan.chunks)
         write(self._decode_inputs, inputs.pack(columns))

@@ -60,7 +60,13 @@ class MemoryBudget:
             if table and not self._least(num_bytes + table <= self.available()):
                 self._require_on_host(table)
                 loader, num_bytes = on_host, num_bytes - table
-        self.require(num_bytes)
+        if num_bytes > (available := self.available()):
+            each = " on each rank" if self._rank.size > 1 else ""
+            raise StartupError(
+                f"The model is too large for the {describe(self.device)}: its weights take "
+                f"{gib(num_bytes)} and {gib(available)} of memory is available{each}. "
+                f"{self._advice()}"
+            )
         return loader, num_bytes
 
     def _least(self, value: int) -> int:
@@ -77,25 +83,17 @@ class MemoryBudget:
                 "--tensor-parallel-size."
             )
 
-    def require(self, weight_bytes: int) -> None:
-        if weight_bytes > (available := self.available()):
-            each = " on each rank" if self._rank.size > 1 else ""
-            raise StartupError(
-                f"The model is too large for the {describe(self.device)}: its weights take "
-                f"{gib(weight_bytes)} and {gib(available)} of memory is available{each}. "
-                f"{self._advice()}{self.head_advice}"
-            )
-
     def _advice(self) -> str:
+        advice = "Free some memory, use a smaller model, or halve this one with --dtype bfloat16."
         if self.device.type == "cuda":
             fraction = self._options.gpu_memory_utilization
-            return (
+            advice = (
                 f"Free the card, raise --gpu-memory-utilization ({fraction}), add GPUs with "
                 "--tensor-parallel-size, or use a smaller or quantised model (--quantization)."
             )
-        if self._options.dtype == "bfloat16":
-            return "Free some memory or use a smaller model."
-        return "Free some memory, use a smaller model, or halve this one with --dtype bfloat16."
+        elif self._options.dtype == "bfloat16":
+            advice = "Free some memory or use a smaller model."
+        return advice + self.head_advice
 
     def num_pages(
         self, bytes_per_token: int, context: int, num_slots: int, num_state_pages: int = 0
@@ -107,8 +105,7 @@ class MemoryBudget:
         room = self.available() - (_GPU_RESERVE_BYTES if self.device.type == "cuda" else 0)
         most = room // (bytes_per_token * PAGE_SIZE) - num_state_pages - 1  # One page is padding.
         if most < 1:
-            advice = self._advice() + self.head_advice
-            raise StartupError(f"The model leaves no memory for the KV cache. {advice}")
+            raise StartupError(f"The model leaves no memory for the KV cache. {self._advice()}")
         if wanted := self._options.max_total_tokens:
             if pages_for(wanted) > most:
                 raise StartupError(

@@ -106,16 +106,9 @@ def plan(card: Card, max_rows: int, num_heads: int, cache: Tensor) -> None:
 
 
 def attend(
-    positions: range,
-    launch: Launcher,
-    qkv: Tensor,
-    rope: Rope,
-    cache: Cache,
-    batch: Batch,
-    scale: float,
-    out: Tensor,
+    launch: Launcher, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch, scale: float, out: Tensor
 ) -> Tensor:
-    T, num_heads, D = out.shape
+    (T, num_heads, D), [positions] = out.shape, batch.prefills
     lead = positions.start % (_PREFIX_UNITS[-1] * _UNIT)  # Padding rows, for the prefix's end.
     prefix, sizes = positions.start - lead, _query_sizes(num_heads)
     padded, causal = (count + -count % sizes[-1] for count in (T, lead + T))

@@ -7,7 +7,7 @@ The merge takes qkv as `gates`, if it holds any.
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import replace
 
 import torch
 import triton
@@ -166,32 +166,32 @@ def attend(
 ) -> Tensor:
     T, out = len(qkv), qkv.new_empty(query_shape(qkv, rope, cache))
     scale *= math.log2(math.e) * cache.scales.key
-    for form, start, stop in _forms(launch, batch, *out.shape):
+    for form, own, start, stop in _forms(launch, batch, *out.shape):
         if stop - start == T:
-            return form(launch, qkv, rope, cache, batch, scale, out).flatten(1)
+            return form(launch, qkv, rope, cache, own, scale, out).flatten(1)
         if start < stop:
             rows = slice(start, stop)
             # Copying a tensor to itself does nothing.
-            out[rows] = form(launch, qkv[rows], rope, cache, batch.rows(rows), scale, out[rows])
+            out[rows] = form(launch, qkv[rows], rope, cache, own.rows(rows), scale, out[rows])
     return out.flatten(1)
 
 
 def _forms(
     launch: Launcher, batch: Batch, num_rows: int, num_heads: int, head_dim: int
-) -> Iterator[tuple[Callable[..., Tensor], int, int]]:
+) -> Iterator[tuple[Callable[..., Tensor], Batch, int, int]]:
     """Divide the rows among the kernels. Each returns its result, in `out` if that is no copy."""
     if batch.seen:
         for start in range(0, num_rows, _MOST_SPARSE_ROWS):
-            yield _attend_in_splits, start, min(start + _MOST_SPARSE_ROWS, num_rows)
+            yield _attend_in_splits, batch, start, min(start + _MOST_SPARSE_ROWS, num_rows)
         return
     start = stop = 0
     for positions in batch.prefills:
         if own := cudnn.share(launch.card, positions, num_heads, head_dim):
-            yield _attend_in_splits, start, stop
+            yield _attend_in_splits, batch, start, stop
             start = stop + len(own)
-            yield partial(cudnn.attend, own), stop, start
+            yield cudnn.attend, replace(batch, prefills=(own,)), stop, start
         stop += len(positions)
-    yield _attend_in_splits, start, num_rows
+    yield _attend_in_splits, batch, start, num_rows
 
 
 def _attend_in_splits(
