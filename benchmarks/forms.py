@@ -15,7 +15,8 @@ from unittest.mock import patch
 
 import torch
 
-from warpdecode.cli import timing
+from warpdecode.check.models import NUM_TIMED_LAYERS, random_layers
+from warpdecode.cli.tune import forward_with, step_of
 from warpdecode.engine.startup.device import describe, gpu_kernels, graph_microseconds
 from warpdecode.kernels.attention import cudnn, paged
 from warpdecode.kernels.gemm.tiles import projection, tiled_projection
@@ -76,9 +77,9 @@ CASES = [
 
 def time_format(model: Path, format: str, device: torch.device) -> None:
     kernels = gpu_kernels(device).with_tiles({})
-    layers = timing.random_layers(load_config(model), FORMATS[format], kernels, device)
+    layers = random_layers(load_config(model), FORMATS[format], kernels, device)
     runs = [
-        (case, rows, timing.forward_with(layers, timing.step_of(rows, case.context)))
+        (case, rows, forward_with(layers, step_of(rows, case.context)))
         for case in CASES
         for rows in case.steps.get(format, ())
     ]
@@ -93,7 +94,7 @@ def time_format(model: Path, format: str, device: torch.device) -> None:
             with swap():  # A copy of the kernels has chosen no tiles yet.
                 run = partial(step, kernels.with_tiles({}))
                 total = graph_microseconds(run, max(8 // rows, 1), 15)
-                times.append(total / timing.NUM_LAYERS)
+                times.append(total / NUM_TIMED_LAYERS)
         own, other = times
         cells = case.form, case.neighbour, format, rows, f"{own:.1f}", f"{other:.1f}"
         print("|", " | ".join(map(str, cells)), f"| {other / own - 1:+.1%} |", flush=True)

@@ -22,7 +22,7 @@ from tests.gpu.test_grammar import without_waiting
 from tests.kernels.cards import with_card
 from warpdecode.check.compare import TOLERANCE
 from warpdecode.engine.startup.build import start_engine
-from warpdecode.engine.startup.warmup import precompile
+from warpdecode.engine.startup.kernel_check import precompile
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import Request, Sampling, StartupError
 

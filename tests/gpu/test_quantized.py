@@ -12,10 +12,9 @@ from support.fp8 import SETTINGS
 from tests.gpu.test_engine import HYBRID, gpu_engine, rows
 from tests.kernels.gemm.test_scaled import emulated
 from warpdecode.check.compare import compare_quantized
-from warpdecode.check.models import SHAPES, dry_run, random_model
+from warpdecode.check.models import SHAPES, dry_run, random_layers, random_model
 from warpdecode.check.steps import Step
 from warpdecode.cli.check import check_activations
-from warpdecode.cli.timing import random_layers
 from warpdecode.engine.startup import activations
 from warpdecode.model.config import load_config
 from warpdecode.model.transformer import SHORT_PREFILL

@@ -17,8 +17,9 @@ from warpdecode.kernels.ops import Batch, KvScales, State
 from warpdecode.kernels.sampling.reference import SampleRows, SamplerState
 from warpdecode.model.config import DeltaNetConfig, ModelConfig
 from warpdecode.model.draft import DraftModel
+from warpdecode.model.load import Loader
 from warpdecode.model.names import assemble
-from warpdecode.model.parallel import ALONE
+from warpdecode.model.parallel import ALONE, LoneRank
 from warpdecode.model.quantization import StoredQuantization
 from warpdecode.model.rotary import rotary_table
 from warpdecode.model.source import Build, Part, Source
@@ -28,6 +29,7 @@ from warpdecode.model.transformer import Transformer, matrices_in
 from warpdecode.weights.formats import PLAIN, Format, Weight
 from warpdecode.weights.layouts import Shape
 
+NUM_TIMED_LAYERS = 4  # Enough that a layer's weights have left L2 before its next turn.
 # The scales are not one, so that a kernel that drops one shows.
 _config = partial(
     ModelConfig, renormalize=True, qk_norm=True, tied_head=False, norm_eps=0.25,
@@ -111,6 +113,22 @@ def random_model(
     weights = assemble(config, _Drawn(inputs, format), ALONE)
     rotary = rotary_table(config, config.max_positions, device)
     return model_class(config)(config, weights, rotary, kernels, inputs.fp8_cache)
+
+
+def random_layers(
+    config: ModelConfig, format: Format, kernels: Kernels, device: torch.device, num_ranks: int = 1
+) -> Transformer:
+    """A few layers of a rank's shard, on which kernels are timed in their real order."""
+    config, rank = replace(config, num_layers=NUM_TIMED_LAYERS), LoneRank(0, num_ranks)
+    if config.deltanet:  # Three to one, as in the whole model.
+        config = replace(config, deltanet=replace(config.deltanet, layers=frozenset(range(3))))
+    if config.streams:
+        config = replace(config, streams=replace(config.streams, ngram_layer=None))
+    weights = Loader(config, torch.bfloat16, format, rank).dummy_weights(device)
+    for layer in weights.layers:  # With equal gains, comparing with the twin would miss a mix-up.
+        layer.mixer.norm.gain.add_(torch.randn_like(layer.mixer.norm.gain), alpha=0.3)
+    rotary = rotary_table(config, 2**16, device)
+    return model_class(config)(config, weights, rotary, kernels, rank=rank)
 
 
 def forward_inputs(model: Transformer, step: Step) -> tuple[Tensor, Batch, Tensor]:

@@ -1,6 +1,6 @@
 """`warpdecode tune`: times other tiles on the GPU in hand, and keeps those that win."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -8,10 +8,11 @@ import torch
 from triton.errors import TritonError
 
 from warpdecode.check.compare import compare, compare_quantized
+from warpdecode.check.models import NUM_TIMED_LAYERS, forward_inputs, random_layers
 from warpdecode.check.steps import Step, Steps
-from warpdecode.cli import timing
 from warpdecode.engine.startup.activations import choose_activations
 from warpdecode.engine.startup.device import choose_device, choose_kernels, graph_microseconds
+from warpdecode.kernels import Kernels
 from warpdecode.kernels.runtime.tiles import Form, Tile, tile_name
 from warpdecode.kernels.runtime.tuned import save_tuned, tuned_path
 from warpdecode.kernels.triton_ops import TritonKernels
@@ -69,11 +70,21 @@ def neighbours(name: str, tile: Tile) -> Iterator[Tile]:
                 yield replace(tile, **{size: value})  # type: ignore[arg-type]
 
 
+def step_of(num_rows: int, context: int) -> Step:
+    """After `context` tokens, a row for each sequence, or if there are many, one's prefill."""
+    return Step((context,) * num_rows) if num_rows < 256 else Step.prompt(num_rows, context)
+
+
+def forward_with(model: Transformer, step: Step) -> Callable[[Kernels], object]:
+    inputs = forward_inputs(model, step)
+    return lambda kernels: replace(model, kernels=kernels).forward(*inputs)
+
+
 class _Timer:
     """Runs one step of the layers with any tiles."""
 
     def __init__(self, kernels: TritonKernels, model: Transformer, step: Step) -> None:
-        self._kernels, self._step = kernels, timing.forward_with(model, step)
+        self._kernels, self._step = kernels, forward_with(model, step)
         self._repeats = max(4 // step.num_rows, 1)
 
     def used(self, tuned: Tiles) -> Tiles:
@@ -88,7 +99,7 @@ class _Timer:
     def measure(self, tuned: Tiles) -> float:
         try:
             run = partial(self._step, self._kernels.with_tiles(tuned))
-            return graph_microseconds(run, self._repeats) / timing.NUM_LAYERS
+            return graph_microseconds(run, self._repeats) / NUM_TIMED_LAYERS
         except TritonError:  # The kernel or the card cannot take that tile.
             return float("inf")
 
@@ -121,11 +132,11 @@ def run_tune(options: EngineOptions, row_counts: list[int]) -> None:
     assert isinstance(kernels, TritonKernels)
     card, format = kernels.launch.card.name, target_format(config, options.quantization)
     try:
-        model = timing.random_layers(config, format, kernels, device, options.tensor_parallel_size)
+        model = random_layers(config, format, kernels, device, options.tensor_parallel_size)
     except torch.OutOfMemoryError:
         raise StartupError(f"The {card} has no room for the layers to time.") from None
     model = replace(model, fp8_cache=options.kv_cache_dtype == "fp8")
-    steps = [timing.step_of(count, _CONTEXT) for count in row_counts]
+    steps = [step_of(count, _CONTEXT) for count in row_counts]
     if options.prefill_activations == "auto":
         model = choose_activations(model, steps, lambda _, finding: print(finding))
     tuned, settled = kernels.launch.tuned, set[str]()

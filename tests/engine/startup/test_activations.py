@@ -11,8 +11,8 @@ from triton.runtime.errors import OutOfResources
 
 from tests.kernels.rig import Rig, hybrid, shape_of
 from warpdecode.check.compare import Result
+from warpdecode.check.models import random_layers
 from warpdecode.check.steps import Step
-from warpdecode.cli.timing import random_layers
 from warpdecode.engine.startup import activations
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.kernels.runtime.card import make_card

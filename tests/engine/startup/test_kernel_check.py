@@ -1,6 +1,7 @@
 """The comparison at start-up, with the Triton kernels in the interpreter or a stand-in for them."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import pytest
@@ -9,9 +10,10 @@ import triton.language as tl
 
 from support.checkpoints import write_tiny
 from support.driving import cpu_engine
+from warpdecode.check.compare import compare
 from warpdecode.engine.runner.runner import Runner
 from warpdecode.engine.startup import kernel_check
-from warpdecode.engine.startup.kernel_check import check_kernels, comparisons
+from warpdecode.engine.startup.kernel_check import check_kernels, precompile, startup_steps
 from warpdecode.engine.startup.warmup import warm_up
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.kernels.warp_decode import per_token
@@ -185,7 +187,7 @@ def specialized(value):
         ("qwen3_next", "fp8", {"head_dim": 256}),  # Such heads have tiles of their own for drafts.
     ],
 )
-def test_the_check_and_the_warm_up_launch_the_same_variants(
+def test_the_check_the_compiler_and_the_warm_up_take_the_same_variants(
     tmp_path, family, quantization, sizes, triton_kernels, monkeypatch
 ):
     launched = set()
@@ -200,4 +202,9 @@ def test_the_check_and_the_warm_up_launch_the_same_variants(
     warm_up(runner, 300)
     warmed = set(launched)
     launched.clear()
-    assert list(comparisons(runner, 300)) and launched == warmed
+    assert list(compare(runner.model, startup_steps(runner, 300), at_start_up=True))
+    assert launched == warmed
+    launched.clear()
+    monkeypatch.setattr(type(kernels), "compiling", lambda own: nullcontext(own))
+    precompile(runner, 300)
+    assert launched == warmed

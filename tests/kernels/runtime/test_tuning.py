@@ -9,11 +9,10 @@ from typer.testing import CliRunner
 from support.checkpoints import CONFIGS
 from tests.kernels.cards import with_card
 from tests.kernels.rig import Rig
-from warpdecode.check.models import SHAPES, forward_inputs
+from warpdecode.check.models import SHAPES, forward_inputs, random_layers
 from warpdecode.check.steps import Step
 from warpdecode.cli.main import app
-from warpdecode.cli.timing import forward_with, random_layers
-from warpdecode.cli.tune import _verify, improve, neighbours
+from warpdecode.cli.tune import _verify, forward_with, improve, neighbours
 from warpdecode.kernels.attention.tiles import token_attention
 from warpdecode.kernels.deltanet.chunked import deltanet_scan
 from warpdecode.kernels.gemm import linear

@@ -21,9 +21,9 @@ from warpdecode.engine.speculative.policy import SPEEDS, Speculator, StepCosts
 from warpdecode.engine.startup.activations import choose_activations
 from warpdecode.engine.startup.all_reduce import choose_all_reduce
 from warpdecode.engine.startup.device import choose_device, choose_kernels, describe
-from warpdecode.engine.startup.kernel_check import check_kernels, ragged_sizes
+from warpdecode.engine.startup.kernel_check import check_kernels, precompile, ragged_sizes
 from warpdecode.engine.startup.memory import MemoryBudget, gib
-from warpdecode.engine.startup.warmup import precompile, warm_up
+from warpdecode.engine.startup.warmup import warm_up
 from warpdecode.files import tokenizer_file
 from warpdecode.kernels.reference import ReferenceKernels
 from warpdecode.model.config import ModelConfig, load_config, require_divisible

@@ -1,4 +1,4 @@
-"""At start-up, compares every kernel variant that the model will launch with its PyTorch twin."""
+"""At start-up, compiles every variant that the model will launch, and compares it with its twin."""
 
 import logging
 import time
@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import torch
 
-from warpdecode.check.compare import TOLERANCE, Result, compare
+from warpdecode.check.compare import TOLERANCE, compare
+from warpdecode.check.models import dry_run
 from warpdecode.check.steps import Step, Steps
-from warpdecode.engine.runner.runner import Runner
+from warpdecode.engine.runner.runner import SCORED_ROWS, Runner
 from warpdecode.engine.startup.device import describe
-from warpdecode.engine.startup.warmup import most_head_rows
 from warpdecode.protocol import StartupError
 
 logger = logging.getLogger(__name__)
@@ -26,10 +26,25 @@ _CONTEXT = 4500  # No split of the context is empty, if a lone row has twice as 
 _LONG_PREFIX, _LONG_ROWS = 12350, 8192  # For cuDNN: a causal block, and three of the prefix.
 
 
+def precompile(runner: Runner, max_step_tokens: int) -> None:
+    """Compile the kernels on every core, while this thread has cuDNN plan its shapes."""
+    from warpdecode.kernels.attention import cudnn
+    from warpdecode.kernels.triton_ops import TritonKernels
+
+    model, steps = runner.model, startup_steps(runner, max_step_tokens)
+    assert isinstance(model.kernels, TritonKernels)
+    with model.kernels.compiling() as compilers:
+        dry_run(replace(model, kernels=compilers), [*steps.experts, *steps.attention], steps.head)
+        if not model.config.streams:  # Sparse attention has no use for it.
+            num_heads = len(model.rank.shard(model.config.num_heads))
+            cudnn.plan(model.kernels.launch.card, max_step_tokens, num_heads, runner.cache[0])
+
+
 def check_kernels(runner: Runner, max_step_tokens: int) -> None:
     """Each rank checks its own shard, with no collective."""
     started, card, errors = time.perf_counter(), describe(runner.device), []
-    for result in comparisons(runner, max_step_tokens):
+    torch.manual_seed(0)
+    for result in compare(runner.model, startup_steps(runner, max_step_tokens), at_start_up=True):
         if not (result := replace(result, tolerance=LIMIT)).passed:
             raise StartupError(
                 f"The kernels are wrong on the {card}: {result}. "
@@ -42,18 +57,17 @@ def check_kernels(runner: Runner, max_step_tokens: int) -> None:
     )
 
 
-def comparisons(runner: Runner, max_step_tokens: int) -> Iterator[Result]:
-    torch.manual_seed(0)
+def startup_steps(runner: Runner, max_step_tokens: int) -> Steps:
+    most_head_rows = max(runner.max_decode_rows, min(max_step_tokens, SCORED_ROWS))
     prompts = [Step.prompt(size) for size in ragged_sizes(max_step_tokens)]
-    steps = Steps(
+    return Steps(
         dense=prompts,
         experts=[Step((0,) * size) for size in ragged_sizes(runner.max_decode_rows)] + prompts,
         attention=list(_attention_steps(runner, max_step_tokens)),
         deltanet=list(_deltanet_steps(runner, max_step_tokens)),
-        head=[Step.prompt(size) for size in ragged_sizes(most_head_rows(runner, max_step_tokens))],
+        head=[Step.prompt(size) for size in ragged_sizes(most_head_rows)],
         draft=[Step((0,) * size) for size in ragged_sizes(runner.max_rows_with_drafts // 2)],
     )
-    return compare(runner.model, steps, at_start_up=True)
 
 
 def ragged_sizes(largest: int) -> list[int]:

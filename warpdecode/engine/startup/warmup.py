@@ -1,44 +1,16 @@
-"""Runs every kind of step before serving, to compile each kernel and reach the peak of memory."""
+"""Runs every kind of step before serving, to load each kernel and reach the peak of memory."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from warpdecode.check.models import dry_run
-from warpdecode.check.steps import Step
 from warpdecode.engine.masks.matcher import mask_bytes
 from warpdecode.engine.plan import FROM_HEAD, PADDING_PAGE, Chunk, Sequence, StepPlan
 from warpdecode.engine.runner.graphs import padded_draft_sizes
-from warpdecode.engine.runner.runner import SCORED_ROWS, Runner
+from warpdecode.engine.runner.runner import Runner
 from warpdecode.protocol import MAX_TOP_LOGPROBS, Request, Sampling
 
-_LONG_PREFIX = 2**15 - 1  # It takes kernels of its own, and at this length the most memory.
-_SHORT_PROMPT = 512  # Too short for cuDNN.
 _GREEDY = Sampling(temperature=0)
 _COSTLIEST = Sampling(top_p=0.9, min_p=0.01, seed=0, frequency_penalty=1, logit_bias={0: 1})
-
-
-def most_head_rows(runner: Runner, max_step_tokens: int) -> int:
-    return max(runner.max_decode_rows, min(max_step_tokens, SCORED_ROWS))
-
-
-def precompile(runner: Runner, max_step_tokens: int) -> None:
-    """Compile the warm-up's kernels on every core, while this thread has cuDNN plan its shapes."""
-    from warpdecode.kernels.attention import cudnn
-    from warpdecode.kernels.triton_ops import TritonKernels
-
-    model, steps = runner.model, []
-    assert isinstance(model.kernels, TritonKernels)
-    for size in _sizes(max_step_tokens):
-        brief = ((0, min(size - n, _SHORT_PROMPT)) for n in range(0, size, _SHORT_PROMPT))
-        steps += [Step.prompt(size, _LONG_PREFIX), Step((), tuple(brief))]
-    steps += [Step((0,) * size) for size in _sizes(runner.num_slots)]
-    steps += [Step((0,), num_drafts=n - 1) for n in padded_draft_sizes(runner.max_rows_with_drafts)]
-    head_steps = map(Step.prompt, _sizes(most_head_rows(runner, max_step_tokens)))
-    with model.kernels.compiling() as compilers:
-        dry_run(replace(model, kernels=compilers), steps, head_steps)
-        if not model.config.streams:  # Sparse attention has no use for it.
-            num_heads = len(model.rank.shard(model.config.num_heads))
-            cudnn.plan(model.kernels.launch.card, max_step_tokens, num_heads, runner.cache[0])
 
 
 def warm_up(runner: Runner, max_step_tokens: int) -> None:
