@@ -155,6 +155,8 @@ def excerpt(module: str, function: str, max_lines: int) -> str:
 
 def time_edits(engine: Engine, folder: Path, max_lines: int) -> None:
     model, runs = load_served_model(ServerOptions(folder, "")), []
+    info = engine.info
+    model = replace(model, max_model_len=info.max_model_len, vocab_size=info.vocab_size)
     for module, function, change in EDITS:
         source = excerpt(module, function, max_lines)
         code = f"```python\n{source}```"
@@ -164,7 +166,7 @@ def time_edits(engine: Engine, folder: Path, max_lines: int) -> None:
             "prediction": {"type": "content", "content": code},
             "temperature": 0,
         }
-        [request] = chat.accept(body, model, engine.info)[0].requests
+        [request] = chat.accept(body, model)[0].requests
         request = replace(request, max_tokens=len(request.prediction) + 40)
         bare = [replace(request, prediction=[])]
         runs.append((decode(engine, bare, False), decode(engine, [request]), decode(engine, bare)))

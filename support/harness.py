@@ -146,6 +146,12 @@ def write_json(path, value):
     path.write_text(json.dumps(value))
 
 
+def within(model, info=None):
+    """The model as a request sees it, with an engine's limits."""
+    info = info or ScriptedEngine().info
+    return replace(model, max_model_len=info.max_model_len, vocab_size=info.vocab_size)
+
+
 def make_app(folder, engine, **options):
     return create_app(ServerOptions(folder, "test-model", **options), engine)
 

@@ -28,7 +28,7 @@ from warpdecode.server.prompt.prepare import Job
 from warpdecode.server.prompt.served_model import ServedModel, load_served_model
 
 # A handler returns the reply itself, or what to generate and how to write it.
-Handler = Callable[[Json, ServedModel, EngineInfo], Json | tuple[Job, Writer]]
+Handler = Callable[[Json, ServedModel], Json | tuple[Job, Writer]]
 
 Admit = Callable[[], AbstractContextManager[None]]
 Routes = dict[str, tuple[Handler, list[type[Fields]]]]  # With the forms that the body may take.
@@ -64,12 +64,13 @@ def create_app(
     async def post(request: Request) -> Response:
         path = request.scope["route"].path
         (handler, _), info = _POST_ROUTES[path], _ready(engine, request)
-        keyed = replace(model, key_index=request.scope.get(KEY_INDEX))
+        own = replace(model, max_model_len=info.max_model_len, vocab_size=info.vocab_size)
+        own = replace(own, key_index=request.scope.get(KEY_INDEX))
         try:
             async with uploads.body(request) as raw:
                 with preparing() if path in _GENERATING_ROUTES else nullcontext():
                     result = await asyncio.get_running_loop().run_in_executor(
-                        uploads.pool_for(raw), lambda: handler(parse_body(raw), keyed, info)
+                        uploads.pool_for(raw), lambda: handler(parse_body(raw), own)
                     )
         except asyncio.CancelledError:
             raise respond.shutting_down() from None

@@ -1,6 +1,13 @@
 import pytest
 
-from support.harness import END_OF_TEXT, IM_END, MAX_MODEL_LEN, ScriptedEngine, events, logprob_of
+from support.harness import (
+    END_OF_TEXT,
+    IM_END,
+    MAX_MODEL_LEN,
+    events,
+    logprob_of,
+    within,
+)
 from warpdecode.protocol import Logprobs, Sampling
 from warpdecode.server.api.chat import accept
 from warpdecode.server.events import Done, Part, Reasoning, Text, ToolArguments, ToolStart
@@ -143,7 +150,7 @@ def test_thinking_can_be_switched_off(chat, engine, qwen, fields):
 @pytest.mark.parametrize("fields", [{}, {"return_token_ids": True}, {"logprobs": True}])
 def test_a_chunk_is_the_same_alone_as_among_others(model, fields):
     body = {"messages": HELLO, "stream": True, "n": 2} | fields
-    _, writer = accept(body, model, ScriptedEngine().info)
+    _, writer = accept(body, within(model))
     said = [Reasoning("\0"), Reasoning('"é'), Text("\u2028"), Text("\0")]
     for index in range(2):
         said += [ToolStart(index, "id", "f"), ToolArguments(index, "{"), ToolArguments(index, "}")]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from support.harness import ScriptedEngine
+from support.harness import ScriptedEngine, within
 from tests.server.calls import CHAT_TOOLS
 from warpdecode.engine.masks.grammar import Grammars
 from warpdecode.engine.plan import Sequence
@@ -40,7 +40,7 @@ class Follower:
 
     def start(self, fields, api=chat, **changes):
         body = {"messages": ASK, "input": ASK} | fields
-        self.job, _ = api.accept(body, replace(self.model, **changes), self.info)
+        self.job, _ = api.accept(body, within(replace(self.model, **changes), self.info))
         self._follow(self.job.requests[0])
 
     def constrain(self, fields, thinking=Thinking.NEVER):

@@ -7,7 +7,7 @@ from unittest import mock
 import httpx
 import pytest
 
-from support.harness import END_OF_TEXT, ScriptedEngine, make_app, serve
+from support.harness import END_OF_TEXT, ScriptedEngine, make_app, serve, within
 from tests.server.apis import ASK, BODY, CHAT, MESSAGES, RESPONSES, TOOLS, ask, every_api
 from tests.server.calls import ARGUMENTS, CHAT_TOOLS, written
 from tests.server.prompt.test_history import turns
@@ -27,7 +27,7 @@ strict_templates = pytest.mark.parametrize("name", STRICT_TEMPLATES)
 
 def request_of(model, name, history, route=CHAT, **fields):
     body = dict.fromkeys(BODY, history) | {"enable_thinking": True} | fields
-    return APIS[route].accept(body, with_template(model, name), INFO)[0].requests[0]
+    return APIS[route].accept(body, within(with_template(model, name), INFO))[0].requests[0]
 
 
 @pytest.fixture
@@ -157,7 +157,7 @@ def test_no_effort_switches_reasoning_off_and_anthropics_does_not_switch_it_on(t
 
 def test_counting_sees_the_effort_too(model):
     body = BODY | {"enable_thinking": True, "output_config": {"effort": "medium"}}
-    counted = messages.count_tokens(body, with_template(model, "qwen3_8_v2"), INFO)
+    counted = messages.count_tokens(body, within(with_template(model, "qwen3_8_v2"), INFO))
     prompt = request_of(model, "qwen3_8_v2", [ASK], reasoning_effort="medium").prompt
     assert counted == {"input_tokens": len(prompt)}
 

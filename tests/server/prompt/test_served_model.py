@@ -7,6 +7,7 @@ from support.harness import (
     byte_tokenizer,
     make_app,
     serve,
+    within,
     write_granite_checkpoint,
     write_json,
 )
@@ -107,7 +108,7 @@ def test_only_completions_get_the_tokenizers_bos_and_nothing_is_cut_or_padded(by
     (byte_folder / "chat_template.jinja").write_text("{{ messages[0].content + eos_token }}")
 
     def prompt(api, **fields):
-        job, _ = api.accept(HELLO | fields, load(byte_folder), ScriptedEngine().info)
+        job, _ = api.accept(HELLO | fields, within(load(byte_folder)))
         return list(job.requests[0].prompt)
 
     assert prompt(completions) == [256, 64, 65]
@@ -167,7 +168,7 @@ def test_flags_override_the_template_and_what_it_implies(byte_folder):
     assert (model.template.render(Chat([])), model.can_think) == ("mine", False)
     for api, fields in [(chat, {"tools": CHAT_TOOLS}), (completions, {"suffix": "a"})]:
         with pytest.raises(ApiError, match=f"^{min(fields)}: "):
-            api.accept(HELLO | fields, model, ScriptedEngine().info)
+            api.accept(HELLO | fields, within(model))
     model = load_with(tool_call_parser="qwen3_coder", reasoning_parser="deepseek_r1")
     assert (model.call_syntax, model.can_think) == (CallSyntax.XML, True)
     for options, problem in [

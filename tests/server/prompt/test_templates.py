@@ -14,7 +14,13 @@ from huggingface_hub import snapshot_download
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from transformers import AutoTokenizer
 
-from support.harness import END_OF_TEXT, IM_END, QWEN, ScriptedEngine, write_granite_checkpoint
+from support.harness import (
+    END_OF_TEXT,
+    IM_END,
+    QWEN,
+    within,
+    write_granite_checkpoint,
+)
 from tests.server.calls import CHAT_TOOLS
 from warpdecode.options import ServerOptions
 from warpdecode.protocol import ThinkingBudget
@@ -91,7 +97,7 @@ def with_template(model, name):
 
 
 def accept(model, **payload):
-    return chat.accept(payload, model, replace(ScriptedEngine().info, max_model_len=4096))[0]
+    return chat.accept(payload, replace(within(model), max_model_len=4096))[0]
 
 
 def rendered(reference, messages, tools, **options):

@@ -163,7 +163,7 @@ def test_text_with_an_id_that_the_model_lacks_is_refused_from_the_cache_too(mode
     info = replace(harness.ScriptedEngine().info, vocab_size=harness.IM_END)
     for _ in range(2):
         with pytest.raises(ApiError, match="outside the vocabulary"):
-            chat.accept(BODY, model, info)
+            chat.accept(BODY, harness.within(model, info))
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field, model_validator
 
-from warpdecode.protocol import MAX_TOP_LOGPROBS, EngineInfo
+from warpdecode.protocol import MAX_TOP_LOGPROBS
 from warpdecode.server.api.choices_writer import ChoicesWriter, blank_choice
 from warpdecode.server.body import Fields
 from warpdecode.server.conversation import Chat, Json, Tool, ToolChoice
@@ -109,14 +109,14 @@ class ChatBody(ChoicesFields, ChatFields, ToolFields):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
 
-def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, ChoicesWriter]:
+def accept(payload: Json, model: ServedModel) -> tuple[Job, ChoicesWriter]:
     body = validate_supported(ChatBody, payload)
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true.")
     if body.add_generation_prompt is False and not body.continue_final_message:
         raise invalid("add_generation_prompt", "may be false only with continue_final_message.")
     n = body.num_choices()
-    job = prepare(body, body.chat(payload, body.choice()), model, info)
+    job = prepare(body, body.chat(payload, body.choice()), model)
     job = with_choices(job, n, body.top_logprobs if body.logprobs else None)
     return job, _ChatWriter(body, job)
 

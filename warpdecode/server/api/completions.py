@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field, SkipValidation, field_validator
 
-from warpdecode.protocol import MAX_TOP_LOGPROBS, EngineInfo, Logprobs
+from warpdecode.protocol import MAX_TOP_LOGPROBS, Logprobs
 from warpdecode.server.api.choices_writer import ChoicesWriter
 from warpdecode.server.conversation import Json, RawPrompt
 from warpdecode.server.errors import invalid
@@ -35,7 +35,7 @@ class CompletionsBody(ChoicesFields):
         return None if value is False else value  # It would otherwise be read as 0, which is on.
 
 
-def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, ChoicesWriter]:
+def accept(payload: Json, model: ServedModel) -> tuple[Job, ChoicesWriter]:
     body = validate_supported(CompletionsBody, payload)
     prompts = _prompts(body.prompt)
     if len(prompts) * body.num_choices() > MAX_CHOICES:
@@ -44,7 +44,7 @@ def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Ch
         if body.echo or len(prompts) > 1 or not isinstance(prompts[0], str):
             raise invalid("suffix", "needs one prompt, as text, and does not go with echo.")
         prompts = [fim_prompt(prompts[0], body.suffix, model)]
-    job = prepare(body, prompts, model, info)
+    job = prepare(body, prompts, model)
     score_prompt = body.echo and body.logprobs is not None
     job = with_choices(job, body.n, body.logprobs, score_prompt=score_prompt)
     shown = prompts if body.echo else [""] * len(prompts)

@@ -6,7 +6,6 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from warpdecode.protocol import EngineInfo
 from warpdecode.server.api.blocks_writer import Block, BlocksWriter
 from warpdecode.server.body import Fields, validate
 from warpdecode.server.conversation import Chat, Constraint, Json, ToolChoice
@@ -169,16 +168,16 @@ class MessagesBody(CountBody, ReplyFields):
     output_format: _OutputFormat | None = None  # Its name in the beta.
 
 
-def count_tokens(payload: Json, model: ServedModel, info: EngineInfo) -> Json:
+def count_tokens(payload: Json, model: ServedModel) -> Json:
     text = render(validate(CountBody, payload).chat(), model)
-    return {"input_tokens": len(encode(text, model, info, add_special_tokens=False))}
+    return {"input_tokens": len(encode(text, model, add_special_tokens=False))}
 
 
-def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Writer]:
+def accept(payload: Json, model: ServedModel) -> tuple[Job, Writer]:
     body = validate_supported(MessagesBody, payload)
     output = body.output_config.format or body.output_format
     schema = Constraint("json", output.definition, "output_config.format") if output else None
-    job = prepare(body, body.chat(), model, info, schema)
+    job = prepare(body, body.chat(), model, schema)
     return job, _MessageWriter(job)
 
 

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from warpdecode.protocol import EngineInfo
 from warpdecode.server.api.responses_writer import Origin, ResponseWriter
 from warpdecode.server.body import Fields
 from warpdecode.server.conversation import Json, Tool
@@ -203,7 +202,7 @@ class ResponsesBody(ReplyFields, ToolFields, ThinkingFields):
         return history.messages()
 
 
-def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Writer]:
+def accept(payload: Json, model: ServedModel) -> tuple[Job, Writer]:
     for name in _STATEFUL:
         if payload.get(name) is not None:
             raise invalid(name, "this server stores nothing; send the whole history in input.")
@@ -216,7 +215,7 @@ def accept(payload: Json, model: ServedModel, info: EngineInfo) -> tuple[Job, Wr
     if not messages:
         raise invalid("input", "must hold a message.")
     chat = body.chat_of(messages, tools, body.choice(), is_prefilled=False)
-    job = prepare(body, chat, model, info, body.text.format.output_schema("text.format"))
+    job = prepare(body, chat, model, body.text.format.output_schema("text.format"))
     settings = body.model_dump(include={"parallel_tool_calls", "tool_choice"})
     settings["tools"] = [t.model_dump(mode="json", exclude_unset=True) for t in body.tools if t]
     return job, ResponseWriter(job, origins, settings)

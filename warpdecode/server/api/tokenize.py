@@ -2,7 +2,6 @@
 
 from pydantic import Field
 
-from warpdecode.protocol import EngineInfo
 from warpdecode.server.api.chat import ChatFields
 from warpdecode.server.body import Fields, validate
 from warpdecode.server.conversation import Json, ToolChoice
@@ -27,7 +26,7 @@ class DetokenizeBody(Fields):
     tokens: list[int] = Field(max_length=MAX_COUNTED_TOKENS, fail_fast=True)
 
 
-def tokenize(payload: Json, model: ServedModel, info: EngineInfo) -> Json:
+def tokenize(payload: Json, model: ServedModel) -> Json:
     body: TokenizeTextBody | TokenizeChatBody
     if payload.get("messages") is None:
         body = validate(TokenizeTextBody, payload)
@@ -38,16 +37,16 @@ def tokenize(payload: Json, model: ServedModel, info: EngineInfo) -> Json:
         body = validate(TokenizeChatBody, payload)
         chat = body.chat(payload, ToolChoice())
         text = render(chat, model, add_generation_prompt=body.add_generation_prompt is not False)
-    ids = encode(text, model, info, add_special_tokens=body.add_special_tokens)
+    ids = encode(text, model, add_special_tokens=body.add_special_tokens)
     return {
         "count": len(ids),
-        "max_model_len": info.max_model_len,
+        "max_model_len": model.max_model_len,
         "tokens": ids,
         "token_strs": list(map(model.tokenizer.spelling, ids)) if body.return_token_strs else None,
     }
 
 
-def detokenize(payload: Json, model: ServedModel, info: EngineInfo) -> Json:
+def detokenize(payload: Json, model: ServedModel) -> Json:
     ids = validate(DetokenizeBody, payload).tokens
-    check_ids("tokens", ids, info.vocab_size)
+    check_ids("tokens", ids, model.vocab_size)
     return {"prompt": model.tokenizer.decode(ids)}

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from warpdecode.protocol import GREEDY_BELOW, EngineInfo, Request, Sampling, ThinkingBudget
+from warpdecode.protocol import GREEDY_BELOW, Request, Sampling, ThinkingBudget
 from warpdecode.server.conversation import Chat, Constraint, RawPrompt, ReplyFormat, Thinking
 from warpdecode.server.errors import invalid
 from warpdecode.server.fields.common import ReplyFields
@@ -38,26 +38,25 @@ def prepare(
     body: ReplyFields,
     source: Chat | list[RawPrompt],
     model: ServedModel,
-    info: EngineInfo,
     schema: Constraint | None = None,  # From the API's own field, if that is not `response_format`.
 ) -> Job:
     """A request for each prompt. Its time grows with the prompt, so call it off the event loop."""
     chat = source if isinstance(source, Chat) else None
     if model.seeds and body.seed in (None, -1):
         body = body.model_copy(update={"seed": model.seeds.getrandbits(63)})
-    sampling = _sampling(body, chat, model, info)
-    stop_ids = _stop_ids(body, model, info.vocab_size)
+    sampling = _sampling(body, chat, model)
+    stop_ids = _stop_ids(body, model)
     text = render(chat, model) if chat else ""
     reply = reply_format(chat, text, model) if chat else ReplyFormat()
     if (constraint := body.constraint(schema)) and chat and chat.continues_last_message:
         raise invalid(constraint.param, "cannot be used when the reply's start is given.")
     grammar = _grammar(body, constraint, reply, model)
-    prediction = _prediction(body, chat, model, info)
+    prediction = _prediction(body, chat, model)
     may_fill = not chat and not body.ignore_eos
     requests = []
     for raw in [text] if isinstance(source, Chat) else source:
-        prompt = _tokenize("messages" if chat else "prompt", raw, body, model, info)
-        max_tokens = _fit(body.max_tokens, len(prompt), info.max_model_len)
+        prompt = _tokenize("messages" if chat else "prompt", raw, body, model)
+        max_tokens = _fit(body.max_tokens, len(prompt), model.max_model_len)
         request = Request(
             id=uuid.uuid4().hex,
             prompt=prompt,
@@ -86,15 +85,13 @@ def with_choices(job: Job, n: int, num_logprobs: int | None, *, score_prompt: bo
     return replace(job, requests=requests)
 
 
-def encode(
-    text: str, model: ServedModel, info: EngineInfo, *, add_special_tokens: bool
-) -> list[int]:
+def encode(text: str, model: ServedModel, *, add_special_tokens: bool) -> list[int]:
     """Tokenize a text that is only counted. Its request has no salt, so it bypasses the cache."""
-    limit = max(MAX_COUNTED_TOKENS, info.max_model_len)
+    limit = max(MAX_COUNTED_TOKENS, model.max_model_len)
     try:
         return encode_within(model.tokenizer, text, limit, add_special_tokens=add_special_tokens)
     except TooManyTokens as error:
-        raise TooManyTokens(error.estimate, info.max_model_len) from None
+        raise TooManyTokens(error.estimate, model.max_model_len) from None
 
 
 def _salt(body: ReplyFields, model: ServedModel) -> str | None:
@@ -116,23 +113,19 @@ def _grammar(
     return grammar
 
 
-def _tokenize(
-    param: str, raw: RawPrompt, body: ReplyFields, model: ServedModel, info: EngineInfo
-) -> "array[int]":
-    cache, salt, limit = model.token_cache, _salt(body, model), info.max_model_len
+def _tokenize(param: str, raw: RawPrompt, body: ReplyFields, model: ServedModel) -> "array[int]":
+    cache, salt, limit = model.token_cache, _salt(body, model), model.max_model_len
     ids = cache.encode(raw, salt, limit, body.add_special_tokens) if isinstance(raw, str) else raw
     if not ids:
         raise invalid(param, "must hold at least one token.")
-    if ids is raw or model.tokenizer.max_id >= info.vocab_size:
-        check_ids(param, ids, info.vocab_size)
+    if ids is raw or model.tokenizer.max_id >= model.vocab_size:
+        check_ids(param, ids, model.vocab_size)
     return array("I", ids)
 
 
-def _prediction(
-    body: ReplyFields, chat: Chat | None, model: ServedModel, info: EngineInfo
-) -> list[int]:
+def _prediction(body: ReplyFields, chat: Chat | None, model: ServedModel) -> list[int]:
     raw = body.prediction.content if body.prediction else []
-    param, limit = "prediction.content", info.max_model_len
+    param, limit = "prediction.content", model.max_model_len
     if isinstance(raw, str):
         with suppress(TooManyTokens):
             raw = encode_within(model.tokenizer, raw, limit, add_special_tokens=False)
@@ -140,7 +133,7 @@ def _prediction(
         raise invalid(param, "must be text. Only /v1/completions takes token ids.")
     if isinstance(raw, str) or len(raw) > limit:
         raise invalid(param, f"must not be longer than the context, {limit} tokens.")
-    check_ids(param, raw, info.vocab_size)
+    check_ids(param, raw, model.vocab_size)
     return raw
 
 
@@ -171,28 +164,26 @@ def _fit(max_tokens: int | None, num_prompt_tokens: int, max_model_len: int) -> 
     return room if max_tokens is None else min(max_tokens, room)
 
 
-def _sampling(
-    body: ReplyFields, chat: Chat | None, model: ServedModel, info: EngineInfo
-) -> Sampling:
+def _sampling(body: ReplyFields, chat: Chat | None, model: ServedModel) -> Sampling:
     """With a `tool_choice` of none, the tools stay in the prompt so that its cache still hits."""
     sampling, added = body.sampling(model.default_sampling), model.tokenizer.added
     if chat and chat.tools and chat.tool_choice.mode == "none":
         bans = {added[opener]: _BANNED for opener in added.keys() & {CALL_OPEN, GRANITE_CALLS}}
         sampling = replace(sampling, logit_bias=sampling.logit_bias | bans)
-    check_ids("logit_bias", sampling.logit_bias, info.vocab_size)
+    check_ids("logit_bias", sampling.logit_bias, model.vocab_size)
     if min(sampling.temperature, sampling.top_p) < GREEDY_BELOW:
         sampling = replace(sampling, temperature=0.0, top_p=1.0)
-    top_k = sampling.top_k if 0 < sampling.top_k < info.vocab_size else 0
+    top_k = sampling.top_k if 0 < sampling.top_k < model.vocab_size else 0
     return replace(sampling, top_k=top_k, seed=_choice_seed(sampling.seed, 0))
 
 
-def _stop_ids(body: ReplyFields, model: ServedModel, vocab_size: int) -> frozenset[int]:
+def _stop_ids(body: ReplyFields, model: ServedModel) -> frozenset[int]:
     if body.max_tokens is not None and body.min_tokens > body.max_tokens:
         raise invalid("min_tokens", f"must not exceed max_tokens, which is {body.max_tokens}.")
-    check_ids("stop_token_ids", body.stop_token_ids, vocab_size)
+    check_ids("stop_token_ids", body.stop_token_ids, model.vocab_size)
     ids = {*body.stop_token_ids, *(() if body.ignore_eos else model.end_ids)}
-    stop_ids = frozenset(token_id for token_id in ids if token_id < vocab_size)
-    if body.min_tokens and len(stop_ids) == vocab_size:
+    stop_ids = frozenset(token_id for token_id in ids if token_id < model.vocab_size)
+    if body.min_tokens and len(stop_ids) == model.vocab_size:
         raise invalid("stop_token_ids", "must leave a token to draw until min_tokens is reached.")
     return stop_ids
 

@@ -37,7 +37,10 @@ class ServedModel:
     default_sampling: Sampling
     token_cache: TokenCache
     seeds: Random | None  # For requests that bring none.
-    key_index: int | None = None  # In a request's own copy: which API key it came with.
+    # In a request's own copy: which API key it came with, and the limits that the engine reports.
+    key_index: int | None = None
+    max_model_len: int = 0
+    vocab_size: int = 0
 
 
 def load_served_model(options: ServerOptions) -> ServedModel:
