@@ -18,7 +18,7 @@ from warpdecode.server.fields.history import Arguments, tool_call
 from warpdecode.server.fields.thinking import ThinkingFields
 from warpdecode.server.fields.tools import Function, ToolFields
 from warpdecode.server.fields.unsupported import validate_supported
-from warpdecode.server.prompt.prepare import Job, prepare, with_choices
+from warpdecode.server.prompt.prepare import Job, prepare
 from warpdecode.server.prompt.served_model import ServedModel
 from warpdecode.server.respond import to_json
 
@@ -115,9 +115,8 @@ def accept(payload: Json, model: ServedModel) -> tuple[Job, ChoicesWriter]:
         raise invalid("top_logprobs", "needs logprobs to be true.")
     if body.add_generation_prompt is False and not body.continue_final_message:
         raise invalid("add_generation_prompt", "may be false only with continue_final_message.")
-    n = body.num_choices()
-    job = prepare(body, body.chat(payload, body.choice()), model)
-    job = with_choices(job, n, body.top_logprobs if body.logprobs else None)
+    n, num_logprobs = body.num_choices(), body.top_logprobs if body.logprobs else None
+    job = prepare(body, body.chat(payload, body.choice()), model, n=n, num_logprobs=num_logprobs)
     return job, _ChatWriter(body, job)
 
 

@@ -13,7 +13,7 @@ from warpdecode.server.events import Part, Text, text_of
 from warpdecode.server.fields.common import MAX_TOKENS_NAMES, ChoicesFields
 from warpdecode.server.fields.unsupported import validate_supported
 from warpdecode.server.prompt.fim import fim_prompt
-from warpdecode.server.prompt.prepare import Job, prepare, with_choices
+from warpdecode.server.prompt.prepare import Job, prepare
 from warpdecode.server.prompt.served_model import ServedModel
 from warpdecode.server.tokenizer import Detokenizer
 
@@ -44,9 +44,8 @@ def accept(payload: Json, model: ServedModel) -> tuple[Job, ChoicesWriter]:
         if body.echo or len(prompts) > 1 or not isinstance(prompts[0], str):
             raise invalid("suffix", "needs one prompt, as text, and does not go with echo.")
         prompts = [fim_prompt(prompts[0], body.suffix, model)]
-    job = prepare(body, prompts, model)
-    score_prompt = body.echo and body.logprobs is not None
-    job = with_choices(job, body.n, body.logprobs, score_prompt=score_prompt)
+    scored = body.echo and body.logprobs is not None
+    job = prepare(body, prompts, model, n=body.n, num_logprobs=body.logprobs, score_prompt=scored)
     shown = prompts if body.echo else [""] * len(prompts)
     echoes = [raw if isinstance(raw, str) else model.tokenizer.decode(raw) for raw in shown]
     return job, _CompletionWriter(body, job, echoes)

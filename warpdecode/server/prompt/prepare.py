@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from warpdecode.protocol import GREEDY_BELOW, Request, Sampling, ThinkingBudget
 from warpdecode.server.conversation import Chat, Constraint, RawPrompt, ReplyFormat, Thinking
@@ -39,12 +40,17 @@ def prepare(
     source: Chat | list[RawPrompt],
     model: ServedModel,
     schema: Constraint | None = None,  # From the API's own field, if that is not `response_format`.
+    *,
+    n: int = 1,
+    num_logprobs: int | None = None,
+    score_prompt: bool = False,
 ) -> Job:
-    """A request for each prompt. Its time grows with the prompt, so call it off the event loop."""
+    """`n` requests for each prompt. Its time grows with the prompt: call it off the event loop."""
     chat = source if isinstance(source, Chat) else None
     if model.seeds and body.seed in (None, -1):
         body = body.model_copy(update={"seed": model.seeds.getrandbits(63)})
-    sampling = _sampling(body, chat, model)
+    unseeded = _sampling(body, chat, model)
+    samplings = [replace(unseeded, seed=_choice_seed(body.seed, choice)) for choice in range(n)]
     stop_ids = _stop_ids(body, model)
     text = render(chat, model) if chat else ""
     reply = reply_format(chat, text, model) if chat else ReplyFormat()
@@ -57,32 +63,22 @@ def prepare(
     for raw in [text] if isinstance(source, Chat) else source:
         prompt = _tokenize("messages" if chat else "prompt", raw, body, model)
         max_tokens = _fit(body.max_tokens, len(prompt), model.max_model_len)
-        request = Request(
-            id=uuid.uuid4().hex,
+        shared = partial(
+            Request,
             prompt=prompt,
             max_tokens=max_tokens,
-            sampling=sampling,
             stop_ids=stop_ids | fim_stop_ids(prompt, model.tokenizer) if may_fill else stop_ids,
             min_tokens=min(body.min_tokens, max_tokens),
+            num_logprobs=num_logprobs,
+            score_prompt=score_prompt,
             grammar=grammar,
             cache_salt=_salt(body, model),
             prediction=prediction,
             thinking_budget=_thinking_budget(chat, reply, model) if chat else None,
             branch_points=branch_points(chat, prompt, model.tokenizer) if chat else (),
         )
-        requests.append(request)
-    return Job(body, model, requests, sum(len(request.prompt) for request in requests), reply)
-
-
-def with_choices(job: Job, n: int, num_logprobs: int | None, *, score_prompt: bool = False) -> Job:
-    """Give each prompt `n` requests, with seeds of their own."""
-    requests = []
-    for first in job.requests:
-        scored = replace(first, num_logprobs=num_logprobs, score_prompt=score_prompt)
-        for choice in range(n):
-            seeded = replace(first.sampling, seed=_choice_seed(job.body.seed, choice))
-            requests.append(replace(scored, id=uuid.uuid4().hex, sampling=seeded))
-    return replace(job, requests=requests)
+        requests += [shared(id=uuid.uuid4().hex, sampling=sampling) for sampling in samplings]
+    return Job(body, model, requests, sum(len(request.prompt) for request in requests[::n]), reply)
 
 
 def encode(text: str, model: ServedModel, *, add_special_tokens: bool) -> list[int]:
@@ -174,7 +170,7 @@ def _sampling(body: ReplyFields, chat: Chat | None, model: ServedModel) -> Sampl
     if min(sampling.temperature, sampling.top_p) < GREEDY_BELOW:
         sampling = replace(sampling, temperature=0.0, top_p=1.0)
     top_k = sampling.top_k if 0 < sampling.top_k < model.vocab_size else 0
-    return replace(sampling, top_k=top_k, seed=_choice_seed(sampling.seed, 0))
+    return replace(sampling, top_k=top_k)
 
 
 def _stop_ids(body: ReplyFields, model: ServedModel) -> frozenset[int]:
