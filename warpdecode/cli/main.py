@@ -84,9 +84,9 @@ def _with_flags_of(*kinds: type) -> Callable[[_Command], _Command]:
 
 
 def _from_flags(kind: type[Options], context: typer.Context, **parsed: Any) -> Options:
-    """Each field takes the flag of the same name, unless `parsed` has a value for it."""
+    """Each field takes its value in `parsed`, or the flag of the same name, or its default."""
     flags = context.params | parsed
-    return kind(**{field.name: flags[field.name] for field in fields(kind)})
+    return kind(**{field.name: flags[field.name] for field in fields(kind) if field.name in flags})
 
 
 @app.callback(invoke_without_command=True)
@@ -163,7 +163,7 @@ def serve(
     # A wrong architecture explains more than its tokenizer would, and a wrong size starts no rank.
     require_divisible(load_config(folder, overrides), tensor_parallel_size)
     flags |= {"model": folder, "hf_overrides": overrides}
-    engine_options = _from_flags(EngineOptions, context, **flags, num_engines=1)
+    engine_options = _from_flags(EngineOptions, context, **flags)
     server_options = _from_flags(
         ServerOptions,
         context,
@@ -219,6 +219,7 @@ def check(
 
 @app.command(cls=TranslatedCommand)
 def tune(
+    context: typer.Context,
     model: Annotated[str, Argument(help="As for serve. Only its config is read.")],
     revision: Annotated[str | None, Option(help="As for serve, like the next four.")] = None,
     quantization: options.Quantization | None = None,
@@ -241,13 +242,7 @@ def tune(
         raise StartupError("No CUDA GPU was found, so there are no kernels to tune.")
     from warpdecode.cli.tune import run_tune
 
-    engine_options = EngineOptions(
-        find_model(model, revision)[0],
-        quantization=quantization,
-        prefill_activations=prefill_activations,
-        kv_cache_dtype=kv_cache_dtype,
-        tensor_parallel_size=tensor_parallel_size,
-    )
+    engine_options = _from_flags(EngineOptions, context, model=find_model(model, revision)[0])
     run_tune(engine_options, rows or [1 << n for n in range(most.bit_length())])
 
 
