@@ -17,9 +17,9 @@ MoeKernel = Literal["warp", "grouped"]
 DEFAULT_BATCHED_TOKENS = {"cuda": 8192, "cpu": 512}
 
 
-def flag(default: T, help: str, **details: Any) -> T:
-    """A field that a command takes as the flag of its name. `details` are for Typer's `Option`."""
-    return field(default=default, metadata={"help": help, **details})
+def flag(default: T, help: str, *names: str, **details: Any) -> T:
+    """A field that a command takes as the flag of its name. The rest is for Typer's `Option`."""
+    return field(default=default, metadata={"names": names, "details": {"help": help, **details}})
 
 
 @dataclass(frozen=True)
@@ -67,13 +67,14 @@ class ServerOptions:
     tool_call_parser: str | None = flag(None, "vLLM's name. By default, from the template.")
     reasoning_parser: str | None = flag(None, "vLLM's name. By default, from the template.")
     api_keys: tuple[str, ...] = field(default=(), repr=False)
-    no_api_key: bool = False  # The server is meant to be reached from elsewhere without a key.
+    no_api_key: bool = flag(False, "Listen beyond loopback even without a key.", "--no-api-key")
     allowed_origins: tuple[str, ...] = ()  # Besides local pages and editors' web views.
     enable_prefix_caching: bool = True  # Here, of token ids.
     max_queued_requests: int = flag(
         2048, "Sequences that may wait. More get a 503.", min=1, metavar="N"
     )
-    shutdown_timeout_s: int = 8  # Within the 10 s that `docker stop` allows.
+    # The default is within the 10 s that `docker stop` allows.
+    shutdown_timeout: int = flag(8, "For open requests, after SIGTERM.", min=0, metavar="SECONDS")
     model_aliases: tuple[str, ...] = ()  # Further names that /v1/models lists.
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # A request may replace each.
     generation_config: dict[str, Any] = field(default_factory=dict)  # Over the checkpoint's.

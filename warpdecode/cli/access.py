@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import os
 import re
 import socket
 from collections.abc import Sequence
@@ -12,10 +13,9 @@ _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[1-9][
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
-def choose_keys(
-    flags: Sequence[str], variable: str | None, no_api_key: bool, host: str
-) -> tuple[str, ...]:
+def choose_keys(flags: Sequence[str], no_api_key: bool, host: str) -> tuple[str, ...]:
     """Return the values of `--api-key`, or else that of WARPDECODE_API_KEY, or else none."""
+    variable = os.getenv("WARPDECODE_API_KEY")
     if not flags and variable == "":
         raise StartupError("WARPDECODE_API_KEY is empty. To serve without a key, unset it.")
     keys = tuple(flags or ([variable] if variable else []))

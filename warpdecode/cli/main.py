@@ -71,7 +71,8 @@ def _with_flags_of(*kinds: type) -> Callable[[_Command], _Command]:
     declared = []
     for field in chain(*map(fields, kinds)):
         if field.metadata:
-            hint = Annotated[field.type, Option(**field.metadata)]  # type: ignore[name-defined]
+            option = Option(*field.metadata["names"], **field.metadata["details"])
+            hint = Annotated[field.type, option]  # type: ignore[name-defined]
             flag = Parameter(field.name, Parameter.KEYWORD_ONLY, default=field.default)
             declared.append(flag.replace(annotation=hint))
 
@@ -130,15 +131,9 @@ def serve(
     api_key: Annotated[  # Typer would split a list's variable at its spaces.
         list[str] | None, Option(help="One or more. By default, WARPDECODE_API_KEY.")
     ] = None,
-    no_api_key: Annotated[
-        bool, Option("--no-api-key", help="Listen beyond loopback even without a key.")
-    ] = False,
     allowed_origins: Annotated[
         list[str] | None, Option(metavar="ORIGIN", help="A site that may call. May be repeated.")
     ] = None,
-    shutdown_timeout: Annotated[
-        int, Option(min=0, metavar="SECONDS", help="For open requests, after SIGTERM.")
-    ] = ServerOptions.shutdown_timeout_s,
     **flags: Any,
 ) -> None:
     """Serve a model over an OpenAI-compatible API. It also takes most of vLLM's flags."""
@@ -152,7 +147,7 @@ def serve(
         raise typer.BadParameter("--gpu-memory-utilization must be above 0 and at most 1.")
     if not re.fullmatch(r"auto|[1-9][0-9]?", data_parallel_size):
         raise typer.BadParameter("--data-parallel-size must be auto, or from 1 to 99.")
-    keys = choose_keys(api_key or [], os.getenv("WARPDECODE_API_KEY"), no_api_key, flags["host"])
+    keys = choose_keys(api_key or [], flags["no_api_key"], flags["host"])
     origins = parse_origins(allowed_origins or [])
     overrides = _json_object("--hf-overrides", hf_overrides)
     variables = _json_object("--default-chat-template-kwargs", default_chat_template_kwargs)
@@ -175,7 +170,6 @@ def serve(
         data_parallel_size=None if data_parallel_size == "auto" else int(data_parallel_size),
         api_keys=keys,
         allowed_origins=origins,
-        shutdown_timeout_s=shutdown_timeout,
     )
     failure = asyncio.run(run_server(server_options, engine_options, fetch))
     if fetch:

@@ -48,7 +48,7 @@ async def run_server(
             ws="none",
             log_config=None,
             access_log=False,
-            timeout_graceful_shutdown=options.shutdown_timeout_s,
+            timeout_graceful_shutdown=options.shutdown_timeout,
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
         server = DrainingServer(config)
