@@ -106,7 +106,7 @@ class EngineInfo:
 
 
 class EngineStats(NamedTuple):
-    """The scheduler's counts after a step."""
+    """The scheduler's counts as of the last step, and all zero while the model loads."""
 
     num_slots: int = 0
     num_running: int = 0
@@ -138,9 +138,3 @@ class EngineClient(Protocol):
 
     def abort(self, request_id: str) -> None:
         """Stop a request and its deliveries. One that has already ended is ignored."""
-
-
-class ReportingEngine(EngineClient, Protocol):
-    @property
-    def stats(self) -> EngineStats:
-        """As of the last step, and all zero while the model loads."""

@@ -17,7 +17,7 @@ from warpdecode.engine.process.client import EngineProcess
 from warpdecode.engine.process.placement import place_engines
 from warpdecode.engine.process.replicas import Replicas
 from warpdecode.options import EngineOptions, ServerOptions
-from warpdecode.protocol import ReportingEngine, StartupError
+from warpdecode.protocol import StartupError
 from warpdecode.server.allocator import limit_kept_memory
 from warpdecode.server.app import create_app
 from warpdecode.server.http.auth import KeyGuard, OriginGuard, with_cors
@@ -67,7 +67,7 @@ async def run_server(
             return engine.failure
 
 
-def build_app(options: ServerOptions, engine: ReportingEngine) -> ASGIApp:
+def build_app(options: ServerOptions, engine: Engines) -> ASGIApp:
     """The API with its metrics, inside its guard and CORS, inside the request log."""
     metrics = Metrics(options.served_model_name, lambda: engine.stats)
     for series in (engine.up, engine.sent) if isinstance(engine, Replicas) else ():

@@ -17,7 +17,7 @@ _DRAFTS = "vllm:spec_decode_num"
 
 class Metrics(Collector):
     def __init__(self, model_name: str, stats: Callable[[], EngineStats]) -> None:
-        self._model_name, self._stats = model_name, stats
+        self._model_name, self.stats = model_name, stats
         self.registry = CollectorRegistry()
         counter = partial(Counter, registry=self.registry)
         seconds = partial(Histogram, registry=self.registry, buckets=_SECONDS)
@@ -61,7 +61,7 @@ class Metrics(Collector):
 
     def _engine_counts(self) -> Iterator[Metric]:
         """They are read only when someone asks."""
-        stats = self._stats()
+        stats = self.stats()
         num_pages = stats.num_used_pages + stats.num_cached_pages + stats.num_empty_pages
         usage = stats.num_used_pages / max(num_pages, 1)
         for name, meaning, value in [

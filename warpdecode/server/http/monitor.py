@@ -14,7 +14,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warpdecode.options import ServerOptions
-from warpdecode.protocol import EngineInfo, ReportingEngine, Request, TokenDelta
+from warpdecode.protocol import EngineClient, EngineInfo, Request, TokenDelta
 from warpdecode.server.errors import ApiError
 from warpdecode.server.http.auth import KEY_INDEX
 from warpdecode.server.http.metrics import Metrics
@@ -52,7 +52,7 @@ class _Exchange:
 class Monitor:
     """An `EngineClient` around another. The app that uses it must be wrapped by `watch`."""
 
-    def __init__(self, engine: ReportingEngine, metrics: Metrics, options: ServerOptions) -> None:
+    def __init__(self, engine: EngineClient, metrics: Metrics, options: ServerOptions) -> None:
         self._engine, self._metrics, self._max_queued = engine, metrics, options.max_queued_requests
         self._keys = sorted(options.api_keys, key=len, reverse=True)  # One may hold another.
         self._exchange: ContextVar[_Exchange] = ContextVar("exchange")
@@ -99,7 +99,7 @@ class Monitor:
 
     def _require_room(self, num_held: int, num_earlier_choices: int = 0) -> None:
         """The engine's count is a step old, so a burst is held to the queue plus the batch."""
-        stats, limit = self._engine.stats, f"--max-queued-requests is {self._max_queued}"
+        stats, limit = self._metrics.stats(), f"--max-queued-requests is {self._max_queued}"
         capacity = self._max_queued + stats.num_slots
         if num_earlier_choices >= capacity:  # No retry would succeed.
             raise ApiError(f"n: this server holds at most {capacity} choices, as {limit}.", "n")
