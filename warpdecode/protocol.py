@@ -1,9 +1,7 @@
 """What the server and the engine say to each other."""
 
-from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
 MAX_TOP_LOGPROBS = 20
@@ -48,7 +46,7 @@ class Request:
     """One sequence to generate. The prompt and `max_tokens` together must fit the context."""
 
     id: str
-    prompt: Sequence[int]  # The server sends an array, which pickles as one copy.
+    prompt: Sequence[int]  # The server sends an array, which is pickled or packed as one copy.
     max_tokens: int  # 0 only reads the prompt, which is useful with `score_prompt`.
     sampling: Sampling = Sampling()
     stop_ids: frozenset[int] = frozenset()  # End tokens included: the engine adds none.
@@ -61,11 +59,6 @@ class Request:
     thinking_budget: ThinkingBudget | None = None
     # Lengths of the prompt's prefixes that later prompts are likely to continue in another way.
     branch_points: tuple[int, ...] = ()
-
-    @cached_property
-    def packed_prompt(self) -> "array[int]":
-        """For work on a whole history, which must not take a Python operation for each token."""
-        return array("I", self.prompt)
 
 
 class Logprobs(NamedTuple):

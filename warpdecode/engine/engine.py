@@ -96,7 +96,7 @@ class Engine:
         return deltas
 
     def _start(self, request: Request) -> None:
-        drafter = Drafter(request.packed_prompt, request.prediction) if self.speculator else None
+        drafter = Drafter(request.prompt, request.prediction) if self.speculator else None
         self.scheduler.add(request, drafter)
         self._is_stuck = False
 
@@ -170,6 +170,6 @@ def _has_valid_ids(request: Request, vocab_size: int) -> bool:
     if budget := request.thinking_budget:
         ids += [budget.open_id or 0, budget.close_id]
     try:
-        return bool(np.max(request.packed_prompt + array("I", ids)) < vocab_size)
+        return bool(np.max(array("I", request.prompt) + array("I", ids)) < vocab_size)
     except OverflowError:  # An id is negative, or past 32 bits.
         return False

@@ -231,8 +231,8 @@ def page_key(seq: Sequence, index: int) -> bytes:
         chain.append(hashlib.sha256(root.encode()).digest())
     while len(chain) <= index + 1:
         start = (len(chain) - 1) * PAGE_SIZE + seq.lookahead
-        if len(run := seq.request.packed_prompt[start : start + _RUN_TOKENS]) == _RUN_TOKENS:
-            chain += _remembered_keys(chain[-1], run.tobytes())
+        if len(run := seq.request.prompt[start : start + _RUN_TOKENS]) == _RUN_TOKENS:
+            chain += _remembered_keys(chain[-1], array("I", run).tobytes())
         else:
             chain += _keys(chain[-1], array("I", seq.tokens[start : start + PAGE_SIZE]).tobytes())
     return chain[index + 1]
