@@ -12,6 +12,9 @@ Quantization = Literal["fp8", "mxfp8", "nvfp4", "mxfp4"]
 KvCacheDType = Literal["auto", "fp8"]
 PrefillActivations = Literal["auto", "bf16"]
 MoeKernel = Literal["warp", "grouped"]
+# These are vLLM's names, which users paste from model cards.
+CallParser = Literal["granite", "hermes", "qwen3_coder", "qwen3_xml"]
+ReasoningParser = Literal["deepseek_r1", "qwen3"]
 
 # A CPU takes seconds over a prefill chunk that a GPU does in milliseconds, and streams wait for it.
 DEFAULT_BATCHED_TOKENS = {"cuda": 8192, "cpu": 512}
@@ -64,8 +67,8 @@ class ServerOptions:
     host: str = flag("127.0.0.1", "The address to listen on.", envvar="WARPDECODE_HOST")
     port: int = flag(8000, "0 takes a free one.", envvar="WARPDECODE_PORT", min=0, max=65535)
     chat_template: Path | None = flag(None, "Replaces the checkpoint's template.", metavar="FILE")
-    tool_call_parser: str | None = flag(None, "vLLM's name. By default, from the template.")
-    reasoning_parser: str | None = flag(None, "vLLM's name. By default, from the template.")
+    tool_call_parser: CallParser | None = flag(None, "By default, from the template.")
+    reasoning_parser: ReasoningParser | None = flag(None, "By default, from the template.")
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     no_api_key: bool = flag(False, "Listen beyond loopback even without a key.", "--no-api-key")
     allowed_origins: tuple[str, ...] = ()  # Besides local pages and editors' web views.

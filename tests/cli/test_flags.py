@@ -118,6 +118,8 @@ def test_a_speculative_config_for_mtp_bounds_the_drafts(run, caplog, flags, coun
         ("--speculative-config [1]", "must be a JSON object"),
         ("-sc.num_speculative_tokens many", "--max-draft-tokens"),
         ("--dtype half", "'bfloat16'"),
+        ("--tool-call-parser mistral", "'mistral' is not one of 'granite', 'hermes', 'qwen3_coder"),
+        ("--reasoning-parser gpt", "'gpt' is not one of 'deepseek_r1', 'qwen3'"),
         ("--hf-overrides.rope_theta 9", "Give --hf-overrides as JSON"),
         ("--decode-context-parallel-size 2", "is not supported. See --help"),
         ("--max-model-len 1.5K", "32k or 32K"),

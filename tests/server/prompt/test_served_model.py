@@ -1,3 +1,5 @@
+from typing import get_args
+
 import httpx
 import pytest
 import tokenizers
@@ -12,7 +14,7 @@ from support.harness import (
     write_json,
 )
 from tests.server.calls import CHAT_TOOLS, written
-from warpdecode.options import ServerOptions
+from warpdecode.options import CallParser, ServerOptions
 from warpdecode.protocol import Sampling, StartupError
 from warpdecode.server.api import chat, completions
 from warpdecode.server.conversation import CallSyntax, Chat
@@ -171,13 +173,9 @@ def test_flags_override_the_template_and_what_it_implies(byte_folder):
             api.accept(HELLO | fields, within(model))
     model = load_with(tool_call_parser="qwen3_coder", reasoning_parser="deepseek_r1")
     assert (model.call_syntax, model.can_think) == (CallSyntax.XML, True)
-    for options, problem in [
-        ({"tool_call_parser": "mistral"}, "mistral is not one of granite, hermes, qwen3_coder"),
-        ({"reasoning_parser": "gpt"}, "gpt is not one of deepseek_r1, qwen3"),
-        ({"chat_template": byte_folder / "absent.jinja"}, "absent.jinja is missing"),
-    ]:
-        with pytest.raises(StartupError, match=problem):
-            load_with(**options)
+    assert all(load_with(tool_call_parser=name).call_syntax for name in get_args(CallParser))
+    with pytest.raises(StartupError, match=r"absent\.jinja is missing"):
+        load_with(chat_template=byte_folder / "absent.jinja")
 
 
 def test_granites_special_tokens_mark_calls_and_gaps(tmp_path):
