@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from warpdecode.kernels.deltanet import chunked, step
 from warpdecode.kernels.deltanet.layer import Layer
 from warpdecode.kernels.gemm import linear, scaled
 from warpdecode.kernels.gemm.dequant import decode_every_byte
+from warpdecode.kernels.gemm.partials import sum_partials
 from warpdecode.kernels.gemm.quantize import quantize_inputs
 from warpdecode.kernels.join import join_rows
 from warpdecode.kernels.moe import grouped, top_k
@@ -143,16 +145,17 @@ class TritonKernels:
     def experts_add(
         self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float
     ) -> None:
-        launch, (E, _, I) = self.launch, experts.sizes
+        launch, live, (E, _, I) = self.launch, batch.num_live, experts.sizes
+        add = partial(sum_partials, launch, x, scale=scale, num_live=live)
         if batch.prefills or self.moe_kernel == "grouped":
             for layer in routing.by_format(experts):
-                grouped.experts_add(launch, x, *layer, scale, batch.num_live)
+                add(grouped.partials_of(launch, *layer, live))
             return
         form = launch.tile(warp_form, bucket(len(x)), I, experts.down.format, E).form
         if form == "per_token" or routing.choice:
             per_token.experts_add(launch, x, routing, experts, scale)
         else:
-            per_expert.experts_add(launch, x, routing, experts, scale, batch.num_live, form)
+            add(per_expert.partials_of(launch, routing, experts, live, form))
 
     attend, store = _op(paged.attend), _op(rope_and_cache)
     join, sample = _op(join_rows), _op(sample)

@@ -17,7 +17,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from warpdecode.kernels.gemm.dequant import packed
 from warpdecode.kernels.gemm.loops import dot_tile, dot_tma, narrow, row_tile, swiglu
-from warpdecode.kernels.gemm.partials import sum_partials
 from warpdecode.kernels.gemm.quantize import quantize_inputs, store_quantized
 from warpdecode.kernels.gemm.scaled import boxes_of, dot_quantized, scaled_tile, store_rows
 from warpdecode.kernels.gemm.tiles import for_format, in_one_block, wide_tile
@@ -197,9 +196,7 @@ def _with_boxes(launch: Launcher, weight: Weight, height: int, tile: Tile) -> tu
     return codes, TensorDescriptor.from_tensor(codes.data.view(-1, height, columns), box)
 
 
-def experts_add(
-    launch: Launcher, x: Tensor, routing: Routing, experts: Experts, scale: float, num_live: Tensor
-) -> None:
+def partials_of(launch: Launcher, routing: Routing, experts: Experts, num_live: Tensor) -> Tensor:
     (T, K), (E, H, I), is_scaled = routing.ids.shape, experts.sizes, experts.down.quantizes
     rules = (scaled_gate_up, scaled_down) if is_scaled else (grouped_gate_up, grouped_down)
     groups, mean = Groups.of(launch, routing.ids, E, num_live), mean_group(routing, E)
@@ -234,4 +231,4 @@ def experts_add(
         H=H, I=I, RUN=tile.run,
         TILE_N=tile.rows, TILE_T=tile.tokens, TAIL_T=tile.tail, TILE_K=tile.depth,
     )  # fmt: skip
-    sum_partials(launch, x, partials, scale, num_live=num_live)
+    return partials

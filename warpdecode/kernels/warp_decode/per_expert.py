@@ -12,7 +12,6 @@ from torch import Tensor
 from warpdecode.kernels.gemm import mma
 from warpdecode.kernels.gemm.dequant import packed, scale_rows
 from warpdecode.kernels.gemm.loops import dot_tile, narrow, row_tile, swiglu
-from warpdecode.kernels.gemm.partials import sum_partials
 from warpdecode.kernels.moe.groups import Groups, grid_for, mean_group, own_tile
 from warpdecode.kernels.ops import Experts, Routing
 from warpdecode.kernels.runtime.launch import Launcher, wait
@@ -125,18 +124,12 @@ def _per_expert_down_kernel(
         _down_tile(act, down, expert, pairs, count, partials, H, I, TILE_N, TAIL_T, TILE_K, W, PDL)
 
 
-def experts_add(
-    launch: Launcher,
-    x: Tensor,
-    routing: Routing,
-    experts: Experts,
-    scale: float,
-    num_live: Tensor,
-    form: Form,
-) -> None:
+def partials_of(
+    launch: Launcher, routing: Routing, experts: Experts, num_live: Tensor, form: Form
+) -> Tensor:
     """A shared expert's tiles are like any other's, so it is apart only if its format differs."""
     (T, K), (E, H, I), shared = routing.ids.shape, experts.sizes, experts.shared
-    act, partials = routing.hidden.new_empty(T * K, I), x.new_empty(T, K, H)
+    act, partials = routing.hidden.new_empty(T * K, I), routing.gates.new_empty(T, K, H)
     mean, is_mma = mean_group(routing, E, 4, 16), form == "mma"
     rule = tiles.mma_gate_up if is_mma else tiles.tiled_gate_up
     tile = launch.tile(rule, mean, H, experts.gate_up.format, launch.card)
@@ -161,4 +154,4 @@ def experts_add(
         SHARED_K=tiles.shared_depth(tile, experts.down, shared.down) if shared else 0,
         W=tile.warps * is_mma,
     )  # fmt: skip
-    sum_partials(launch, x, partials, scale, num_live=num_live)
+    return partials
