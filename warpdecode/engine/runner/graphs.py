@@ -18,10 +18,14 @@ def padded_sizes(max_rows: int) -> list[int]:
     return sorted({size for size in sizes if size < max_rows} | {max_rows})
 
 
+def doubling_sizes(largest: int) -> list[int]:
+    """One size in each power of two, which is all that the kernels' tiles depend on."""
+    return [min(1 << n, largest) for n in range(max(largest - 1, 0).bit_length() + 1)]
+
+
 def padded_draft_sizes(max_rows: int) -> list[int]:
     """Powers of two alone, since each capture lengthens start-up. A draft makes two rows."""
-    sizes = {min(2 << n, max_rows) for n in range(max_rows.bit_length())}
-    return sorted(size for size in sizes if size > 1)
+    return doubling_sizes(max_rows)[1:]
 
 
 def size_for(sizes: list[int], num_rows: int) -> int:

@@ -7,7 +7,6 @@ from functools import partial
 
 import torch
 
-from warpdecode.check.steps import Step
 from warpdecode.engine.engine import Engine
 from warpdecode.engine.masks.grammar import Grammars
 from warpdecode.engine.plan import PAGE_SIZE
@@ -21,7 +20,7 @@ from warpdecode.engine.speculative.policy import SPEEDS, Speculator, StepCosts
 from warpdecode.engine.startup.activations import choose_activations
 from warpdecode.engine.startup.all_reduce import choose_all_reduce
 from warpdecode.engine.startup.device import choose_device, choose_kernels, describe
-from warpdecode.engine.startup.kernel_check import check_kernels, precompile, ragged_sizes
+from warpdecode.engine.startup.kernel_check import check_kernels, precompile, startup_steps
 from warpdecode.engine.startup.memory import MemoryBudget, gib
 from warpdecode.engine.startup.warmup import warm_up
 from warpdecode.files import tokenizer_file
@@ -113,7 +112,7 @@ def _prepare_kernels(runner: Runner, max_step_tokens: int, may_quantize: bool) -
     precompile(runner, max_step_tokens)
     check_kernels(runner, max_step_tokens)
     if may_quantize:
-        prompts = [Step.prompt(size) for size in ragged_sizes(max_step_tokens)]
+        prompts = startup_steps(runner, max_step_tokens).dense
         runner.model = choose_activations(runner.model, prompts)
     torch.cuda.empty_cache()  # The KV cache takes what is left after the warm-up's peak alone.
     warm_up(runner, max_step_tokens)

@@ -10,6 +10,7 @@ import torch
 from warpdecode.check.compare import TOLERANCE, compare
 from warpdecode.check.models import dry_run
 from warpdecode.check.steps import Step, Steps
+from warpdecode.engine.runner.graphs import doubling_sizes
 from warpdecode.engine.runner.runner import SCORED_ROWS, Runner
 from warpdecode.engine.startup.device import describe
 from warpdecode.protocol import StartupError
@@ -72,8 +73,7 @@ def startup_steps(runner: Runner, max_step_tokens: int) -> Steps:
 
 def ragged_sizes(largest: int) -> list[int]:
     """One size in each power of two, like the warm-up's, but one short so that masks matter."""
-    powers = (1 << n for n in range(max(largest - 1, 0).bit_length() + 1))
-    return [min(size - 1 if size > 2 else size, largest) for size in powers]
+    return [size - (size > 2 and size.bit_count() == 1) for size in doubling_sizes(largest)]
 
 
 def _attention_steps(runner: Runner, max_step_tokens: int) -> Iterator[Step]:

@@ -1,11 +1,10 @@
 """Runs every kind of step before serving, to load each kernel and reach the peak of memory."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from warpdecode.engine.masks.matcher import mask_bytes
 from warpdecode.engine.plan import FROM_HEAD, PADDING_PAGE, Chunk, Sequence, StepPlan
-from warpdecode.engine.runner.graphs import padded_draft_sizes
+from warpdecode.engine.runner.graphs import doubling_sizes, padded_draft_sizes
 from warpdecode.engine.runner.runner import Runner
 from warpdecode.protocol import MAX_TOP_LOGPROBS, Request, Sampling
 
@@ -35,9 +34,10 @@ def warm_up(runner: Runner, max_step_tokens: int) -> None:
         runner.sample(step, dict.fromkeys(range(len(chunks)), any_token))
         step.wait()
 
-    for size in _sizes(max_step_tokens):
+    # The largest comes first, so that the others reuse its memory.
+    for size in reversed(doubling_sizes(max_step_tokens)):
         run(chunk(size, _COSTLIEST, prefill=True))
-    for size in _sizes(runner.num_slots):
+    for size in reversed(doubling_sizes(runner.num_slots)):
         run(*[chunk(1, _COSTLIEST, prefill=False)] * size)
     for size in reversed(padded_draft_sizes(runner.max_rows_with_drafts)):
         run(replace(chunk(size, _COSTLIEST, prefill=False), drafts=(0,) * (size - 1)))
@@ -48,12 +48,3 @@ def warm_up(runner: Runner, max_step_tokens: int) -> None:
     if num_decode := runner.num_slots - 1:
         decodes = [chunk(1, _COSTLIEST, prefill=False)] * num_decode
         run(*decodes, chunk(max_step_tokens - num_decode, _GREEDY, prefill=True))
-
-
-def _sizes(largest: int) -> Iterator[int]:
-    """One size in each power of two, which is all that the kernels' tiles depend on.
-
-    The largest comes first, so that the others reuse its memory.
-    """
-    yield largest
-    yield from (1 << n for n in reversed(range((largest - 1).bit_length())))
