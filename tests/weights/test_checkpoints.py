@@ -121,8 +121,8 @@ def test_ragged_fp8_blocks_keep_their_scales_when_a_fusion_or_a_shard_splits_the
     layout = recognize(entries, "w", values.shape, [(128, 128)])
     size = values.numel() // (96 * 320) * len(window.rows), len(window.columns)
     weight = Weight.empty(window.fit(layout.format), *size, None, "cpu")
-    for fill, tensor in zip(layout.fills(weight, window).values(), (values, scales), strict=True):
-        fill(tensor)
+    layout.fill(weight, window, "w", values)
+    layout.fill(weight, window, "w_scale", scales)
     expected = values.float() * scales.kron(torch.ones(128, 128))[..., :192, :320]
     expected = expected.view(-1, 96, 320)[:, window.rows.start :, window.columns.start :]
     assert torch.equal(weight.dequantize(torch.float32), expected.flatten(0, -2))

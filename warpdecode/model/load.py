@@ -176,8 +176,10 @@ class _Stored(Source):
         weight, start = self._fused(parts, format), 0
         for part, layout in zip(parts, found, strict=True):
             rows = weight.rows(start, part.num_rows)
+            fills: dict[str, Fill]
             if layout.format.bits == format.bits:
-                fills = layout.fills(rows, part.window)
+                names = filter(None, (layout.data, layout.scales, layout.row_scales))
+                fills = {name: partial(layout.fill, rows, part.window, name) for name in names}
             else:
                 fills = {layout.data: partial(_quantize, rows, part.window, format, matrix_rows)}
             if weight.input_scale is not None and self.build.config.quantization.quantized_inputs:

@@ -40,31 +40,24 @@ class Layout:
         names = [None if self.format.bits == 4 else self.data, self.scales, self.row_scales]
         return [name for name in names if name]
 
-    def fills(self, weight: Weight, window: Window) -> dict[str, Fill]:
-        """For each tensor, a function that copies its window into `weight`."""
-        fills: dict[str, Fill] = {self.data: lambda t: window.copy_data(weight, t)}
-        if self.scales:
-            fills[self.scales] = lambda t: self._fill_scales(weight, window, t)
-        if self.row_scales:
-            fills[self.row_scales] = lambda t: self._fill_row_scales(weight, window, t)
-        return fills
-
-    def _fill_scales(self, weight: Weight, window: Window, stored: Tensor) -> None:
-        assert weight.scales is not None
-        if weight.scales.itemsize == 1:
-            stored = stored.view(weight.scales.dtype)
-        stack = stored.reshape(-1, *_block_counts(self.format, self.shape)[-2:])
-        window.copy_scales(weight, stack, self.format, self.shape[-2])
-
-    def _fill_row_scales(self, weight: Weight, window: Window, stored: Tensor) -> None:
-        assert self.row_scales
-        values = stored.float().reshape(-1, 1)
-        if self.row_scales.endswith("_global_scale"):  # compressed-tensors stores a divisor.
-            values = 1 / values
-        if not (is_finite(stored) and is_finite(values)):
-            raise LayoutError(f"{self.row_scales} is no usable scale")
-        rows_for_each = math.prod(self.shape[:-1]) // len(values)
-        window.copy_row_scales(weight, values.expand(-1, rows_for_each).flatten())
+    def fill(self, weight: Weight, window: Window, name: str, stored: Tensor) -> None:
+        """Copy the window of one of its tensors into `weight`."""
+        if name == self.data:
+            window.copy_data(weight, stored)
+        elif name == self.scales:
+            assert weight.scales is not None
+            if weight.scales.itemsize == 1:
+                stored = stored.view(weight.scales.dtype)
+            stack = stored.reshape(-1, *_block_counts(self.format, self.shape)[-2:])
+            window.copy_scales(weight, stack, self.format, self.shape[-2])
+        else:
+            values = stored.float().reshape(-1, 1)
+            if name.endswith("_global_scale"):  # compressed-tensors stores a divisor.
+                values = 1 / values
+            if not (is_finite(stored) and is_finite(values)):
+                raise LayoutError(f"{name} is no usable scale")
+            rows_for_each = math.prod(self.shape[:-1]) // len(values)
+            window.copy_row_scales(weight, values.expand(-1, rows_for_each).flatten())
 
 
 def input_scale_fills(entries: Mapping[str, Entry], name: str, largest: Tensor) -> dict[str, Fill]:
