@@ -5,6 +5,7 @@ The residual stream `x` is FP32. Every other activation has the model's dtype.
 """
 
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise, starmap
 
 import torch
 import torch.nn.functional as F
@@ -42,6 +43,11 @@ class Batch:
     def rows(self, part: slice | Tensor) -> "Batch":
         seen = self.seen and self.seen.rows(part)
         return replace(self, positions=self.positions[part], slots=self.slots[part], seen=seen)
+
+    def sequences(self) -> list[tuple[int, slice]]:
+        """Each one's slot and rows. It waits for the device, so only the twins use it."""
+        slots, counts = (t.tolist() for t in self.slots.unique_consecutive(return_counts=True))
+        return list(zip(slots, starmap(slice, pairwise([0, *accumulate(counts)])), strict=True))
 
     def locations(self, slots: Tensor | int, positions: Tensor) -> Tensor:
         pages = self.page_table[slots, positions // self.page_size]

@@ -90,11 +90,9 @@ class ReferenceKernels:
         """Cache k and v, and return causal attention within each sequence, as [T, heads * D]."""
         q = self.store(qkv, rope, cache, batch)
         batch = batch.seen or batch
-        slots, counts = (t.tolist() for t in batch.slots.unique_consecutive(return_counts=True))
         outputs = []
-        for slot, queries, positions in zip(
-            slots, q.to(self.dtype).split(counts), batch.positions.split(counts), strict=True
-        ):
+        for slot, rows in batch.sequences():
+            queries, positions = q[rows].to(self.dtype), batch.positions[rows]
             context = torch.arange(int(positions[-1]) + 1, device=q.device)
             entries = _entries_at(cache, batch.locations(slot, context))
             keys, values = entries.to(self.dtype)[None].chunk(2, dim=1)

@@ -1,6 +1,6 @@
 """Gated DeltaNet in plain PyTorch, and in FP32."""
 
-from itertools import accumulate, pairwise, starmap
+from itertools import pairwise, starmap
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,10 @@ def deltanet(qkvz: Tensor, ba: Tensor, rule: DeltaRule, state: State, batch: Bat
     b, a = ba.T.chunk(2)
     beta, g = b.sigmoid(), -rule.log_rate.exp()[:, None] * F.softplus(a + rule.rate_bias[:, None])
     out, pool = z.new_zeros(num_heads, len(z), D), state.pool.view(-1, D)
-    for slot, position, rows in _sequences(batch):
+    for slot, every in batch.rows(slice(int(batch.num_live))).sequences():
+        rows, position = range(every.start, every.stop), batch.positions[every.start]
+        if batch.accepted is not None and not (rows := rows[: int(batch.accepted[every].sum())]):
+            continue
         own = state_rows(state, rule, batch, slot)
         held = pool[own] if position else pool.new_zeros(*own.shape, D)
         S, past = held[:, :D], held[:, D:].unflatten(1, (-1, 3))
@@ -65,17 +68,6 @@ def _by_value_head(qkv: Tensor, rule: DeltaRule) -> Tensor:
     q, k, v = qkv.unflatten(1, (-1, D)).split([num_keys, num_keys, num_heads], dim=1)
     q, k = (part.repeat_interleave(num_heads // num_keys, dim=1) for part in (q, k))
     return torch.stack([q, k, v], dim=2).transpose(0, 1)
-
-
-def _sequences(batch: Batch) -> list[tuple[int, int, range]]:
-    """Return the slot, first position and rows of each sequence that has any to take."""
-    live = batch.slots[: int(batch.num_live)]
-    slots, counts = (t.tolist() for t in live.unique_consecutive(return_counts=True))
-    starts = [*accumulate(counts, initial=0)][:-1]
-    if batch.accepted is not None:
-        counts = [int(part.sum()) for part in batch.accepted[: len(live)].split(counts)]
-    found = zip(slots, batch.positions[starts].tolist(), starts, counts, strict=True)
-    return [(slot, position, range(t, t + n)) for slot, position, t, n in found if n]
 
 
 def _unit(vectors: Tensor) -> Tensor:

@@ -94,11 +94,9 @@ def choose(q: Tensor, budget: int, notes: Notes, batch: Batch) -> Batch:
 
     Its pages are groups: row t of the table has the chosen ones in order, then the open one.
     """
-    slots, counts = (t.tolist() for t in batch.slots.unique_consecutive(return_counts=True))
     parts = []
-    for slot, own, places in zip(
-        slots, q.split(counts), batch.positions.split(counts), strict=True
-    ):
+    for slot, rows in batch.sequences():
+        own, places = q[rows], batch.positions[rows]
         for part, positions in zip(own.split(_QUERIES), places.split(_QUERIES), strict=True):
             padded = F.pad(scores(part, notes, batch, slot, positions), (0, budget), value=-1)
             best = padded.argsort(dim=1, descending=True, stable=True)[:, :budget]
