@@ -40,9 +40,9 @@ class Graphs:
         for size, kind in work:
             insort(self.sizes[kind], size)
 
-    def replay(self, size: int, kind: int | str) -> Any:
+    def replay(self, num_rows: int, kind: int | str) -> Any:
         """Return what the work returned. They all share memory, so the next may overwrite that."""
-        graph, result = self._replays[size, kind]
+        graph, result = self._replays[size_for(self.sizes[kind], num_rows), kind]
         graph.replay()
         return result
 

@@ -11,7 +11,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from warpdecode.engine.runner.graphs import Graphs, size_for
+from warpdecode.engine.runner.graphs import Graphs
 from warpdecode.kernels.ops import Batch
 from warpdecode.model.transformer import Transformer
 
@@ -37,13 +37,12 @@ class PrefillGraphs:
     def forward(self, ids: Tensor, batch: Batch, pool: Tensor) -> Tensor:
         """As the model's. The next call overwrites the result."""
         count = len(ids)
-        size = size_for(self._graphs.sizes[0], count)
         self._x[:count] = self._model.embed(ids)
         self._num_live.copy_(batch.num_live)
-        self._graphs.replay(size, 0)
+        self._graphs.replay(count, 0)
         for index, mix in enumerate(self._model.mixers(batch, pool)):
             self._mixed[index][:count] = mix(*(part[:count] for part in self._inputs[index]))
-            self._graphs.replay(size, index + 1)
+            self._graphs.replay(count, index + 1)
         return self._x[:count]
 
     def _piece(self, size: int, index: int) -> None:

@@ -146,9 +146,7 @@ class Runner:
         if self.states and lead is not None:
             self.states.accept(rows.samples.depths, lead)
             if self.graphs:
-                self.graphs.replay(
-                    size_for(self.graphs.sizes[True], plan.num_decode_rows), "update"
-                )
+                self.graphs.replay(plan.num_decode_rows, "update")
             else:
                 self.states.update()
 
