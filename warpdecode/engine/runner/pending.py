@@ -25,14 +25,11 @@ class PendingLogprobs:
         self._chosen = download(logprobs.gather(1, tokens[:, None]).flatten())
         self._top_ids, self._top_values = download(top.indices), download(top.values)
 
-    def __len__(self) -> int:
-        return len(self._chosen)
-
-    def read(self, row: int, num_top: int) -> Logprobs | None:
-        """Return a row once its step has finished, or None if its logits were not finite."""
-        chosen = float(self._chosen[row])
-        top = zip(self._top_ids[row].tolist(), self._top_values[row].tolist(), strict=True)
-        return Logprobs(chosen, list(top)[:num_top]) if math.isfinite(chosen) else None
+    def read(self, num_top: int, rows: slice = slice(None)) -> list[Logprobs | None]:
+        """Return rows once their step has finished, with None where the logits were not finite."""
+        ids, values = (part[rows, :num_top].tolist() for part in (self._top_ids, self._top_values))
+        pairs = zip(self._chosen[rows].tolist(), map(zip, ids, values), strict=True)
+        return [Logprobs(own, list(top)) if math.isfinite(own) else None for own, top in pairs]
 
 
 class Unsampled(NamedTuple):
@@ -68,10 +65,10 @@ class PendingStep:
         for index, chunk in enumerate(self.with_drafts()):
             num_top, end = chunk.seq.request.num_logprobs, row + len(chunk.samples)
             parts = self.scores.get(index, ())
-            scores = [part.read(i, num_top or 0) for part in parts for i in range(len(part))]
+            scores = [score for part in parts for score in part.read(num_top or 0)]
             tokens, logprobs = accepted(chunk.drafts, sampled[row:end]), []
             if self.logprobs is not None and num_top is not None:
-                logprobs = [self.logprobs.read(row + i, num_top) for i in range(len(tokens))]
+                logprobs = self.logprobs.read(num_top, slice(row, row + len(tokens)))
             if None in scores or None in logprobs or (row < end and not tokens):
                 results.append(ChunkResult(failed=True))
             else:
