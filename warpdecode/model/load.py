@@ -71,9 +71,7 @@ class Loader(Build):
         for name in checkpoint.entries:
             is_unused = name.endswith(_UNUSED) or name.startswith(_SKIPPED)
             if name not in source.fills and not is_unused:
-                raise StartupError(
-                    f"The checkpoint's tensor {name} has no place in the model of its config."
-                )
+                raise LayoutError(f"{name} has no place in the model of its config")
         return source.num_bytes
 
     def load_weights(self, checkpoint: Checkpoint, device: torch.device) -> Weights:
@@ -87,9 +85,9 @@ class Loader(Build):
                     for fill in source.fills[name]:
                         fill(tensor)
                 except LayoutError as error:
-                    fault = f"{error}, in {checkpoint.entries[name].file}"
+                    fault = f"{error.args[0]}, in {checkpoint.entries[name].file}"
                     if not name.startswith("mtp."):
-                        raise StartupError(f"The checkpoint's tensor {fault}.") from None
+                        raise LayoutError(fault) from None
                 bar.update(tensor.nbytes)
             bar.update(checkpoint.num_bytes - bar.n)  # The headers, and what was skipped.
         for finish in source.last_steps:
@@ -111,10 +109,7 @@ class Loader(Build):
 
     def _assemble(self, source: Source, without_head: bool = False) -> Weights:
         config = replace(self.config, has_draft_head=False) if without_head else self.config
-        try:
-            return assemble(config, source, self.rank)
-        except LayoutError as error:
-            raise StartupError(f"The checkpoint's tensor {error}.") from None
+        return assemble(config, source, self.rank)
 
     def _draft_head_fault(self, checkpoint: Checkpoint) -> str | None:
         """Why a declared head cannot be read. Transformers and some quantisers save without it."""
@@ -123,8 +118,8 @@ class Loader(Build):
         source, blank = _Stored(self, META, checkpoint), torch.empty(0, 0)
         try:
             draft_head(self.config, source, self.rank, blank, Weight(blank))
-        except (LayoutError, StartupError) as error:
-            return str(error).removeprefix("The checkpoint's tensor ").removesuffix(".")
+        except LayoutError as error:
+            return str(error.args[0])
         own = (name for name in checkpoint.entries if name.startswith("mtp."))
         stray = [name for name in own if name not in source.fills and not name.endswith(_UNUSED)]
         return f"{stray[0]} has no place in it" if stray else None
@@ -132,9 +127,9 @@ class Loader(Build):
 
 def _finite(checkpoint: Checkpoint, name: str) -> Tensor:
     if not is_finite(tensor := checkpoint.read(name)):
-        raise StartupError(
-            f"The checkpoint's tensor {name} holds NaN or infinity, in "
-            f"{checkpoint.entries[name].file}. Download or convert that file again."
+        file = checkpoint.entries[name].file
+        raise LayoutError(
+            f"{name} holds NaN or infinity, in {file}. Download or convert that file again"
         )
     return tensor
 

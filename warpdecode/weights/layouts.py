@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from warpdecode.protocol import StartupError
 from warpdecode.weights.checkpoint import Entry
 from warpdecode.weights.formats import FORMATS, PLAIN, Format, Weight, is_finite
 from warpdecode.weights.window import Window
@@ -20,8 +21,9 @@ Shape = tuple[int, ...]
 Fill = Callable[[Tensor], object]
 
 
-class LayoutError(Exception):
-    """Its message completes a sentence that begins "The checkpoint's tensor"."""
+class LayoutError(StartupError):
+    def __str__(self) -> str:
+        return f"The checkpoint's tensor {self.args[0]}."
 
 
 @dataclass(frozen=True, slots=True)
