@@ -146,7 +146,7 @@ class TritonKernels:
         self, x: Tensor, routing: Routing, experts: Experts, batch: Batch, scale: float
     ) -> None:
         launch, live, (E, _, I) = self.launch, batch.num_live, experts.sizes
-        add = partial(sum_partials, launch, x, scale=scale, num_live=live)
+        add = partial(sum_partials, launch, x, scale=scale, add=True, num_live=live)
         if batch.prefills or self.moe_kernel == "grouped":
             for layer in routing.by_format(experts):
                 add(grouped.partials_of(launch, *layer, live))

@@ -24,8 +24,6 @@ class Table(NamedTuple):
 
     def rows(self, indices: Tensor) -> Tensor:
         """Return them unscaled, with zeros for those of other ranks."""
-        if len(self.own) == self.num_rows:
-            return self.data.index_select(0, indices)
         local = indices - self.own.start
         inside = local.clamp(0, len(self.own) - 1)
         return self.data.index_select(0, inside).float() * (inside == local)[:, None]

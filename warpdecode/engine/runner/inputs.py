@@ -76,11 +76,6 @@ def write(target: Tensor, values: Sequence[Any]) -> None:
     target[: len(values)].copy_(host, non_blocking=True)
 
 
-def upload_bytes(data: bytearray, device: torch.device) -> Tensor:
-    host = torch.frombuffer(data, dtype=torch.uint8)
-    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
-
-
 def download(tensor: Tensor) -> Tensor:
     """Start a copy to the host. Read it only after an event that was recorded later."""
     return tensor.to("cpu", non_blocking=True, copy=True)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from warpdecode.engine.plan import Chunk, Sequence
-from warpdecode.engine.runner.inputs import upload, upload_bytes, write
+from warpdecode.engine.runner.inputs import upload, write
 from warpdecode.kernels import Kernels
 from warpdecode.kernels.sampling import reference
 from warpdecode.kernels.sampling.reference import MAX_TOP_K, SampleRows, SamplerState, Settings
@@ -35,7 +35,8 @@ class Sampler:
         write(self.state.settings[slot], self._settings(sampling))
         if sampling.temperature >= GREEDY_BELOW:
             self.state.seeds[slot].fill_(_noise_seed(sampling.seed))
-        if _is_penalized(sampling):
+        is_counted = sampling.presence_penalty or sampling.frequency_penalty
+        if is_counted or sampling.repetition_penalty != 1:
             history = self.state.history[slot].zero_()
             history.index_fill_(0, self._upload(list(prompt)), 1)
             outputs = self._upload(seq.tokens[len(prompt) :])
@@ -44,7 +45,8 @@ class Sampler:
     def mask(self, logits: Tensor, masks: dict[int, bytearray]) -> Tensor:
         """Return a copy of `logits` in which each masked row keeps the tokens whose bit is set."""
         rows = self._upload(list(masks))
-        packed = upload_bytes(bytearray().join(masks.values()), self.device)
+        host = torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8)
+        packed = (host.pin_memory() if logits.is_cuda else host).to(self.device, non_blocking=True)
         shifts = torch.arange(8, dtype=torch.uint8, device=self.device)
         bits = (packed[:, None] >> shifts & 1).view(len(masks), -1)[:, : self.vocab_size]
         return logits.index_copy(0, rows, logits[rows].masked_fill_(bits == 0, -math.inf))
@@ -107,11 +109,6 @@ class Sampler:
         scores = reference.penalized(chosen, samples, self.state)
         dropped = reference.truncated(scores, settings, max(counts))
         return logits.index_copy(0, rows, chosen.masked_fill_(dropped, -math.inf))
-
-
-def _is_penalized(sampling: Sampling) -> bool:
-    penalties = sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty
-    return penalties != (0, 0, 1)
 
 
 def _noise_seed(seed: int | None) -> int:

@@ -114,10 +114,6 @@ def _rope_kernel(
     tl.store(q + (t * HEADS + head) * D + d, narrow(queries, q), m < GROUP)
 
 
-def rope_tile(group: int, head_dim: int) -> Tile:
-    return Tile(warps=bucket(group * max(head_dim, 128) // 1024, 1, 8))
-
-
 def query_shape(qkv: Tensor, rope: Rope, cache: Cache) -> tuple[int, int, int]:
     num_cached_heads, _, D = cache.entries.shape
     return len(qkv), (qkv.shape[1] // D - num_cached_heads) // (1 + rope.gated), D
@@ -131,8 +127,9 @@ def rope_and_cache(
     if q is None:
         dtype = torch.float16 if cache.entries.itemsize == 1 else None
         q = qkv.new_empty(T, num_heads, D, dtype=dtype)
+    tile = Tile(warps=bucket(num_heads // num_kv * max(D, 128) // 1024, 1, 8))
     launch(
-        _rope_kernel, (T, num_kv), launch.tile(rope_tile, num_heads // num_kv, D),
+        _rope_kernel, (T, num_kv), tile,
         qkv, *rope.gains, rope.table, batch.positions, batch.slots, batch.page_table, q,
         cache.entries, rope.eps, cache.scales.key, cache.scales.value, cache.entries.shape[1],
         batch.page_table.shape[1], HEADS=num_heads, KV_HEADS=num_kv, D=D, PAGE=batch.page_size,

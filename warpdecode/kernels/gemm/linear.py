@@ -199,4 +199,4 @@ def project(
             **sizes, SPLITS=tile.splits, TILE_N=tile.rows, TILE_T=tile.tokens, TILE_K=tile.depth,
         )  # fmt: skip
         if tile.splits > 1:
-            sum_partials(launch, out, sums, 1.0, add)
+            sum_partials(launch, out, sums, 1.0, add, None)

@@ -29,22 +29,13 @@ def _sum_partials_kernel(
     tl.store(out + t * H + n, narrow(total, out), mask)
 
 
-def partials_tile(itemsize: int) -> Tile:
-    return Tile(rows=1024 // itemsize, warps=2, early=True)  # 16 bytes for each thread.
-
-
 def sum_partials(
-    launch: Launcher,
-    out: Tensor,
-    partials: Tensor,
-    scale: float,
-    add: bool = True,
-    num_live: Tensor | None = None,
+    launch: Launcher, out: Tensor, parts: Tensor, scale: float, add: bool, num_live: Tensor | None
 ) -> None:
-    """Rows from `num_live` on are padding, whose partials were never written. They stay as is."""
-    T, num_parts, H = partials.shape
-    tile = launch.tile(partials_tile, partials.itemsize)
+    """Rows from `num_live` on are padding, whose parts were never written. They stay as is."""
+    T, num_parts, H = parts.shape
+    tile = Tile(rows=1024 // parts.itemsize, warps=2, early=True)  # 16 bytes for each thread.
     launch(
         _sum_partials_kernel, (T, cdiv(H, tile.rows)), tile,
-        out, partials, scale, num_live, H=H, PARTS=num_parts, ADD=add, TILE_N=tile.rows,
+        out, parts, scale, num_live, H=H, PARTS=num_parts, ADD=add, TILE_N=tile.rows,
     )  # fmt: skip

@@ -79,10 +79,6 @@ def grid_for(schedule: Tensor, num_row_tiles: int) -> tuple[int, int, int]:
     return _SWIZZLE, num_row_tiles, len(schedule)
 
 
-def group(num_tokens: int) -> Tile:
-    return Tile(tokens=num_tokens, early=True) if num_tokens <= 128 else Tile(tokens=512, warps=8)
-
-
 def mean_group(routing: Routing, num_experts: int, low: int = 8, high: int = 512) -> int:
     """About how many tokens a routed expert gets."""
     (T, K), shared = routing.ids.shape, routing.has_shared
@@ -98,7 +94,7 @@ class Groups(NamedTuple):
     def of(cls, launch: Launcher, ids: Tensor, num_experts: int, num_live: Tensor) -> "Groups":
         T, K = ids.shape
         pairs, counts = ids.new_empty(num_experts, T), ids.new_empty(num_experts)
-        tile = launch.tile(group, bucket(T, 32, 256))
+        tile = Tile(tokens=bucket(T, 32), early=True) if T <= 128 else Tile(tokens=512, warps=8)
         grid = (num_experts,)
         launch(_group_kernel, grid, tile, ids, num_live, pairs, counts, T, K=K, TILE_T=tile.tokens)
         return cls(pairs, counts, T * K)
