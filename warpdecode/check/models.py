@@ -19,7 +19,7 @@ from warpdecode.model.config import DeltaNetConfig, ModelConfig
 from warpdecode.model.draft import DraftModel
 from warpdecode.model.load import Loader
 from warpdecode.model.names import assemble
-from warpdecode.model.parallel import ALONE, LoneRank
+from warpdecode.model.parallel import LoneRank
 from warpdecode.model.quantization import StoredQuantization
 from warpdecode.model.rotary import rotary_table
 from warpdecode.model.source import Build, Part, Source
@@ -110,7 +110,7 @@ def random_model(
 ) -> Transformer:
     """If its weights are packed, the cache is FP8."""
     inputs = RandomInputs(config, device, fp8_cache=format is not PLAIN)
-    weights = assemble(config, _Drawn(inputs, format), ALONE)
+    weights = assemble(_Drawn(inputs, format))
     rotary = rotary_table(config, config.max_positions, device)
     return model_class(config)(config, weights, rotary, kernels, inputs.fp8_cache)
 

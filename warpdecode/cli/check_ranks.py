@@ -12,6 +12,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from warpdecode.engine.process.client import EngineProcess
+from warpdecode.model.config import load_config
+from warpdecode.model.names import assemble
+from warpdecode.model.source import META, Build, Source
 from warpdecode.options import Device, EngineOptions
 from warpdecode.protocol import Request, Sampling, StartupError, TokenDelta
 
@@ -42,44 +45,30 @@ def check_ranks(size: int, device: Device) -> bool:
 
 def _write_model(folder: Path, size: int) -> None:
     """Two layers, in which pairs of ranks share a KV head if `size` is even."""
-    H, D, E, I = 256, 64, 8, 96 * size
-    num_heads, num_kv_heads = 2 * size, size // math.gcd(size, 2)
     config = {
         "model_type": "qwen3_moe",
         "vocab_size": _VOCAB_SIZE,
-        "hidden_size": H,
+        "hidden_size": 256,
         "num_hidden_layers": 2,
-        "num_attention_heads": num_heads,
-        "num_key_value_heads": num_kv_heads,
-        "head_dim": D,
-        "num_experts": E,
+        "num_attention_heads": 2 * size,
+        "num_key_value_heads": size // math.gcd(size, 2),
+        "head_dim": 64,
+        "num_experts": 8,
         "num_experts_per_tok": 4,
-        "moe_intermediate_size": I,
+        "moe_intermediate_size": 96 * size,
         "norm_topk_prob": True,
         "rms_norm_eps": 1e-6,
         "rope_theta": 1e4,
         "max_position_embeddings": 128,
     }
-    layer = {
-        **{f"{name}_layernorm.weight": (H,) for name in ("input", "post_attention")},
-        **{f"self_attn.{name}_norm.weight": (D,) for name in "qk"},
-        **{f"self_attn.{name}_proj.weight": (num_kv_heads * D, H) for name in "kv"},
-        "self_attn.q_proj.weight": (num_heads * D, H),
-        "self_attn.o_proj.weight": (H, num_heads * D),
-        "mlp.gate.weight": (E, H),
-        "mlp.experts.gate_up_proj": (E, 2 * I, H),
-        "mlp.experts.down_proj": (E, H, I),
-    }
-    shapes = {f"model.layers.{i}.{name}": shape for i in (0, 1) for name, shape in layer.items()}
-    shapes |= {f"{name}.weight": (_VOCAB_SIZE, H) for name in ("model.embed_tokens", "lm_head")}
-    shapes["model.norm.weight"] = (H,)
+    (folder / "config.json").write_text(json.dumps(config))
+    assemble(source := Source(Build(load_config(folder), torch.bfloat16), META))
     torch.manual_seed(0)
     tensors = {
         name: (torch.randn(shape) * shape[-1] ** -0.5 if shape[1:] else torch.ones(shape))
-        for name, shape in shapes.items()
+        for name, shape in source.shapes.items()
     }
     save_file({name: t.bfloat16() for name, t in tensors.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 async def _serve(options: EngineOptions) -> tuple[str, Tensor]:

@@ -52,11 +52,11 @@ def target_format(config: ModelConfig, quantization: str | None) -> Format:
 class Loader(Build):
     def weight_bytes(self) -> int:
         """From the config alone, so for a checkpoint of mixed formats it is a lower bound."""
-        self._assemble(source := Source(self, META))
+        assemble(source := Source(self, META))
         return source.num_bytes
 
     def dummy_weights(self, device: torch.device) -> Weights:
-        weights = self._assemble(source := Source(self, device))
+        weights = assemble(source := Source(self, device))
         for finish in source.last_steps if device != META else ():
             finish()
         return weights
@@ -67,7 +67,7 @@ class Loader(Build):
         Returns the bytes that the weights will take.
         """
         source = _Stored(self, META, checkpoint)
-        self._assemble(source, without_head=bool(self._draft_head_fault(checkpoint)))
+        assemble(source, without_head=bool(self._draft_head_fault(checkpoint)))
         for name in checkpoint.entries:
             is_unused = name.endswith(_UNUSED) or name.startswith(_SKIPPED)
             if name not in source.fills and not is_unused:
@@ -77,7 +77,7 @@ class Loader(Build):
     def load_weights(self, checkpoint: Checkpoint, device: torch.device) -> Weights:
         """Copy a verified checkpoint into place, holding one of its tensors at a time."""
         source, fault = _Stored(self, device, checkpoint), self._draft_head_fault(checkpoint)
-        weights = self._assemble(source, without_head=bool(fault))
+        weights = assemble(source, without_head=bool(fault))
         progress = partial(tqdm, desc="Loading weights", unit="B", unit_scale=True)
         with progress(total=checkpoint.num_bytes, disable=self.rank.index > 0) as bar:
             for name, tensor in checkpoint.tensors(source.fills, mapped=self.rank.size > 1):
@@ -107,17 +107,13 @@ class Loader(Build):
             logger.warning("Going on without the draft head: the checkpoint's tensor %s.", fault)
         return replace(weights, draft=None) if fault else weights
 
-    def _assemble(self, source: Source, without_head: bool = False) -> Weights:
-        config = replace(self.config, has_draft_head=False) if without_head else self.config
-        return assemble(config, source, self.rank)
-
     def _draft_head_fault(self, checkpoint: Checkpoint) -> str | None:
         """Why a declared head cannot be read. Transformers and some quantisers save without it."""
         if not self.config.has_draft_head:
             return None
         source, blank = _Stored(self, META, checkpoint), torch.empty(0, 0)
         try:
-            draft_head(self.config, source, self.rank, blank, Weight(blank))
+            draft_head(source, blank, Weight(blank))
         except LayoutError as error:
             return str(error.args[0])
         own = (name for name in checkpoint.entries if name.startswith("mtp."))

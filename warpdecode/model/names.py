@@ -27,8 +27,9 @@ _MOE_NAMES = {
 }
 
 
-def assemble(config: ModelConfig, source: Source, rank: Rank) -> Weights:
-    H, V, stored = config.hidden_size, config.vocab_size, source.stored
+def assemble(source: Source, without_head: bool = False) -> Weights:
+    config, rank, stored = source.build.config, source.build.rank, source.stored
+    H, V = config.hidden_size, config.vocab_size
     with_vision = "model.language_model.embed_tokens.weight" in stored
     model = "model.language_model" if with_vision else "model"
     embedding, vocabulary = source.plain(f"{model}.embed_tokens.weight", (V, H)), rank.shard(V)
@@ -47,13 +48,13 @@ def assemble(config: ModelConfig, source: Source, rank: Rank) -> Weights:
         head = Weight(embedding[vocabulary.start : vocabulary.stop])
     else:
         head = source.matrix([Part.of(_HEAD, V, H, rows=vocabulary)], V, precise=True)
-    draft = draft_head(config, source, rank, embedding, head) if config.has_draft_head else None
+    has_head = config.has_draft_head and not without_head
+    draft = draft_head(source, embedding, head) if has_head else None
     return Weights(embedding, layers, final_norm, head, draft)
 
 
-def draft_head(
-    config: ModelConfig, source: Source, rank: Rank, embedding: torch.Tensor, head: Weight
-) -> DraftHead:
+def draft_head(source: Source, embedding: torch.Tensor, head: Weight) -> DraftHead:
+    config, rank = source.build.config, source.build.rank
     H, name = config.hidden_size, "mtp.layers.0"
     joined, hidden_size = [Part.of("mtp.fc.weight", H, 2 * H)], H
     if config.streams:

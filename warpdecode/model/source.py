@@ -64,6 +64,7 @@ class Source:
 
     def __init__(self, build: Build, device: torch.device) -> None:
         self.build, self.device, self.num_bytes = build, device, 0
+        self.shapes: dict[str, Shape] = {}  # Of the tensors that a checkpoint of it would hold.
         self.last_steps: list[Callable[[], object]] = []  # For when all is filled.
         self._generator = self._own_generator = None
         if device != META:  # The first generator fills what every rank must have alike.
@@ -77,6 +78,7 @@ class Source:
         own = (len(rows), *shape[1:]) if rows else shape
         tensor = torch.empty(own, dtype=dtype or self.build.dtype, device=self.device)
         self.num_bytes += tensor.nbytes
+        self.shapes[name] = shape
         self._fill_plain(tensor, name, shape, rows)
         return tensor
 
@@ -113,6 +115,7 @@ class Source:
     def _fused(self, parts: list[Part], whole: Format) -> Weight:
         (name, shape, window), format = parts[0], whole
         require_whole_blocks(whole, name, shape)
+        self.shapes |= {part.name: part.shape for part in parts}
         for each in {part.window for part in parts}:
             format = each.fit(format)
         if format.block_columns < (narrowest := min(whole.block_columns, _NARROWEST_BLOCK)):

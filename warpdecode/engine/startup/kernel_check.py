@@ -52,10 +52,8 @@ def check_kernels(runner: Runner, max_step_tokens: int) -> None:
                 "Run `warpdecode check`, and report its output with this message."
             )
         errors.append(result.error)
-    cost = f"worst error {max(errors):.1e}, {time.perf_counter() - started:.1f} s"
-    logger.info(
-        "The kernels match their twins in %d comparisons, run twice: %s.", len(errors), cost
-    )
+    found = f"worst error {max(errors):.1e}, {time.perf_counter() - started:.1f} s"
+    logger.info(f"The kernels match their twins in {len(errors)} comparisons, run twice: {found}.")
 
 
 def startup_steps(runner: Runner, max_step_tokens: int) -> Steps:
