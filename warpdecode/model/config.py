@@ -282,7 +282,12 @@ def _check_consistent(config: ModelConfig) -> None:
         raise ValueError(f"head_dim must be even, not {config.head_dim}")
     if config.rotary_dim % 2 or not 0 < config.rotary_dim <= config.head_dim:
         raise ValueError("partial_rotary_factor must give an even part of head_dim")
-    if config.streams and config.deltanet:
-        config.streams.check(config.rotary_dim, config.num_layers, config.deltanet.layers)
+    if (streams := config.streams) and config.deltanet:
+        if (size := config.rotary_dim) > streams.index_dim:
+            raise ValueError(f"indexer_head_dim must be at least the {size} elements that turn")
+        if streams.ngram_layer in {*range(config.num_layers)} - config.deltanet.layers:
+            raise ValueError("ple_layer_ids must name a layer with linear_attention")
+        if streams.ngram_layer is not None and streams.ngram_width % (2 * streams.num_ngram_heads):
+            raise ValueError("ple_embed_dim must be a multiple of twice heads_per_ngram")
     if config.rope_theta <= 1:
         raise ValueError(f"rope_theta must be above 1, not {config.rope_theta}")

@@ -1,6 +1,5 @@
 """Reads what Qwen4 adds to a hybrid's config: the streams, the indexer and the n-gram table."""
 
-from collections.abc import Container
 from dataclasses import dataclass
 
 from warpdecode.model.fields import Fields
@@ -17,16 +16,6 @@ class StreamsConfig:
     ngram_width: int  # Of all the heads' rows together.
     ngram_rows: int  # For each head, or a few more.
     end_id: int
-
-    def check(self, rotary_dim: int, num_layers: int, deltanet_layers: Container[int]) -> None:
-        if rotary_dim > self.index_dim:
-            raise ValueError(
-                f"indexer_head_dim must be at least the {rotary_dim} elements that turn"
-            )
-        if self.ngram_layer in range(num_layers) and self.ngram_layer not in deltanet_layers:
-            raise ValueError("ple_layer_ids must name a layer with linear_attention")
-        if self.ngram_layer is not None and self.ngram_width % (2 * self.num_ngram_heads):
-            raise ValueError("ple_embed_dim must be a multiple of twice heads_per_ngram")
 
 
 def parse_streams(fields: Fields, family: str, end_ids: object) -> StreamsConfig:
