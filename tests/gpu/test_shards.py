@@ -61,9 +61,8 @@ def layer(rig, step):
     device, shape = rig.device, rig.config
     x = torch.randn(len(batch.slots), shape.hidden_size, device=device)
     rope = Rope(torch.randn(1024, shape.head_dim, device=device), rig.qk_norms)
-    routing = ReferenceKernels().route(
-        x, rig.norm, rig.router, batch, None
-    )  # No near-tie can differ.
+    # No near-tie can differ.
+    routing = ReferenceKernels().route(x, rig.norm, rig.router, batch, None)
     routing = replace(routing, hidden=routing.hidden.bfloat16())
 
     def added(kernels, rank, qkv, output, experts):

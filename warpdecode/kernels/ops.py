@@ -1,4 +1,4 @@
-"""What the ops take and return. `reference.py` says what each op does.
+"""What the ops take and return. Each op is described at its twin, in a `reference.py`.
 
 Shapes: T tokens, H hidden, I expert width, E experts, K experts per token, D head size.
 The residual stream `x` is FP32. Every other activation has the model's dtype.

@@ -74,6 +74,7 @@ class ReferenceKernels:
     def project_add(
         self, x: Tensor, hidden: Tensor, weight: Weight, scale: float, upcoming: Weight | None
     ) -> None:
+        """Add `scale * hidden @ weight.T` to x."""
         x.add_(self._project(hidden, weight), alpha=scale)
 
     def store(self, qkv: Tensor, rope: Rope, cache: Cache, batch: Batch) -> Tensor:
@@ -109,7 +110,7 @@ class ReferenceKernels:
         return out
 
     def join(self, embedding: Tensor, ids: Tensor, x: Tensor, norm: Norm, join: Join) -> Tensor:
-        """Return [T, H] fp32. Ids below 0 count as 0. On a GPU, no later op starts early."""
+        """Return [T, H] fp32 from `embedding[max(id, 0)]` and `norm(x)`. No later op overlaps."""
         tokens = join.embedding_norm(embedding.index_select(0, ids.clamp(min=0)))
         hidden = join.hidden_norm(norm(x))
         return self._project(torch.cat([tokens, hidden], dim=1), join.fc).float()

@@ -61,24 +61,18 @@ def draft_head(source: Source, embedding: torch.Tensor, head: Weight) -> DraftHe
         joined = [Part.of(f"mtp.fc_{kind}.weight", H, H) for kind in ("embedding", "hidden")]
         hidden_size *= STREAMS
     fc = source.matrix(joined, H, precise=True)
-    embedding_norm = _norm(config, source, "mtp.pre_fc_norm_embedding", H)
-    hidden_norm = _norm(config, source, "mtp.pre_fc_norm_hidden", hidden_size)
+    embedding_norm = source.norm("mtp.pre_fc_norm_embedding", H)
+    join = Join(embedding_norm, source.norm("mtp.pre_fc_norm_hidden", hidden_size), fc)
     final_norm = _input_norm(config, source, "mtp", "norm")
     layer = Layer(_attention(config, source, rank, name), _moe(config, source, rank, name))
-    join = Join(embedding_norm, hidden_norm, fc)
     return DraftHead(embedding, [layer], final_norm, source.for_drafts(head), join=join)
-
-
-def _norm(config: ModelConfig, source: Source, name: str, size: int) -> Norm:
-    offset = 1.0 if config.deltanet else 0.0
-    return Norm(source.plain(f"{name}.weight", (size,)), config.norm_eps, offset)
 
 
 def _input_norm(config: ModelConfig, source: Source, module: str, name: str) -> Norm:
     """What a block or the head reads the residual stream through."""
     if config.streams:
         return streams_names.mix(config, source, module, name)
-    return _norm(config, source, f"{module}.{name}", config.hidden_size)
+    return source.norm(f"{module}.{name}", config.hidden_size)
 
 
 def _inputs(source: Source, parts: list[Part], matrix_rows: int) -> list[Weight]:
@@ -96,8 +90,7 @@ def _attention(config: ModelConfig, source: Source, rank: Rank, layer: str) -> A
     norm = _input_norm(config, source, layer, "input_layernorm")
     qkv, qk_norms = _inputs(source, parts, kv_size), None
     if config.qk_norm:
-        q_norm, k_norm = (_norm(config, source, f"{prefix}.{name}_norm", D) for name in "qk")
-        qk_norms = q_norm, k_norm
+        qk_norms = source.norm(f"{prefix}.q_norm", D), source.norm(f"{prefix}.k_norm", D)
     kv_scales = source.kv_scales(prefix)
     output = source.matrix([Part.of(o, H, num_heads * D, columns=rank.shard(num_heads, D))], H)
     if config.streams:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warpdecode.kernels.ops import KvScales
+from warpdecode.kernels.ops import KvScales, Norm
 from warpdecode.kernels.runtime.card import read_card
 from warpdecode.model.config import ModelConfig
 from warpdecode.model.parallel import ALONE, Rank
@@ -54,10 +54,10 @@ class Build:
 
 
 class Source:
-    """Its random weights spread tokens over the experts, as trained ones do.
+    """Gives names.py each weight. A subclass must override every method that makes up values.
 
-    The embedding outweighs what the layers add. Otherwise every token would drift to one vector
-    and choose the same experts, which L2 would then serve faster than any real model's.
+    These spread tokens over the experts, as trained ones do, since the embedding outweighs what the
+    layers add. Otherwise all would choose the same experts, which L2 would then serve too fast.
     """
 
     stored: Container[str] = ()  # The names in a checkpoint.
@@ -93,6 +93,10 @@ class Source:
         else:
             std = 0.05 if ".ple." in name else 1 / config.embedding_scale
             tensor.normal_(0, std, generator=self._generator)
+
+    def norm(self, module: str, size: int) -> Norm:
+        offset = 1.0 if self.build.config.deltanet else 0.0
+        return Norm(self.plain(f"{module}.weight", (size,)), self.build.config.norm_eps, offset)
 
     def format_of(self, part: Part, precise: bool = False) -> Format:
         stored, target = self.build.config.quantization, self.build.target

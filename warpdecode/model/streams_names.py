@@ -39,8 +39,7 @@ def indexer(
     D = config.streams.index_dim
     height = (config.streams.num_index_heads + 1) * D
     part = Part.of(f"{module}.index_qk_proj.weight", height, config.hidden_size)
-    gains = (source.plain(f"{module}.{name}_layernorm.weight", (D,)) for name in "qk")
-    q_norm, k_norm = (Norm(gain, config.norm_eps, 1.0) for gain in gains)
+    q_norm, k_norm = (source.norm(f"{module}.{name}_layernorm", D) for name in "qk")
     return source.matrix([part], height, precise=True), (q_norm, k_norm), config.streams.budget
 
 

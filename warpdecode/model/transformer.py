@@ -100,7 +100,7 @@ class Weights:
 
     def matrices(self) -> tuple[list[Weight], list[Weight]]:
         """Return the dense matrices, which every token reads, and the experts'."""
-        experts = [weight for layer in self.layers for weight in layer.large_matrices[-2:]]
+        experts = [w for ly in self.layers for w in (ly.ffn.experts.gate_up, ly.ffn.experts.down)]
         every, routed = matrices_in(replace(self, draft=None)), set(map(id, experts))
         return [weight for weight in every if id(weight) not in routed], experts
 
@@ -119,7 +119,7 @@ class DraftHead(Weights):
 
 
 def matrices_in(value: Any) -> list[Weight]:
-    """Every matrix in a part of the model, or in a list of parts."""
+    """Every matrix in a part of the model. It looks into dataclasses and lists alone."""
     if isinstance(value, Weight):
         return [value]
     parts = [getattr(value, f.name) for f in fields(value)] if is_dataclass(value) else value

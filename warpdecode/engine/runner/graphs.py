@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Key = tuple[int, int | str]  # A size, and which of its graphs.
+Key = tuple[int, int | str]  # A size, and which of its graphs: a layer's, say, or one for drafts.
 Work = dict[Key, Callable[[], Tensor | None]]
 
 
@@ -33,7 +33,7 @@ def size_for(sizes: list[int], num_rows: int) -> int:
 
 
 class Graphs:
-    """Each piece of work must read buffers that never move. The largest should come first."""
+    """The work must read fixed buffers. Put the largest first, so the rest reuse its memory."""
 
     def __init__(self, work: Work) -> None:
         self._replays, self.sizes = capture(work), defaultdict[int | str, list[int]](list)

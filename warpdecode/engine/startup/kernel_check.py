@@ -71,7 +71,7 @@ def startup_steps(runner: Runner, max_step_tokens: int) -> Steps:
 
 def ragged_sizes(largest: int) -> list[int]:
     """One size in each power of two, like the warm-up's, but one short so that masks matter."""
-    return [size - (size > 2 and size.bit_count() == 1) for size in doubling_sizes(largest)]
+    return [n - 1 if n > 2 and n.bit_count() == 1 else n for n in doubling_sizes(largest)]
 
 
 def _attention_steps(runner: Runner, max_step_tokens: int) -> Iterator[Step]:

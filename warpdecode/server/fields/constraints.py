@@ -66,6 +66,7 @@ class ConstraintFields(Fields):
     regex: _Text | None = None
     ebnf: _Text | None = None
     grammar: str = ""  # llama.cpp's clients send "" for none.
+    grammar_lazy: bool = False
 
     def constraint(self, own: Constraint | None) -> Constraint | None:
         """The one constraint that the request has, if any. `own` is from the API's own field."""
@@ -73,6 +74,8 @@ class ConstraintFields(Fields):
         if nested.disable_additional_properties:
             problem = 'this server does not support it; use "additionalProperties": false.'
             raise invalid("structured_outputs.disable_additional_properties", problem)
+        if self.grammar_lazy:
+            raise invalid("grammar_lazy", "this server does not support it; leave it out.")
         openai = self.response_format.output_schema("response_format")
         chosen = _only_one({c.param: c for c in [own, openai, *self._given()] if c})
         no_gaps = "" if nested.disable_any_whitespace else None

@@ -71,7 +71,6 @@ _FIELDS: dict[str, list[Any]] = {
     "do_sample": [True],
     "dry_multiplier": [0],
     "dynatemp_range": [0],
-    "grammar_lazy": [False],
     "lora": [[]],
     "max_new_tokens": [],
     "min_new_tokens": [0],
