@@ -75,8 +75,8 @@ def projection(num_tokens: int, num_rows: int, width: int, format: Format, card:
         # Given no limit on Blackwell, ptxas spills these to stay within 72 or 96 registers.
         spills = (format.bits, rows) == (16, 8) or (format.bits < 16 and width >= 8192)
         registers = 128 if card.is_blackwell and spills else None
-        tile = replace(tile, rows=rows, warps=warps, registers=registers)
-        return replace(tile, early=is_router or format.bits == 4, ahead=ahead)
+        early = is_router or format.bits == 4 or (is_tall and (format.bits, width) == (16, 2048))
+        return replace(tile, rows=rows, warps=warps, registers=registers, early=early, ahead=ahead)
     if num_tokens <= (128 if is_router else 16):
         takes_two = is_lone_fp4_head or (is_tall and format.bits > 4)
         warps = 2 if takes_two else 4 if num_rows >= 32 * card.num_sms else 8

@@ -99,9 +99,9 @@ def mix_down(num_tokens: int, num_rows: int, hidden_size: int, card: Card) -> Ti
     return Tile(4, warps=max(warps // 2, 1), early=True, form="per_token")
 
 
-def mix_up(is_fused: bool, rank: int, hidden_size: int, card: Card) -> Tile:
-    """With one warp, the sum over the streams needs no shared memory."""
-    return Tile(2, warps=1, early=True) if is_fused else Tile(math.gcd(hidden_size, 1024))
+def mix_up(num_fused: int, rank: int, hidden_size: int, card: Card) -> Tile:
+    """For 0, 1 or more fused tokens. One warp sums over the streams without shared memory."""
+    return Tile(num_fused, warps=1, early=True) if num_fused else Tile(math.gcd(hidden_size, 1024))
 
 
 def mix_streams(launch: Launcher, x: Tensor, mix: Mix, added: Tensor | None, out: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ def mix_streams(launch: Launcher, x: Tensor, mix: Mix, added: Tensor | None, out
     if logits is not None:
         project(launch, normed, mix.down, low[:, 0])
         project(launch, F.silu(low[:, 0, :rank] / 4).bfloat16(), mix.up, logits)
-    tile = launch.tile(mix_up, is_fused, rank, H, launch.card)
+    tile = launch.tile(mix_up, min(T, 2) if is_fused else 0, rank, H, launch.card)
     launch(
         _mix_up_kernel, (T, H // tile.rows), tile,
         low, up, logits, normed, hidden, added, out,
