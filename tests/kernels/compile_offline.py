@@ -3,9 +3,10 @@
 Usage, without TRITON_INTERPRET: python -m tests.kernels.compile_offline ARCH:SHAPE:FORMAT:EXTENT...
 
 An extent of `all` takes every step, `few` enough steps to reach each kernel, and `once` only the
-first variant of each kernel in those. `mixers` and `experts` take only the kernels of those, whose
-code differs in a hybrid shape, `lone` those of one token's projections and experts, and `draft`
-only what its draft head launches after every step. `streams` takes the kernels that Qwen4 adds.
+first variant of each kernel in those. `first` is like `once`, but starts anew for each format.
+`mixers` and `experts` take only the kernels of those, whose code differs in a hybrid shape, `lone`
+those of one token's projections and experts, and `draft` only what its draft head launches after
+every step. `streams` takes the kernels that Qwen4 adds.
 `scaled` takes the first variant of each kernel for quantised activations, and `scaled-all` all.
 """
 
@@ -180,8 +181,8 @@ def assembled_for_103(binary):
 def add_variant(variants, arch, format, extent, kernel, grid, *args, **options):
     name, options = kernel.fn.__name__, options | {"launch_pdl": False}  # It changes no code.
     is_mma = bool(options.get("W") or options.get("BY_WARP"))
-    once = (name, format if name in IN_EACH_FORMAT or extent == "scaled" else None, is_mma)
-    takes_one = extent in ("once", "scaled")
+    once = (name, format if name in IN_EACH_FORMAT or extent != "once" else None, is_mma)
+    takes_one = extent in ("once", "first", "scaled")
     if takes_one and once in variants:
         return
     if not re.search(KERNELS_BY_EXTENT.get(extent, ""), name):

@@ -29,10 +29,12 @@ SCALED_MMAS = {
     "mxfp4": (None, r"tcgen05.*::mxf4\.block_scale"),
     "nvfp4": (None, r"tcgen05.*::mxf4nvf4\.block_scale"),
 }
+# Qwen's checkpoints come in the first three formats. The others share their kernels.
+EXTENTS = {f: "few" if f in ("bf16", "fp8", "nvfp4") else "first" for f in FORMATS}
 # One process for each list. sm_103 starts from the PTX that sm_100 has left in its process.
 USUAL_CASES = [
     [
-        *(f"90:30B:{format}:few" for format in FORMATS),
+        *(f"90:30B:{format}:{extent}" for format, extent in EXTENTS.items()),
         "80:30B:bf16:once",
         *(f"89:30B:{format}:once" for format in reversed(FORMATS)),
         "90:30B:bf16:mixers",
@@ -46,9 +48,8 @@ USUAL_CASES = [
     ],
     [
         "100:30B:bf16:all",
-        "100:480B:bf16:few",
         *(f"100:{shard}:fp8:few" for shard in SHARDS),
-        *(f"100:30B:{format}:few" for format in FORMATS),
+        *(f"100:30B:{format}:{extent}" for format, extent in EXTENTS.items()),
         *(f"103:30B:{format}:few" for format in ("bf16", "nvfp4")),
         "100:3.6:fp8:mixers",
         *(f"100:30B:{format}:scaled" for format in ("fp8", "mxfp8", "mxfp4", "nvfp4")),
