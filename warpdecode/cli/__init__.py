@@ -1,1 +1,1 @@
-"""The commands. `main.py` has every flag, and calls the file that is named after the command."""
+"""The commands. `main.py` reads the flags, and calls the file that is named after the command."""
