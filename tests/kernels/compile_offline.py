@@ -181,7 +181,7 @@ def assembled_for_103(binary):
 def add_variant(variants, arch, format, extent, kernel, grid, *args, **options):
     name, options = kernel.fn.__name__, options | {"launch_pdl": False}  # It changes no code.
     is_mma = bool(options.get("W") or options.get("BY_WARP"))
-    once = (name, format if name in IN_EACH_FORMAT or extent != "once" else None, is_mma)
+    once = (name, extent, format if name in IN_EACH_FORMAT or extent != "once" else None, is_mma)
     takes_one = extent in ("once", "first", "scaled")
     if takes_one and once in variants:
         return
