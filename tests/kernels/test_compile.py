@@ -47,8 +47,6 @@ USUAL_CASES = [
         *(f"{arch}:Qwen4:bf16:once" for arch in OLDER_ARCHITECTURES),
     ],
     [
-        "100:30B:bf16:all",
-        *(f"100:{shard}:fp8:few" for shard in SHARDS),
         *(f"100:30B:{format}:{extent}" for format, extent in EXTENTS.items()),
         *(f"103:30B:{format}:few" for format in ("bf16", "nvfp4")),
         "100:3.6:fp8:mixers",
@@ -60,6 +58,7 @@ USUAL_CASES = [
 ]
 EVERY_CASE = [
     [f"{arch}:{shape}:{format}:all" for shape in SHAPES for format in formats]
+    + [f"{arch}:{shard}:fp8:few" for shard in SHARDS if arch == 100]
     + [
         f"{arch}:{shape}:{format}:scaled-all"
         for shape in SHAPES | SHARDS
