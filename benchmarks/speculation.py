@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from support.harness import within
 from warpdecode.cli.hub import find_model
 from warpdecode.engine.engine import Engine
 from warpdecode.engine.startup.build import start_engine
@@ -154,9 +155,7 @@ def excerpt(module: str, function: str, max_lines: int) -> str:
 
 
 def time_edits(engine: Engine, folder: Path, max_lines: int) -> None:
-    model, runs = load_served_model(ServerOptions(folder, "")), []
-    info = engine.info
-    model = replace(model, max_model_len=info.max_model_len, vocab_size=info.vocab_size)
+    model, runs = within(load_served_model(ServerOptions(folder, "")), engine.info), []
     for module, function, change in EDITS:
         source = excerpt(module, function, max_lines)
         code = f"```python\n{source}```"
