@@ -41,8 +41,7 @@ class Shape:
     @property
     def bytes_per_token(self) -> int:
         """Of keys and values in BF16."""
-        recurrent = self.text.get("layer_types", []).count("linear_attention")
-        num_layers = self.text["num_hidden_layers"] - recurrent
+        num_layers = self.text["num_hidden_layers"] // self.text.get("full_attention_interval", 1)
         return 2 * 2 * num_layers * self.text["num_key_value_heads"] * self.text["head_dim"]
 
 

@@ -23,7 +23,9 @@ def shape_of(name):
     return servers.Shape(json.loads((CONFIGS / name / "config.json").read_text()))
 
 
-@pytest.mark.parametrize(("name", "kib"), [("Qwen3.6-35B-A3B", 20), ("Qwen3-30B-A3B", 96)])
+@pytest.mark.parametrize(
+    ("name", "kib"), [("Qwen4-35B-A3B", 20), ("Qwen3.6-35B-A3B", 20), ("Qwen3-30B-A3B", 96)]
+)
 def test_only_attention_layers_count_towards_the_cache(name, kib):
     assert shape_of(name).bytes_per_token == kib * 1024
 
