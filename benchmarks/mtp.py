@@ -27,7 +27,7 @@ from torch import Tensor
 from benchmarks import decode
 from benchmarks.table import ours, profiling
 from benchmarks.table.method import Method
-from benchmarks.table.results import MEMORY_FRACTION, Job
+from benchmarks.table.results import Job
 from benchmarks.table.rows import Row
 from warpdecode.engine.engine import Engine
 from warpdecode.engine.plan import FROM_HEAD, Drafts, Sequence
@@ -102,7 +102,7 @@ def time_ours(args: argparse.Namespace) -> None:
             device=args.device,
             load_format="dummy",
             quantization=None if args.format == "bf16" else args.format,
-            gpu_memory_utilization=MEMORY_FRACTION,
+            gpu_memory_utilization=ours.memory_fraction(args.format),
             host_cache_gib=0,
         )
     )

@@ -45,6 +45,7 @@ class EngineOptions:
         None, "Host memory for evicted KV. By default, on with a GPU.", min=0
     )
     num_engines: int = 1  # On this host. They divide the host cache.
+    host_share_bytes: float = float("inf")  # An engine's part of what was free before any started.
     gpu_memory_utilization: float = flag(0.92, "The fraction of the card's memory to use.")
     enforce_eager: bool = flag(False, "Use no CUDA graphs.")
     enable_prefix_caching: bool = flag(True, "Reuse the KV of earlier prompts and replies.")

@@ -112,6 +112,11 @@ def profile(engine: Engine, method: Method, row: Row, device: str) -> profiling.
     return kernels
 
 
+def memory_fraction(format: str) -> float:
+    """Only BF16 needs more than the default, which also decides where Qwen4's table goes."""
+    return MEMORY_FRACTION if format == "bf16" else EngineOptions.gpu_memory_utilization
+
+
 def run(job: Job) -> bool:
     rate = floor.read_rate(job.device)
     torch.cuda.empty_cache()
@@ -124,7 +129,7 @@ def run(job: Job) -> bool:
         moe_kernel="grouped" if job.engine == "grouped" else "warp",
         quantization=None if job.format in ("bf16", "fp8") else job.format,
         prefill_activations=job.prefill_activations,
-        gpu_memory_utilization=MEMORY_FRACTION,
+        gpu_memory_utilization=memory_fraction(job.format),
         host_cache_gib=0,  # Or a row could be timed while an earlier one is copied out.
         max_draft_tokens=0,
     )

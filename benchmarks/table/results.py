@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 Record = dict[str, Any]
-MEMORY_FRACTION = 0.96  # Of the card, for either engine.
+MEMORY_FRACTION = 0.96  # Of the card, for vLLM, and for our engine in BF16.
 
 
 @dataclass(frozen=True, slots=True)

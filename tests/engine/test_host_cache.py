@@ -14,7 +14,7 @@ from support.harness import wait_until
 from tests.engine.test_engine import assert_idle
 from warpdecode.engine.plan import Transfer
 from warpdecode.engine.runner import transfers
-from warpdecode.engine.startup import memory
+from warpdecode.engine.startup import host_memory, memory
 from warpdecode.model import load
 from warpdecode.model.parallel import Rank
 from warpdecode.options import EngineOptions
@@ -129,8 +129,8 @@ def test_two_ranks_share_the_containers_limit(
     monkeypatch, tmp_path, device, pool_gib, options, expected_gib
 ):
     (tmp_path / "memory.max").write_text(f"{120 << 30}\n")
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(memory, "psutil", psutil := Mock())
+    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host_memory, "psutil", psutil := Mock())
     psutil.virtual_memory().available, psutil.Process().memory_info().rss = 1 << 40, 0
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
     monkeypatch.setattr(Rank, "minimum", lambda rank, value, device: value)
@@ -159,9 +159,9 @@ def test_a_limit_is_shared_with_the_groups_other_processes(
     limit.write_text(f"{(200 << 30) + 1000}\n")
     limit.with_name("memory.stat").write_text(stat.format(100 << 30))
     (own := tmp_path / "own").write_text(f"{line}\n")
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(memory, "_OWN_CGROUPS", own)
-    assert memory._host_available(2) == 500
+    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host_memory, "_OWN_CGROUPS", own)
+    assert host_memory.host_available(2) == 500
 
 
 def test_replicas_stop_growing_before_the_host_runs_out(monkeypatch, tmp_path):
@@ -169,7 +169,7 @@ def test_replicas_stop_growing_before_the_host_runs_out(monkeypatch, tmp_path):
         return (64 << 30) - sum(len(replica.row_of) << 24 for replica in replicas)
 
     replicas = []
-    monkeypatch.setattr(memory, "_host_available", available)
+    monkeypatch.setattr(memory, "host_available", available)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
     budget = memory.MemoryBudget(torch.device("cuda"), EngineOptions(tmp_path), Rank())
     replicas = [budget.host_cache(1 << 24, 4096) for _ in range(4)]
@@ -182,7 +182,7 @@ def test_replicas_stop_growing_before_the_host_runs_out(monkeypatch, tmp_path):
 def test_the_engines_parts_together_must_fit_the_containers_limit(monkeypatch, tmp_path):
     (tmp_path / "memory.max").write_text(str(101 << 30))
     (tmp_path / "memory.stat").write_text(f"anon {100 << 30}")
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
     options = EngineOptions(tmp_path, host_cache_gib=1.5, num_engines=2)
     with pytest.raises(StartupError, match=r"--host-cache-gib 1\.5 does not fit the 1\.0 GiB"):
         memory.MemoryBudget(torch.device("cpu"), options, Rank()).require_host_cache()

@@ -21,7 +21,7 @@ SHAPE = replace(
     shape_of(96, 6, 2, 32, num_experts=3, top_k=2, expert_width=32, vocab_size=37),
     rotary_dim=8, residual_scale=1.0, logit_scale=1.0, has_draft_head=True,
     deltanet=DeltaNetConfig(frozenset({1}), 1, 2, 16, sigmoid_gate=True),
-    streams=StreamsConfig(48, 4, 32, 4, 1, 2, 32, 11, 0),
+    streams=StreamsConfig(48, 4, 32, 4, 1, 2, 32, 11, 1, 0),
 )  # fmt: skip
 OWN = (
     *("mix", "last mix", "streams", "streams' gates"),

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -118,6 +117,7 @@ def test_ranks_hold_each_row_of_the_table_once_whether_it_is_in_shards_or_not(sa
     names = [f"{TABLE}.shard_{index}.weight" for index in range(12)]
     whole, single = torch.cat([tensors[n] for n in names]), shutil.copytree(saved, tmp_path / "one")
     change_tensors(single, dict.fromkeys(names) | {f"{TABLE}.weight": whole[:-1]})
+    edit_config(single, make_ngram_vocab_size_divisible_by=len(whole) - 1)  # An odd count.
     for folder, rows in ((saved, whole), (single, whole[:-1])):
         layers = (load_model(folder, rank=Rank(index, 2)).weights.layers for index in range(2))
         tables = [each[1].mixer.ngrams.table for each in layers]
@@ -128,11 +128,14 @@ def test_ranks_hold_each_row_of_the_table_once_whether_it_is_in_shards_or_not(sa
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({f"{TABLE}.shard_3.weight": None}, "is a shard missing"),
+        ({f"{TABLE}.shard_3.weight": None}, "192 rows up to .*shard_2.* imply 768"),
+        ({f"{TABLE}.shard_0.weight": None}, "shard_0.weight is missing"),
+        ({f"{TABLE}.shard_0.weight": torch.ones(63, 8).bfloat16()}, "767 rows .* wrong height"),
+        ({f"{TABLE}.shard_0.weight": torch.ones(192, 8).bfloat16()}, "896 rows .* wrong height"),
         ({f"{TABLE}.shard_3.weight": torch.ones(64, 9).bfloat16()}, r"shard_3.weight has shape"),
         ({f"{TABLE}.shard_3.weight": torch.ones(64, 8).to(E4M3)}, "shard_3.weight has type F8"),
         ({f"{TABLE}.shard_11.weight": torch.full((64, 8), torch.nan).bfloat16()}, "11.* holds NaN"),
-        ({f"{HASHES}.ngram_heads_vocab_sizes": torch.zeros(6).long()}, "rows that its table lacks"),
+        ({f"{HASHES}.ngram_heads_vocab_sizes": torch.zeros(6).long()}, "rows that cannot exist"),
         ({f"{HASHES}.layer_multipliers": torch.ones(3)}, "multipliers has type F32, not I64"),
         ({f"{HASHES}.layer_multipliers": torch.ones(2).long()}, r"multipliers has shape \[2\]"),
         (
@@ -144,7 +147,7 @@ def test_ranks_hold_each_row_of_the_table_once_whether_it_is_in_shards_or_not(sa
             "hyper_connection_mixer is quantised",
         ),
     ],
-    ids=["missing", "shape", "type", "nan", "sizes", "float", "count", "packed mix"],
+    ids=["gap", "first", "short", "long", "shape", "type", "nan", "sizes", "float", "count", "mix"],
 )
 def test_a_wrong_tensor_is_refused_by_name(saved, tmp_path, changes, message):
     folder = shutil.copytree(saved, tmp_path / "copy")
@@ -161,7 +164,7 @@ def test_a_wrong_tensor_is_refused_by_name(saved, tmp_path, changes, message):
         ({"indexer_budget": 30}, "indexer_budget must be a multiple of 4"),
         ({"indexer_head_dim": 32}, "indexer_head_dim must be at least the 64"),
         ({"model_type": "qwen4_exp", "indexer_budget": None}, "indexer_budget is missing"),
-        ({"ple_layer_ids": [2, 3]}, "ple_layer_ids may list one layer"),
+        ({"ple_layer_ids": [2, 3]}, r"ple_layer_ids may list one layer.* \[2, 3\] and 248044"),
         ({"ple_layer_ids": [4]}, "ple_layer_ids must name a layer with linear_attention"),
         ({"ple_embed_dim": 100}, "ple_embed_dim must"),
         ({"output_gate_type": "tanh"}, "output_gate_type is 'tanh'"),
@@ -192,6 +195,21 @@ def test_a_gpu_refuses_a_longer_context_than_its_top_k_takes(monkeypatch):
         choose(EngineOptions(PUBLISHED))
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("indexer_head_dim", 136),
+        ("indexer_n_heads", 6),
+        ("indexer_budget", 4096),
+        ("hc_lowrank", 8),
+    ],
+)
+def test_a_gpu_refuses_sizes_that_its_kernels_do_not_take(name, value):
+    config = load_config(PUBLISHED, {name: value})
+    with pytest.raises(StartupError, match=f"The GPU kernels need .*{name}"):
+        device.choose_kernels(config, torch.device("cuda"), EngineOptions(PUBLISHED))
+
+
 def test_an_older_gpu_refuses_an_fp8_table_that_the_config_does_not_declare(monkeypatch):
     monkeypatch.setattr(source, "read_card", lambda _: SimpleNamespace(has_fp8=False))
     entries = {"table.weight": Entry(None, (8, 8), "F8_E4M3")}
@@ -208,9 +226,12 @@ def test_every_listed_tensor_has_its_place():
     entries = listed_tensors(PUBLISHED, config)
     [name] = (name for name in entries if "shard_S" in name)
     entries |= dict.fromkeys((name.replace("_S", f"_{i}") for i in range(128)), entries.pop(name))
-    checkpoint = SimpleNamespace(
-        entries=entries, read=lambda n: torch.ones(entries[n].shape).long()
-    )
+
+    def read(name):  # Sixteen heads fill the 128 shards.
+        values = torch.arange(16) if "offsets" in name else torch.ones(entries[name].shape).long()
+        return values * 10_000_200
+
+    checkpoint = SimpleNamespace(entries=entries, read=read)
     loader = Loader(config, torch.bfloat16, table_on_host=True)
     assert loader.verify(checkpoint) == loader.weight_bytes()
 
@@ -226,26 +247,36 @@ def test_a_model_has_its_published_size(overrides, billions, table_gib):
     assert (round(rest / 2e9, 1), (loader.weight_bytes() - rest) // GIB) == (billions, table_gib)
 
 
-def placed(monkeypatch, card_gib, host_gib, num_engines=1, **overrides):
+def placed(monkeypatch, card_gib, host_gib, overrides=None, **options):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (card_gib * GIB,) * 2)
     monkeypatch.setattr(memory, "describe", lambda _: "card")
-    monkeypatch.setattr(memory, "_host_available", lambda _: host_gib * GIB)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=2048 * GIB))
-    monkeypatch.setattr(memory, "_text", lambda _: f"{host_gib * GIB}\n")  # The container's limit.
-    options = EngineOptions(PUBLISHED, gpu_memory_utilization=1, num_engines=num_engines)
-    budget = memory.MemoryBudget(torch.device("cuda"), options, ALONE)
-    loader = Loader(load_config(PUBLISHED, overrides), torch.bfloat16)
+    monkeypatch.setattr(memory, "host_available", lambda _: host_gib * GIB)
+    budget = memory.MemoryBudget(torch.device("cuda"), EngineOptions(PUBLISHED, **options), ALONE)
+    loader = Loader(load_config(PUBLISHED, overrides or {}), torch.bfloat16)
     loader, num_bytes = budget.place(loader, Loader.weight_bytes)
     return loader.table_on_host, num_bytes // GIB
 
 
 def test_the_table_stays_on_a_card_that_has_as_much_again_for_the_kv_cache(monkeypatch):
-    assert placed(monkeypatch, 160, 1) == (False, 67 + 38)
-    assert placed(monkeypatch, 140, 40) == (True, 67)
-    assert placed(monkeypatch, 80, 1, quantization_config=FP8) == (False, 36 + 19)
-    with pytest.raises(StartupError, match=r"table takes 38.1 GiB.* 30.0 GiB of host memory"):
-        placed(monkeypatch, 80, 30)
-    with pytest.raises(StartupError, match=r"table takes 38.1 GiB.* 32.0 GiB of host memory"):
-        placed(monkeypatch, 80, 256, num_engines=8)
+    assert placed(monkeypatch, 179, 256) == (False, 67 + 38)
+    assert placed(monkeypatch, 140, 256) == (True, 67)
+    assert placed(monkeypatch, 79, 256, {"quantization_config": FP8}) == (True, 36)
     with pytest.raises(StartupError, match="too large for the card: its weights take 67"):
         placed(monkeypatch, 48, 256)
+
+
+@pytest.mark.parametrize(
+    ("host_gib", "options"),
+    [
+        (16, {}),
+        (64, {"host_cache_gib": 48}),
+        (256, {"num_engines": 4, "host_share_bytes": 16 * GIB}),
+        (256, {"num_engines": 4, "host_share_bytes": 40 * GIB, "host_cache_gib": 96}),
+    ],
+    ids=["small host", "host cache", "engines", "both"],
+)
+def test_without_room_on_the_host_the_table_must_fit_the_card(monkeypatch, host_gib, options):
+    fp8 = {"quantization_config": FP8}
+    assert placed(monkeypatch, 79, host_gib, fp8, **options) == (False, 36 + 19)
+    with pytest.raises(StartupError, match=r"table of 38.1 GiB, for which the host has only 16.0"):
+        placed(monkeypatch, 79, host_gib, **options)

@@ -54,7 +54,7 @@ SHAPES = {
 SHAPES["Qwen4-35B-A3B"] = replace(  # With a small n-gram table.
     SHAPES["Qwen3.6-35B-A3B"], family="qwen4_moe", deltanet=replace(_DELTANET, sigmoid_gate=True),
     residual_scale=1.0, logit_scale=1.0,
-    streams=StreamsConfig(256, 4, 128, 512, 1, 8, 2048, 999, 0),
+    streams=StreamsConfig(256, 4, 128, 512, 1, 8, 2048, 999, 1, 0),
 )  # fmt: skip
 
 

@@ -128,7 +128,7 @@ def run_tune(options: EngineOptions, row_counts: list[int]) -> None:
     config = load_config(options.model, options.hf_overrides)
     require_divisible(config, options.tensor_parallel_size)
     device = choose_device("cuda")
-    kernels = choose_kernels(config, device, options)
+    kernels = choose_kernels(config, device, replace(options, max_model_len=1))  # It serves none.
     assert isinstance(kernels, TritonKernels)
     card, format = kernels.launch.card.name, target_format(config, options.quantization)
     try:

@@ -192,10 +192,11 @@ class _Stored(Source):
         return weight
 
     def table(self, module: str, num_rows: int, width: int) -> Table:
-        shards, first, scale = stored_shards(self.checkpoint.entries, module, width), 0, 1.0
+        shards = stored_shards(self.checkpoint.entries, module, (num_rows, width))
+        first, scale = 0, 1.0
         if is_fp8 := self.checkpoint.entries[next(iter(shards))].dtype == "F8_E4M3":
             [scale] = self._numbers(f"{module}.weight_scale", 1, layouts.FLOAT_TYPES)
-        table = self._new_table(sum(shards.values()), width, is_fp8, scale)
+        table = self._new_table(num_rows, width, is_fp8, scale)
         for name, count in shards.items():
             self.fills[name].append(partial(fill_shard, table, first))
             first += count

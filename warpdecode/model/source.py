@@ -148,7 +148,7 @@ class Source:
         return KvScales()
 
     def table(self, module: str, num_rows: int, width: int) -> Table:
-        """This rank's part of an n-gram table. A stored one says itself how many rows it has."""
+        """This rank's part of an n-gram table."""
         table = self._new_table(num_rows, width, self.build.config.quantization.format != "bf16")
         for rows in table.data.split(2**20) if self._own_generator else ():
             rows.copy_(torch.randn(rows.shape, generator=self._own_generator, device=self.device))

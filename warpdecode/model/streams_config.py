@@ -15,6 +15,7 @@ class StreamsConfig:
     num_ngram_heads: int  # For each of the two lengths.
     ngram_width: int  # Of all the heads' rows together.
     ngram_rows: int  # For each head, or a few more.
+    ngram_padding: int  # The table's rows are a multiple of it.
     end_id: int
 
 
@@ -37,9 +38,10 @@ def parse_streams(fields: Fields, family: str, end_ids: object) -> StreamsConfig
             layer, end_id = None, 0
         case [int(number)], (int(end_id) | [int(end_id), *_]) if number > 0 and 0 <= end_id < 2**24:
             layer = number - 1
-        case _:
+        case layers, _:
             raise ValueError(
-                "ple_layer_ids may list one layer, from 1 on, and needs an eos_token_id"
+                "ple_layer_ids may list one layer, from 1 on, and needs an eos_token_id: "
+                f"they are {layers!r} and {end_ids!r}"
             )
     return StreamsConfig(
         rank=fields.count("hc_lowrank", default=320),
@@ -50,5 +52,6 @@ def parse_streams(fields: Fields, family: str, end_ids: object) -> StreamsConfig
         num_ngram_heads=fields.count("heads_per_ngram", default=8),
         ngram_width=fields.count("ple_embed_dim", default=fields.count("hidden_size")),
         ngram_rows=fields.count("ngram_vocab_size_base", default=20_000_000),
+        ngram_padding=fields.count("make_ngram_vocab_size_divisible_by", default=128),
         end_id=end_id,
     )

@@ -48,15 +48,14 @@ def ngrams(config: ModelConfig, source: Source, module: str) -> Ngrams:
     assert streams
     H, count, width = config.hidden_size, 2 * streams.num_ngram_heads, streams.ngram_width
     each, hashes = streams.ngram_rows, f"{module}.ple_embedding"
-    table = source.table(f"{hashes}.ngram_embedding", count * each, width // count)
     multipliers = source.integers(f"{hashes}.layer_multipliers", _MULTIPLIERS)
     sizes = source.integers(f"{hashes}.ngram_heads_vocab_sizes", [each] * count)
     offsets = source.integers(f"{hashes}.ngram_heads_offsets", range(0, count * each, each))
-    if not all(0 <= at < at + n <= table.num_rows for at, n in zip(offsets, sizes, strict=True)):
-        raise LayoutError(
-            f"{hashes}.ngram_heads_offsets and the sizes name rows that its table lacks. "
-            f"That has {table.num_rows}: is a shard missing?"
-        )
+    if min(offsets) < 0 or min(sizes) < 1:
+        raise LayoutError(f"{hashes}.ngram_heads_offsets and the sizes name rows that cannot exist")
+    end = max(at + size for at, size in zip(offsets, sizes, strict=True))
+    num_rows = end + -end % streams.ngram_padding
+    table = source.table(f"{hashes}.ngram_embedding", num_rows, width // count)
     key, value = (
         source.matrix([Part.of(f"{module}.{name}_proj.weight", height, width)], height, True)
         for name, height in (("key", STREAMS * H), ("value", H))

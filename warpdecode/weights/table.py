@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from warpdecode.weights.checkpoint import Entry
-from warpdecode.weights.layouts import FLOAT_TYPES, find, require_shape
+from warpdecode.weights.layouts import FLOAT_TYPES, LayoutError, Shape, find, require_shape
 
 logger = logging.getLogger(__name__)
 
@@ -29,14 +29,22 @@ class Table(NamedTuple):
         return self.data.index_select(0, inside).float() * (inside == local)[:, None]
 
 
-def stored_shards(entries: Mapping[str, Entry], module: str, width: int) -> dict[str, int]:
+def stored_shards(entries: Mapping[str, Entry], module: str, shape: Shape) -> dict[str, int]:
     """Each tensor's count of rows, in order. All have the type of the first."""
+    spellings = f"{module}.shard_0.weight", f"{module}.weight"
+    first = find(entries, spellings, (*FLOAT_TYPES, "F8_E4M3"))
     numbered = (f"{module}.shard_{index}.weight" for index in count())
-    names = list(takewhile(entries.__contains__, numbered)) or [f"{module}.weight"]
-    dtype = entries[find(entries, names[:1], (*FLOAT_TYPES, "F8_E4M3"))].dtype
+    names = list(takewhile(entries.__contains__, numbered)) or [first]
     for name in names:
-        require_shape(entries, find(entries, [name], [dtype]), (*entries[name].shape[:1], width))
-    return {name: entries[name].shape[0] for name in names}
+        find(entries, [name], [entries[first].dtype])
+        require_shape(entries, name, (*entries[name].shape[:1], shape[1]))
+    heights = {name: entries[name].shape[0] for name in names}
+    if (total := sum(heights.values())) != shape[0]:  # All later rows would shift.
+        raise LayoutError(
+            f"{module} has {total} rows up to {names[-1]}, but ngram_heads_offsets and the sizes "
+            f"imply {shape[0]}: a shard is missing or has the wrong height"
+        )
+    return heights
 
 
 def fill_shard(table: Table, first: int, shard: Tensor) -> None:

@@ -2,7 +2,9 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from warpdecode.engine.process import placement
@@ -77,13 +79,14 @@ def test_gpus_that_cannot_be_listed_are_neither_shared_nor_left_idle(monkeypatch
     assert cards(2) == [None, None]
 
 
-def test_engines_divide_the_host_cache_and_the_cores(monkeypatch):
+def test_engines_divide_the_hosts_memory_and_its_cores(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**20))
     monkeypatch.setenv(VISIBLE, "0,1")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12), raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 12)
     monkeypatch.delenv("OMP_NUM_THREADS")
     options, [first, _] = place_engines(EngineOptions(Path(), host_cache_gib=0.5), 2)
     assert (options.host_cache_gib, options.device, first["OMP_NUM_THREADS"]) == (0.5, "cuda", "6")
-    assert options.num_engines == 2
+    assert (options.num_engines, options.host_share_bytes) == (2, 2**19)
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     assert place_engines(options, 2)[1][1]["OMP_NUM_THREADS"] == "5"

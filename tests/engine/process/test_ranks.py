@@ -282,7 +282,7 @@ def test_each_rank_brings_its_shard_back_from_host_memory(on_ranks, tmp_path, fa
 
 
 def capacity_with_uneven_memory(options, peers):
-    with mock.patch.object(memory, "_host_available", lambda _: 2**20 >> peers.rank):
+    with mock.patch.object(memory, "host_available", lambda _: 2**20 >> peers.rank):
         return start_engine(replace(options, max_num_seqs=64), peers=peers).info.kv_capacity_tokens
 
 

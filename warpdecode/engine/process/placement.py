@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 from itertools import takewhile
 
+from warpdecode.engine.startup.host_memory import host_available
 from warpdecode.options import EngineOptions
 from warpdecode.protocol import StartupError
 
@@ -33,7 +34,7 @@ def place_engines(options: EngineOptions, wanted: int | None) -> tuple[EngineOpt
             f"--data-parallel-size {count} needs {count * size} GPUs, and found {len(gpus)}. "
             "Lower it, or show more with `docker run --gpus all` or CUDA_VISIBLE_DEVICES."
         )
-    options = replace(options, num_engines=count)
+    options = replace(options, num_engines=count, host_share_bytes=host_available(count))
     num_cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(num_cores // count or 1)}
     if not gpus:

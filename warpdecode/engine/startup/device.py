@@ -126,13 +126,12 @@ def _unmet_need(config: ModelConfig) -> str | None:
     if config.num_heads > (most := 128 if config.head_dim <= 128 else 64) * config.num_kv_heads:
         return f"need at most {most} query heads for each KV head"
     if sizes := config.streams:
-        counts = sizes.num_index_heads, sizes.index_dim // 16, sizes.budget
-        are_powers = all(n.bit_count() == 1 for n in counts)
-        if not are_powers or sizes.budget > 512 or sizes.rank % 16 or config.hidden_size % 16:
-            return (
-                "need powers of two for the indexer's sizes, an indexer_budget of at most 2048, "
-                "and an hc_lowrank and a hidden_size that 16 divides"
-            )
+        if any(n.bit_count() != 1 for n in (sizes.num_index_heads, sizes.index_dim, sizes.budget)):
+            return "need powers of two for indexer_n_heads, indexer_head_dim and indexer_budget"
+        if sizes.budget > 512:
+            return "need an indexer_budget of at most 2048"
+        if any(n % 16 for n in (sizes.index_dim, sizes.rank, config.hidden_size)):
+            return "need an indexer_head_dim, an hc_lowrank and a hidden_size that 16 divides"
     return None
 
 

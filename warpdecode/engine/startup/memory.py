@@ -1,18 +1,15 @@
 """How much memory the engine may use, and how many tokens of KV cache that leaves."""
 
-import os
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
-import psutil
 import torch
 
 from warpdecode.engine.plan import PAGE_SIZE, pages_for
 from warpdecode.engine.runner.transfers import STAGING_BYTES
 from warpdecode.engine.scheduler.host_cache import HostCache
 from warpdecode.engine.startup.device import describe
+from warpdecode.engine.startup.host_memory import host_available
 from warpdecode.model.load import Loader
 from warpdecode.model.parallel import Rank
 from warpdecode.options import EngineOptions
@@ -22,7 +19,6 @@ from warpdecode.protocol import StartupError
 _GPU_RESERVE_BYTES = (1 << 30) + STAGING_BYTES
 _HOST_CACHE_POOLS = 3  # By default the host cache is no larger than this many KV caches.
 _STATES_PER_SLOT = 6  # A sequence's own, and the snapshots that its next turn may need.
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def gib(num_bytes: int) -> str:
@@ -46,42 +42,42 @@ class MemoryBudget:
         if self.device.type == "cuda":
             own = torch.cuda.mem_get_info(self.device)[0] - self._left_alone
         else:
-            own = _host_available(self._rank.size)
+            own = host_available(self._rank.size)
         return self._least(own)
 
     def place(self, loader: Loader, measure: Callable[[Loader], int]) -> tuple[Loader, int]:
         """Return a loader whose weights fit, and their bytes on the device.
 
-        An n-gram table stays on a GPU only if as much memory again is left for the KV cache.
+        An n-gram table goes to the host, if that has room, unless the GPU could hold it twice.
         """
-        num_bytes, on_host = measure(loader), replace(loader, table_on_host=True)
+        num_bytes, on_host, note = measure(loader), replace(loader, table_on_host=True), ""
         if loader.config.streams and self.device.type == "cuda":
             table = -self._least(measure(on_host) - num_bytes)  # Every rank must decide alike.
-            if table and not self._least(num_bytes + table <= self.available()):
-                self._require_on_host(table)
+            if table > (room := self._room_for_table()):
+                note = (
+                    f"That includes an n-gram table of {gib(table)}, for which the host has only "
+                    f"{gib(room)}: raise the container's memory limit, or lower --host-cache-gib. "
+                )
+            elif self._least(self.available() - num_bytes) < table:
                 loader, num_bytes = on_host, num_bytes - table
         if num_bytes > (available := self.available()):
             each = " on each rank" if self._rank.size > 1 else ""
             raise StartupError(
                 f"The model is too large for the {describe(self.device)}: its weights take "
                 f"{gib(num_bytes)} and {gib(available)} of memory is available{each}. "
-                f"{self._advice()}"
+                f"{note}{self._advice()}"
             )
         return loader, num_bytes
 
-    def _least(self, value: int) -> int:
+    def _least(self, value: float) -> int:
         return self._rank.minimum(int(value), self.device)
 
-    def _require_on_host(self, table: int) -> None:
-        size = self._rank.size
-        share = _host_total() // size // self._options.num_engines
-        if table > (room := self._least(min(_host_available(size), share))):
-            raise StartupError(
-                f"The n-gram table takes {gib(table * size)}, which the {describe(self.device)} "
-                f"cannot spare, and {gib(room * size)} of host memory is available to an engine. "
-                "Raise the container's memory limit, use the FP8 checkpoint, or add GPUs with "
-                "--tensor-parallel-size."
-            )
+    def _room_for_table(self) -> int:
+        """A rank's part of the host's memory, less what --host-cache-gib has promised."""
+        options, size = self._options, self._rank.size
+        promised = (options.enable_prefix_caching and options.host_cache_gib) or 0
+        share = min(host_available(size), options.host_share_bytes / size)
+        return max(self._least(share - promised * 2**30 / options.num_engines / size), 0)
 
     def _advice(self) -> str:
         advice = "Free some memory, use a smaller model, or halve this one with --dtype bfloat16."
@@ -122,7 +118,7 @@ class MemoryBudget:
     def require_host_cache(self, taken_bytes: int = 0) -> int:
         """Refuse a --host-cache-gib that does not fit. Return the host memory that a rank has."""
         wanted, size = self._options.host_cache_gib, self._rank.size
-        room = max(self._least(_host_available(size)) - taken_bytes, 0)
+        room = max(self._least(host_available(size)) - taken_bytes, 0)
         if wanted and self._options.enable_prefix_caching and not 0 < wanted * 2**30 <= room * size:
             raise StartupError(
                 f"--host-cache-gib {wanted:g} does not fit the {gib(room * size)} of host memory "
@@ -143,33 +139,4 @@ class MemoryBudget:
         room = self.require_host_cache(0 if is_gpu else pool_bytes)
         default = min(room // 2, _HOST_CACHE_POOLS * pool_bytes * num_engines)
         num_rows = (int(wanted * 2**30) // size if wanted else default) // num_engines // page_bytes
-        return HostCache(num_rows, lambda: bool(wanted) or _host_available(size) > room // 4)
-
-
-def _host_total() -> int:
-    limits = (_text(path).strip() for path, _ in _cgroup_limits())
-    return min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))])
-
-
-def _host_available(num_ranks: int) -> int:
-    """A rank's part of the host's free memory, or less inside a container that has a limit."""
-    available = psutil.virtual_memory().available
-    own = psutil.Process().memory_info().rss * num_ranks
-    for path, kinds in _cgroup_limits():
-        if (limit := _text(path).strip()).isdigit():
-            # The group's other processes count too, but not files that the kernel can drop.
-            sizes = re.findall(rf"^(?:{kinds}) (\d+)", _text(path.with_name("memory.stat")), re.M)
-            available = min(available, int(limit) - max(own, sum(map(int, sizes))))
-    return available // num_ranks
-
-
-def _cgroup_limits() -> Iterator[tuple[Path, str]]:
-    """For this process's group and each above it: a limit's file, and the memory that counts."""
-    for group in map(Path, [".", *re.findall(r":(?:memory)?:/(.+)", _text(_OWN_CGROUPS))]):
-        for folder in (group, *group.parents):
-            yield _CGROUPS / folder / "memory.max", "anon|shmem"
-            yield _CGROUPS / "memory" / folder / "memory.limit_in_bytes", "total_rss|total_shmem"
-
-
-def _text(path: Path) -> str:
-    return path.read_text() if os.access(path, os.R_OK) else ""
+        return HostCache(num_rows, lambda: bool(wanted) or host_available(size) > room // 4)
