@@ -24,11 +24,16 @@ def _look_up_kernel(
     multipliers, heads, end_id,
     WIDTH: tl.constexpr, ID: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Program (t, age, head) fetches one row. The tokens that it hashes may be rows before t."""
+    """Program (t, age, head) fetches one row. The tokens that it hashes may be rows before t.
+
+    Row t + 3 wants the same at the next age, and so on. The first fetches for all, maybe over PCIe.
+    """
     release(PDL)
     t, age, head = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     i, d = tl.arange(0, 4), tl.arange(0, triton.next_power_of_2(D))
     slot, back = tl.load(slots + t), 3 * age + i
+    if (age > 0) & (tl.load(slots + t - 3, t >= 3, -1) == slot):
+        return
     position = tl.load(positions + t) - back
     is_row = tl.load(slots + t - back, back <= t, -1) == slot
     location = location_of(pages, slot * table_width, position, position >= 0)
@@ -42,8 +47,10 @@ def _look_up_kernel(
     ids = tl.where((i == 2) & (tl.sum(tl.where(i == 1, ids, 0)) == end_id), end_id, ids)
     row = (tl.xor_sum(ids * factors, 0) % size + size) % size + offset
     values = tl.load(table + row * D + d, (d < D) & (row >= 0) & (row < num_rows), 0.0)
-    out = found + ((age * tl.num_programs(0) + t) * HEADS + head) * D
-    tl.store(out + d, narrow(values.to(tl.float32), found), d < D)
+    T, later, ages = tl.num_programs(0), t + 3 * i[:, None], age + i[:, None]
+    is_wanted = tl.load(slots + later, (later < T) & (ages < 4), -1) == slot
+    out = found + ((ages * T + later) * HEADS + head) * D
+    tl.store(out + d, narrow(values.to(tl.float32), found), is_wanted & (d < D))
 
 
 @triton.jit(do_not_specialize=VARYING)
