@@ -258,9 +258,11 @@ def placed(monkeypatch, card_gib, host_gib, overrides=None, **options):
 
 
 def test_the_table_stays_on_a_card_that_has_as_much_again_for_the_kv_cache(monkeypatch):
-    assert placed(monkeypatch, 179, 256) == (False, 67 + 38)
-    assert placed(monkeypatch, 140, 256) == (True, 67)
-    assert placed(monkeypatch, 79, 256, {"quantization_config": FP8}) == (True, 36)
+    fp8, whole_card = {"quantization_config": FP8}, {"gpu_memory_utilization": 1}
+    assert placed(monkeypatch, 160, 256, **whole_card) == (False, 67 + 38)
+    assert placed(monkeypatch, 140, 40, **whole_card) == (True, 67)
+    assert placed(monkeypatch, 80, 256, fp8, **whole_card) == (False, 36 + 19)
+    assert placed(monkeypatch, 79, 256, fp8) == (True, 36)
     with pytest.raises(StartupError, match="too large for the card: its weights take 67"):
         placed(monkeypatch, 48, 256)
 
