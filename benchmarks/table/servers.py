@@ -41,7 +41,8 @@ class Shape:
     @property
     def bytes_per_token(self) -> int:
         """Of keys and values in BF16."""
-        num_layers = self.text["num_hidden_layers"] // self.text.get("full_attention_interval", 1)
+        usual = self.text["num_hidden_layers"] // self.text.get("full_attention_interval", 1)
+        num_layers = self.text.get("layer_types", []).count("full_attention") or usual
         return 2 * 2 * num_layers * self.text["num_key_value_heads"] * self.text["head_dim"]
 
 

@@ -30,6 +30,12 @@ def test_only_attention_layers_count_towards_the_cache(name, kib):
     assert shape_of(name).bytes_per_token == kib * 1024
 
 
+def test_a_config_may_list_its_layers_without_their_interval():
+    shape = shape_of("Qwen3.6-35B-A3B")
+    del shape.text["full_attention_interval"]
+    assert shape.bytes_per_token == 20 * 1024
+
+
 def test_a_rows_turns_are_typical_and_repeat():
     row = turns.Row(1, 11_000, 6)
     [script] = row.scripts(seed := row.typical_seed())
